@@ -1,0 +1,1 @@
+"""samerun: change how it runs, never what it learns."""

@@ -1,0 +1,59 @@
+"""The one entry point: `python -m app` and `samerun`."""
+
+import os
+import signal
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import hydra
+from hydra.core.config_store import ConfigStore
+
+from app.config.command import BUILT_IN_CONF, Command, quoted
+from app.config.folders import register_resolvers
+from app.config.mistakes import CONFIG_ERRORS, as_refusal
+from app.config.resuming import with_stored_configs
+from app.config.schema import Config
+from app.config.usage import usage
+from app.runner import Runner, exit_with
+from app.runtime.allocation import is_follower
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    try:
+        if words[:1] == ["diff"]:
+            from app.records.diff import diff
+
+            sys.exit(diff(words[1:]))
+        elif words[:1] == ["report"]:
+            from app.records.report import report_command
+
+            report_command(words[1:])
+        elif {"--help", "-h"} & set(words):
+            print(usage(Command.read(words).config_dir))
+        else:
+            _compose_and_run(Command.read(words))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        exit_with(error)
+
+
+def _compose_and_run(command: Command) -> None:
+    ConfigStore.instance().store("schema", Config)
+    register_resolvers()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises an error instead of printing it
+    overrides = with_stored_configs(command.overrides)
+    runner = Runner(command)
+    with ExitStack() as cleanup:
+        if is_follower():
+            # Hydra makes a folder in every process, but the ranks use rank 0's.
+            unused = quoted(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            overrides += [f"hydra.run.dir={unused}", f"hydra.sweep.dir={unused}"]
+        sys.argv[1:] = command.for_hydra(overrides)
+        try:
+            hydra.main(str(BUILT_IN_CONF), "samerun", version_base="1.3")(runner)()
+        except CONFIG_ERRORS as error:
+            raise as_refusal(error) from None
+    runner.conclude_sweep()

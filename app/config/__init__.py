@@ -1,0 +1,1 @@
+"""The typed config, and all that can be refused before torch is imported."""

@@ -1,0 +1,100 @@
+"""Values that have the right type and still cannot run."""
+
+from operator import attrgetter
+
+from app.config.schema import Config
+from app.errors import Refusal, suggest
+
+MAX_RANKS_A_NODE = 64
+MAX_NODES = 256
+MAX_WORKERS = 64
+MAX_THREADS = 512
+
+_CHOICES = {
+    "mode": ["train", "eval", "verify"],
+    "goal": ["min", "max"],
+    "accelerator": ["auto", "cpu", "gpu"],
+    "strategy.name": ["none", "auto", "ddp", "fsdp"],
+    "precision.name": ["32-true", "tf32", "16-mixed", "bf16-mixed"],
+    "cudnn.name": ["fast", "deterministic", "default", "disabled"],
+}
+_RANGES: dict[str, tuple[int, int | None]] = {
+    "seed": (0, 2**32 - 1),
+    "nodes": (1, MAX_NODES),
+    "threads": (1, MAX_THREADS),
+    "dataloader.batch_size": (1, None),
+    "dataloader.micro_batch_size": (1, None),
+    "dataloader.eval_batch_size": (1, None),
+    "dataloader.num_workers": (0, MAX_WORKERS),
+    "dataloader.prefetch_factor": (1, 1024),
+    "train.epochs": (1, None),
+    "train.max_steps": (1, None),
+    "train.patience": (1, None),
+    "train.validate_every": (1, None),
+    "train.checkpoint_every": (1, None),
+    "train.log_every": (1, None),
+    "debug.eval_batches": (1, None),
+}
+
+
+def check(config: Config) -> None:
+    for key, choices in _CHOICES.items():
+        value = attrgetter(key)(config)
+        if value is not None and value not in choices:
+            raise Refusal(f"{key}={value} is not valid. {suggest(value, choices)}")
+    for key, (least, most) in _RANGES.items():
+        value = attrgetter(key)(config)
+        if value is not None and not least <= value <= (most or value):
+            allowed = f"from {least} to {most}" if most else f"{least} or more"
+            raise Refusal(f"{key}={value} is out of range. Make it {allowed}.")
+    if config.train.clip_norm is not None and not config.train.clip_norm > 0:
+        raise Refusal("train.clip_norm must be above 0, or null for no clipping.")
+    for key in ("task", "model", "optimizer", "scheduler"):
+        if "_target_" not in getattr(config, key):
+            raise Refusal(f"the {key} config has no `_target_`. Name the class to build there.")
+    if config.mode == "eval" and config.resume is None:
+        raise Refusal("mode=eval needs weights to score. Name a run with resume=PATH.")
+    _check_devices(config)
+    _check_objective(config)
+
+
+def ranks_asked(config: Config) -> int | None:
+    """Ranks a node, or None for `auto`."""
+    if config.devices == "auto":
+        return None
+    return len(config.devices) if isinstance(config.devices, list) else int(config.devices)
+
+
+def _check_devices(config: Config) -> None:
+    devices = config.devices
+    if isinstance(devices, list):
+        if not all(type(gpu) is int and gpu >= 0 for gpu in devices):
+            raise Refusal(f"devices={devices} is not a list of GPU ids, such as [0,2].")
+        if len(set(devices)) < len(devices):
+            raise Refusal(f"devices={devices} names a GPU twice. Name each one once.")
+        if config.accelerator == "cpu":
+            raise Refusal(f"devices={devices} names GPUs, but accelerator=cpu. Give a count.")
+    elif devices != "auto" and type(devices) is not int:
+        raise Refusal(f"devices={devices} is not valid. Give auto, a count, or GPU ids as [0,2].")
+    ranks = ranks_asked(config)
+    if ranks is not None and not 1 <= ranks <= MAX_RANKS_A_NODE:
+        raise Refusal(f"devices={devices} is out of range. Ask for 1 to {MAX_RANKS_A_NODE}.")
+    if config.strategy.name == "none" and (ranks or 1) * config.nodes > 1:
+        asked = f"nodes={config.nodes}" if config.nodes > 1 else f"devices={devices}"
+        raise Refusal(f"strategy=none runs on one device, but {asked}. Use strategy=ddp.")
+    if config.exact and config.strategy.name == "fsdp":
+        raise Refusal(
+            "exact=true cannot run with strategy=fsdp, which adds gradients in an order that "
+            "follows the ranks. Use strategy=ddp."
+        )
+
+
+def _check_objective(config: Config) -> None:
+    split, _, metric = config.objective.partition("/")
+    if split not in ("train", "val") or not metric:
+        raise Refusal(
+            f"objective={config.objective} is not valid. Name a metric of val or train, "
+            "such as val/loss."
+        )
+    if config.goal is None and not metric.endswith("loss"):
+        raise Refusal(f"objective={config.objective} is not a loss. Add goal=max or goal=min.")

@@ -1,0 +1,93 @@
+"""The command line, read just far enough to hand it to Hydra in a form that Hydra takes."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from app.errors import Refusal
+
+# A wheel holds conf/ inside the package; a checkout holds it beside.
+_PACKAGE = Path(__file__).parents[1]
+BUILT_IN_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_CONFIG_DIR = ("--config-dir", "-cd")
+_TAKES_A_VALUE = (
+    *_CONFIG_DIR,
+    *("--config-name", "-cn", "--config-path", "-cp"),
+    *("--cfg", "-c", "--package", "-p", "--info", "-i"),
+)
+
+
+@dataclass
+class Command:
+    words: list[str]
+    overrides: list[Override]
+    flags: list[str]
+    config_dir: Path | None
+
+    @classmethod
+    def read(cls, words: list[str]) -> "Command":
+        command = cls(words, [], [], None)
+        rest = iter(
+            part
+            for word in words
+            for part in (word.split("=", 1) if word.startswith("--") else [word])
+        )
+        for word in rest:
+            if word in _CONFIG_DIR:
+                command.config_dir = _config_dir(next(rest, None))
+            elif word in _TAKES_A_VALUE:
+                command.flags += [word, *itertools.islice(rest, 1)]
+            elif word.startswith("-"):
+                command.flags.append(word)
+            else:
+                command.overrides.append(parse_override(word))
+        return command
+
+    def for_hydra(self, overrides: Iterable[str]) -> list[str]:
+        """Hydra wants its overrides side by side, and takes the first config of a name."""
+        fixed = [o.key_or_group for o in self.overrides if not o.is_sweep_override()]
+        unnamed = ",".join(quoted(key) for key in fixed)
+        exclude = f"hydra.job.config.override_dirname.exclude_keys=[{unnamed}]"
+        users_first = [f"--config-path={self.config_dir}", f"--config-dir={BUILT_IN_CONF}"]
+        return [exclude, *overrides, *self.flags, *(users_first if self.config_dir else [])]
+
+    def continuing(self, key: str, folder: str) -> str:
+        """This command, made to run in `folder` again."""
+        keys = {override.key_or_group for override in self.overrides}
+        pinned = [] if keys & {"name", key} else [f"{key}={quoted(folder)}"]
+        return shlex.join(["python", "-m", "app", *self.words, *pinned])
+
+
+def parse_override(word: str) -> Override:
+    key, _, value = word.partition("=")
+    # Hydra's grammar takes letters outside ASCII only in quotes.
+    if not value.isascii() and not re.search(r"""[][{}()'"]""", value):
+        word = f"{key}={','.join(quoted(choice) for choice in value.split(','))}"
+    try:
+        return OverridesParser.create().parse_overrides([word])[0]
+    except HydraException as error:
+        raise Refusal(
+            f"cannot read '{word}': {str(error).splitlines()[0]}. Write key=value, and quote a "
+            "value with unusual characters twice: \"key='a (b)'\"."
+        ) from None
+
+
+def quoted(text: str) -> str:
+    """Text as the value of an override."""
+    if re.fullmatch(r"[A-Za-z0-9_./-]+", text):
+        return text
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _config_dir(typed: str | None) -> Path:
+    if typed is None or not Path(typed).expanduser().is_dir():
+        raise Refusal(f"--config-dir needs a folder, and '{typed or ''}' is none. Check the path.")
+    return Path(typed).expanduser().resolve()

@@ -1,0 +1,47 @@
+"""A composed config turned into plain data that can be handed to other processes."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from app.config.schema import Config, flatten
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    # The same config, but references to places stay unresolved. Runs are compared by this one,
+    # so that moving the data does not look like a new experiment.
+    portable: Config
+    folder: Path
+    overrides: list[str]
+    # Where the command was typed, and so where the user's modules are.
+    workdir: Path
+    continue_command: str
+    in_sweep: bool
+    # Whether even a plain run gets a process of its own.
+    isolated: bool
+
+
+def resolved(composed: DictConfig) -> dict[str, Any]:
+    tree = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    return cast(dict[str, Any], tree)
+
+
+def resolved_but_for_places(composed: DictConfig) -> dict[str, Any]:
+    unresolved = cast(dict[str, Any], OmegaConf.to_container(composed))
+    paths = resolved(composed.paths)
+    if not re.search(r"\$\{.*(paths|root)", repr(unresolved)):
+        return resolved(composed)
+    masked = OmegaConf.create(unresolved)
+    for key in flatten(paths, "paths."):
+        OmegaConf.update(masked, key, rf"\${{{key}}}", merge=False)
+    if "root" not in masked.data:
+        return resolved(masked) | {"paths": paths}
+    root = resolved(masked.data)["root"]
+    masked.data.root = r"\${data.root}"
+    tree = resolved(masked)
+    return tree | {"paths": paths, "data": tree["data"] | {"root": root}}

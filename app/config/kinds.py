@@ -1,0 +1,97 @@
+"""The three kinds of key, which decide what may change when a run is continued."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from app.config.schema import Config, flatten, untyped
+
+
+class Kind(Enum):
+    EXPERIMENT = "experiment"
+    ROUNDING = "rounding"
+    EXECUTION = "execution"
+
+
+# A name stands for all the keys beneath it. What is not listed belongs to the experiment.
+_LISTED = {
+    Kind.ROUNDING: ["precision", "cudnn", "channels_last", "compile", "threads"],
+    Kind.EXECUTION: [
+        "mode",
+        "name",
+        "resume",
+        "strategy",
+        "accelerator",
+        "devices",
+        "nodes",
+        "paths",
+        "data.root",
+        "data.url",
+        "data.on_device",
+        "dataloader.micro_batch_size",
+        "dataloader.eval_batch_size",
+        "dataloader.num_workers",
+        "dataloader.pin_memory",
+        "dataloader.prefetch_factor",
+        "dataloader.persistent_workers",
+        "train.validate_every",
+        "train.checkpoint_every",
+        "train.log_every",
+        "debug.anomaly",
+        "debug.eval_batches",
+    ],
+}
+MICRO_BATCH = "dataloader.micro_batch_size"
+# Of the experiment, but a run may grow longer.
+LENGTH = ("train.epochs", "train.max_steps")
+
+
+@dataclass(frozen=True)
+class Change:
+    key: str
+    kind: Kind
+    before: Any
+    after: Any
+
+    def __str__(self) -> str:
+        before, after = ("null" if value is None else value for value in (self.before, self.after))
+        return f"{self.key}: {before} -> {after}"
+
+    def is_under(self, *names: str) -> bool:
+        return is_under(self.key, names)
+
+
+def changes(before: Config, after: Config) -> list[Change]:
+    exact = before.exact and after.exact
+    old, new = _values(before, exact), _values(after, exact)
+    return [
+        Change(key, _kind(key, exact), old.get(key), new.get(key))
+        for key in old | new
+        # By their text, because NaN differs from itself.
+        if old.get(key) != new.get(key) and repr(old.get(key)) != repr(new.get(key))
+    ]
+
+
+def experiment_of(config: Config) -> str:
+    """A text that is the same for configs of one experiment, whatever their length."""
+    values = sorted(_values(config, config.exact).items())
+    kept = [(k, v) for k, v in values if _kind(k, config.exact) is Kind.EXPERIMENT]
+    return repr([(key, value) for key, value in kept if key not in LENGTH and value is not None])
+
+
+def _values(config: Config, exact: bool) -> dict[str, Any]:
+    values = flatten(untyped(config))
+    return values | {MICRO_BATCH: config.micro_batch_size(ranks=1)} if exact else values
+
+
+@functools.cache
+def _kind(key: str, exact: bool) -> Kind:
+    if exact and key == MICRO_BATCH:
+        return Kind.EXPERIMENT
+    return next((kind for kind in _LISTED if is_under(key, _LISTED[kind])), Kind.EXPERIMENT)
+
+
+def is_under(key: str, names: Iterable[str]) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in names)

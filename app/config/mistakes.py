@@ -1,0 +1,52 @@
+"""Errors from Hydra and OmegaConf, put in terms of what the user typed."""
+
+import difflib
+from dataclasses import asdict
+from typing import Any, cast
+
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf, errors
+
+from app.config.schema import Config, flatten
+from app.errors import Refusal, causes, suggest
+
+CONFIG_ERRORS = (HydraException, errors.OmegaConfBaseException, yaml.YAMLError, UnicodeError)
+
+
+def as_refusal(error: Exception) -> Refusal:
+    chain = list(causes(error))
+    for cause in chain:
+        if isinstance(cause, Refusal):
+            return cause
+    for cause in chain:
+        if isinstance(cause, MissingConfigException) and cause.options:
+            group, _, option = str(cause.missing_cfg_file).rpartition("/")
+            return Refusal(f"{group} has no option '{option}'. {suggest(option, cause.options)}")
+        if isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
+            return _unknown_key(cause)
+        if isinstance(cause, errors.OmegaConfBaseException) and cause.full_key:
+            return Refusal(f"{cause.full_key} is not valid: {str(cause).splitlines()[0]}")
+    if isinstance(error, yaml.YAMLError):
+        return Refusal(f"a config file is not valid YAML: {' '.join(str(error).split())}")
+    if isinstance(error, UnicodeError):
+        return Refusal(f"a config file is not UTF-8 ({error}). Save it as UTF-8.")
+    return Refusal(" ".join(str(error).partition("Config search path")[0].split()))
+
+
+def _unknown_key(error: errors.OmegaConfBaseException) -> Refusal:
+    key, leaf = str(error.full_key), str(error.key)
+    section = key.removesuffix(leaf)
+    known = {*flatten(asdict(Config())), *asdict(Config())}
+    if isinstance(error.parent_node, DictConfig):
+        siblings = cast(dict[str, Any], OmegaConf.to_container(error.parent_node))
+        known |= {*flatten(siblings, section), *(section + name for name in siblings)}
+    known = {name for name in known | {"experiment"} if not name.startswith("hydra.")} - {key}
+    same_leaf = sorted(name for name in known if name.endswith(f".{leaf}"))
+    beside = [name.removeprefix(section) for name in known if name.startswith(section)]
+    nearest = same_leaf or [section + name for name in difflib.get_close_matches(leaf, beside, 1)]
+    if nearest:
+        return Refusal(f"there is no key '{key}'. Did you mean '{nearest[0]}'?")
+    if isinstance(getattr(Config(), key.partition(".")[0], None), dict):
+        return Refusal(f"there is no key '{key}'. To add it, write +{key}=VALUE.")
+    return Refusal(f"there is no key '{key}'. --help lists the keys.")

@@ -1,0 +1,139 @@
+"""Every key and its type. conf/ says what each one means."""
+
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any
+
+from app.errors import Refusal, suggest
+
+# A `_target_` with its arguments, which only that target can judge.
+Component = dict[str, Any]
+
+
+@dataclass
+class Strategy:
+    name: str = "none"
+    force: bool = False
+    find_unused_parameters: bool = True
+    blocks: list[str] | None = None
+
+
+@dataclass
+class Precision:
+    name: str = "32-true"
+
+
+@dataclass
+class Cudnn:
+    name: str = "fast"
+
+
+@dataclass
+class Loading:
+    batch_size: int = 64
+    micro_batch_size: int | None = None
+    eval_batch_size: int | None = None
+    drop_last: bool = False
+    num_workers: int = 0
+    pin_memory: bool = True
+    prefetch_factor: int | None = 2
+    persistent_workers: bool = True
+
+
+@dataclass
+class Train:
+    epochs: int = 20
+    max_steps: int | None = None
+    clip_norm: float | None = None
+    patience: int | None = None
+    validate_every: int | None = None
+    checkpoint_every: int | None = None
+    log_every: int = 20
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.max_steps or self.epochs * steps_per_epoch
+
+
+@dataclass
+class Debug:
+    eval_batches: int | None = None
+    overfit: bool = False
+    anomaly: bool = False
+
+
+@dataclass
+class Config:
+    mode: str = "train"
+    name: str | None = None
+    resume: str | None = None
+    seed: int = 0
+    exact: bool = False
+    objective: str = "val/loss"
+    goal: str | None = None
+
+    accelerator: str = "auto"
+    devices: Any = "auto"  # OmegaConf has no union of a list and a scalar
+    nodes: int = 1
+    threads: int | None = None
+    channels_last: bool = False
+    compile: bool = False
+
+    strategy: Strategy = field(default_factory=Strategy)
+    precision: Precision = field(default_factory=Precision)
+    cudnn: Cudnn = field(default_factory=Cudnn)
+    dataloader: Loading = field(default_factory=Loading)
+    train: Train = field(default_factory=Train)
+    debug: Debug = field(default_factory=Debug)
+    paths: dict[str, Any] = field(default_factory=dict)
+
+    task: Component = field(default_factory=dict)
+    data: Component = field(default_factory=dict)
+    model: Component = field(default_factory=dict)
+    optimizer: Component = field(default_factory=dict)
+    parameter_groups: Any = None
+    scheduler: Component = field(default_factory=dict)
+
+    def micro_batch_size(self, ranks: int) -> int:
+        """The most samples that one forward pass may hold."""
+        batch_size, asked = self.dataloader.batch_size, self.dataloader.micro_batch_size
+        if asked is not None:
+            return min(asked, batch_size)
+        if not self.exact:
+            return -(-batch_size // ranks)
+        # From the global batch alone: enough pieces for a node's GPUs, each fit for batch norm.
+        pieces = 8 if batch_size >= 128 else 4
+        return min(batch_size, max(2, -(-batch_size // pieces)))
+
+
+def typed(tree: dict[str, Any]) -> Config:
+    """A config from nested dicts. A key that they lack takes its default."""
+    config: Config = _filled(Config(), tree, "")
+    return config
+
+
+def untyped(config: Config) -> dict[str, Any]:
+    return {
+        key: vars(value) if is_dataclass(value) else value for key, value in vars(config).items()
+    }
+
+
+def _filled(section: Any, tree: dict[str, Any], prefix: str) -> Any:
+    for key, value in tree.items():
+        if key not in vars(section):
+            hint = suggest(prefix + str(key), [prefix + name for name in vars(section)])
+            raise Refusal(f"there is no key '{prefix}{key}'. {hint}")
+        default = getattr(section, key)
+        setattr(
+            section, key, _filled(default, value, f"{key}.") if is_dataclass(default) else value
+        )
+    return section
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """The leaves of nested dicts under their dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

@@ -1,0 +1,44 @@
+"""--help, read straight from conf/, which is several times quicker than composing it."""
+
+from pathlib import Path
+
+from app.config.command import BUILT_IN_CONF
+
+_INTRODUCTION = """\
+samerun: change how it runs, never what it learns.
+
+Examples (`samerun` does the same as `python -m app`):
+  python -m app                                       bundled digits, plain torch
+  python -m app strategy=ddp precision=16-mixed       two processes, fp16
+  python -m app experiment=fashion name=first         outputs/first; repeat it to continue
+  python -m app resume=outputs/first strategy=fsdp    a new run from that one's checkpoint
+  python -m app --config-dir my_conf model=mine       your own code
+  python -m app -m seed=0,1,2 optimizer=adamw,sgd     a sweep, with a report
+  python -m app -m hydra/launcher=slurm seed=0,1,2    the same on SLURM
+  python -m app mode=eval resume=outputs/first        score its weights
+  python -m app mode=verify                           is this experiment reproducible?
+  python -m app report PATH...                        compare runs and sweeps
+  python -m app diff RUN_A RUN_B                      why do two runs differ?
+"""
+
+
+def usage(config_dir: Path | None) -> str:
+    groups: dict[str, set[str]] = {}
+    for folder in filter(None, [BUILT_IN_CONF, config_dir]):
+        for option in [*folder.glob("*/*.yaml"), *folder.glob("hydra/launcher/*.yaml")]:
+            groups.setdefault(option.parent.relative_to(folder).as_posix(), set()).add(option.stem)
+    primary = (BUILT_IN_CONF / "samerun.yaml").read_text()
+    # Between the defaults list and Hydra's own settings.
+    keys = primary.partition("\n\n")[2].partition("\nhydra:")[0]
+    loading = (BUILT_IN_CONF / "dataloader" / "default.yaml").read_text()
+    lines = [
+        _INTRODUCTION,
+        "Groups (choose with group=option):",
+        *(f"  {group}: {', '.join(sorted(groups[group]))}" for group in sorted(groups)),
+        "\nKeys (change with key=value, such as train.epochs=5):",
+        *(f"  {line}" for line in keys.splitlines() if line),
+        "  dataloader:",
+        *(f"    {line}" for line in loading.splitlines()),
+        "\n--cfg job prints the whole config, and --hydra-help lists Hydra's own flags.",
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Built-in data, reached only through `_target_`."""

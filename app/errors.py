@@ -1,0 +1,83 @@
+"""How a job ends early, and what its user is told."""
+
+import difflib
+import errno
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+
+# A traceback that stays within these packages says nothing about the user's code.
+_NOT_THE_USERS = {"app", "contextlib", "hydra", "importlib", "lightning", "omegaconf", "torch"}
+
+# Errors from torch whose fix is one of this program's keys.
+_HINTS = {
+    "Expected more than 1 value per channel": (
+        "Batch norm met a micro-batch of one sample. If it is an epoch's last batch, set "
+        "dataloader.drop_last=true; otherwise raise dataloader.micro_batch_size."
+    ),
+    "mixed torch.Tensor and DTensor": (
+        "Under FSDP a block's weights are whole only inside its own forward(). Name the blocks "
+        "that keep to this with strategy.blocks=[ClassName], or none with strategy.blocks=[]."
+    ),
+    "view size is not compatible": (
+        "With channels_last=true a convolution's output cannot be viewed: use .reshape()."
+    ),
+}
+
+
+class Refusal(Exception):
+    """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class Failure(Exception):
+    """An error that is already put into words, such as one from another process."""
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the job. Not an `Exception`, so Hydra's launcher ends the sweep too."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+
+
+def suggest(typed: str, valid: Iterable[str]) -> str:
+    """A sentence with the valid name nearest to a typo, or else with all of them."""
+    names = sorted(set(valid))
+    if nearest := difflib.get_close_matches(typed, names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, the one that led to it, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def in_users_code(error: BaseException) -> bool:
+    return any(_is_users(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def describe(error: BaseException) -> str:
+    """One short message for bad input; otherwise the traceback from where user code begins."""
+    if isinstance(error, Failure):
+        return str(error)
+    if isinstance(error, Refusal):
+        return f"error: {error}"
+    for cause in causes(error):
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return (
+                f"error: could not write: {cause.strerror}. "
+                "Free some space, and the run can continue from its last checkpoint."
+            )
+    start = error.__traceback__
+    while start and not _is_users(start.tb_frame):
+        start = start.tb_next
+    lines = traceback.format_exception(type(error), error, start or error.__traceback__)
+    lines += [hint for symptom, hint in _HINTS.items() if symptom in str(error)]
+    return "".join(lines).rstrip()
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS

@@ -1,0 +1,1 @@
+"""Built-in models, reached only through `_target_`."""

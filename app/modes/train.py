@@ -1,0 +1,35 @@
+"""mode=train."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from app import terminal
+from app.config.job import Job
+from app.records.continuing import Start, find_start
+from app.records.folder import RunFolder
+from app.runtime.launch import launch
+from app.runtime.ranks import Ranks
+from app.runtime.signals import Stop
+
+if TYPE_CHECKING:
+    from app.runtime.plain import Runtime
+
+
+def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
+    start = ranks.broadcast(find_start(job) if ranks.leads else None)
+    if start is not None:
+        result = launch(partial(_train, job, start), job, stop)
+        if ranks.leads:
+            terminal.copy_to(RunFolder(job.folder).log)  # rank 0 may have been another process
+        return result
+    if ranks.leads:
+        terminal.notice("this run has already finished, and is left as it is")
+    return ranks.broadcast(RunFolder(job.folder).result())
+
+
+def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:
+    # Imported in the rank: reporting a finished run needs no torch.
+    from app.training.loop import train
+    from app.training.watcher import Watcher
+
+    return train(job, start, Watcher(), runtime, stop)

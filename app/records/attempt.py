@@ -1,0 +1,98 @@
+"""One process's turn in a run folder, and the word that it leaves there if it fails."""
+
+import errno
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from app import terminal
+from app.config.job import Job
+from app.errors import Failure, Refusal, describe
+from app.records import checkpoints
+from app.records.folder import RunFolder
+
+_LOCK = ".lock"
+_FIRST_FAILURE = ".failure"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes out. The kernel drops the lock when this one dies."""
+    with (folder / _LOCK).open("a") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise Refusal(
+                    f"another process is running in {folder}. Wait for it, or choose another name."
+                ) from None
+            raise Refusal(
+                f"cannot lock {folder}: {error.strerror}. Put the run on a file system with locks."
+            ) from None
+        try:
+            yield
+        finally:
+            if list(folder.iterdir()) == [folder / _LOCK]:
+                (folder / _LOCK).unlink()
+
+
+def is_live(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK).open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+@contextmanager
+def holding(job: Job) -> Iterator[None]:
+    with locked(job.folder):
+        RunFolder(job.folder).check_mode(job.config.mode)
+        (job.folder / _FIRST_FAILURE).unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            terminal.copy_to(None)
+
+
+@contextmanager
+def recording_failure(path: Path, shared: bool) -> Iterator[None]:
+    """`shared` is for ranks that no process of ours watches over: the first to fail speaks."""
+    folder = RunFolder(path)
+    before = folder.result()
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.console.show_cursor()  # rank 0 may have been killed with its bar showing
+        if folder.result() != before:
+            folder.update_result(status="interrupted", signal=int(signal.SIGINT))
+        raise
+    except Exception as error:
+        terminal.console.show_cursor()
+        if shared and not _is_first_to_fail(path):
+            raise Failure("") from error  # this rank only lost its connection
+        now, message = folder.result(), describe(error)
+        has_begun = now != before
+        holds_nothing_better = now.get("status") in (None, "failed") and (
+            folder.has_begun() or not isinstance(error, Refusal)
+        )
+        if has_begun or holds_nothing_better:
+            checkpoints.discard_staged(folder.checkpoints)
+            with suppress(OSError):  # a full disk may be the very error
+                folder.update_result(status="failed", error=message)
+                with folder.log.open("a", encoding="utf-8") as log:
+                    print(message, file=log)
+        if isinstance(error, Refusal) and not shared:
+            raise
+        raise Failure(message) from error
+
+
+def _is_first_to_fail(folder: Path) -> bool:
+    try:
+        (folder / _FIRST_FAILURE).touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -1,0 +1,102 @@
+"""Checkpoints as folders of files: which are whole, which is newest, which to keep.
+
+A checkpoint is filled under a hidden name and renamed once its manifest lists the checksum of
+every file. app/training/checkpoint.py knows what the files hold.
+"""
+
+import hashlib
+import json
+import re
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from app.errors import Refusal
+from app.records.files import write_json
+from app.records.folder import FORMAT, check_format
+
+KEPT = 3
+MANIFEST = "manifest.json"
+_STAGING = ".partial"
+
+
+def stage(directory: Path) -> Path:
+    """An empty folder for the next checkpoint's files."""
+    discard_staged(directory)
+    (directory / _STAGING).mkdir(parents=True)
+    return directory / _STAGING
+
+
+def discard_staged(directory: Path) -> None:
+    shutil.rmtree(directory / _STAGING, ignore_errors=True)
+
+
+def commit(staging: Path, step: int, checksums: dict[str, str], logs: dict[str, int]) -> Path:
+    write_json(
+        staging / MANIFEST, {"format": FORMAT, "step": step, "files": checksums, "logs": logs}
+    )
+    final = staging.with_name(f"step-{step:08d}")
+    if final.exists():
+        _discard(final)
+    staging.rename(final)
+    for old in newest_first(final.parent)[KEPT:]:
+        _discard(old)
+    return final
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def manifest(checkpoint: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads((checkpoint / MANIFEST).read_bytes())
+    return content
+
+
+def newest_first(directory: Path) -> list[Path]:
+    found = [path for path in directory.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+
+
+def damage(checkpoint: Path) -> str | None:
+    """What is wrong with a checkpoint, if anything."""
+    try:
+        listed = manifest(checkpoint)
+        check_format(listed, checkpoint)
+        for name, expected in listed["files"].items():
+            if checksum(checkpoint / name) != expected:
+                return f"{name} is cut short or altered"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, AttributeError):
+        return f"{MANIFEST} is unreadable"
+    return None
+
+
+def newest_whole(directory: Path) -> tuple[Path, list[str]]:
+    """The checkpoint to go on from, and a notice for each newer one that is damaged."""
+    damaged: list[str] = []
+    for checkpoint in newest_first(directory):
+        if not (fault := damage(checkpoint)):
+            return checkpoint, [f"{text}; falling back to {checkpoint.name}" for text in damaged]
+        damaged.append(f"checkpoint {checkpoint.name} is damaged ({fault})")
+    raise Refusal(
+        f"{directory} holds no good checkpoint{''.join(f'; {text}' for text in damaged)}. "
+        "Nothing was deleted. Restore one from a copy, or start a run under another name."
+    )
+
+
+def set_aside_after(checkpoint: Path) -> None:
+    """Rename the damaged checkpoints that were passed over, so they displace no good ones."""
+    found = newest_first(checkpoint.parent)
+    for damaged in found[: found.index(checkpoint)]:
+        damaged.rename(damaged.with_name(f"{damaged.name}.damaged-{time.time_ns()}"))
+
+
+def _discard(checkpoint: Path) -> None:
+    # Renamed first, so that a kill leaves nothing half-deleted under a checkpoint's name.
+    trash = checkpoint.with_name(".trash")
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(checkpoint.rename(trash))

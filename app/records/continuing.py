@@ -1,0 +1,100 @@
+"""Where a training job starts: afresh, where its folder left off, or from another run."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from app.config.job import Job
+from app.config.kinds import LENGTH, Change, Kind, changes
+from app.errors import Refusal
+from app.records import checkpoints
+from app.records.folder import RunFolder
+from app.records.logs import read_metrics
+from app.records.sources import checkpoint_at, stored_config
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None = None
+    # Whether the checkpoint is the job's own, so that its logs go on.
+    in_place: bool = False
+    # From the checkpoint's config to the job's.
+    changes: list[Change] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def changed(self, *names: str) -> bool:
+        """Whether the experiment differs from the checkpoint's under any of these keys."""
+        return any(c.kind is Kind.EXPERIMENT and c.is_under(*names) for c in self.changes)
+
+
+def is_finished(job: Job) -> bool:
+    """Whether the job's folder holds this very run, finished. Refuses if it holds another."""
+    folder = RunFolder(job.folder)
+    folder.check_mode(job.config.mode)
+    if job.config.mode != "train" or not _holds_work(folder):
+        return False
+    result = folder.result()
+    longer = _check_same_experiment(job, changes(folder.config(), job.portable), result)
+    return result.get("status") == "finished" and (result.get("stopped_early") or not longer)
+
+
+def find_start(job: Job) -> Start | None:
+    """None if the run has finished. Writes nothing."""
+    folder = RunFolder(job.folder)
+    if is_finished(job):
+        return None
+    if not _holds_work(folder):
+        return _first_start(job, [])
+    if not _has_saved(folder):
+        return _first_start(job, ["this run stopped before its first checkpoint, and starts again"])
+    checkpoint, notices = checkpoints.newest_whole(folder.checkpoints)
+    changed = changes(folder.config(), job.portable)
+    notices.append(f"continuing from checkpoint {checkpoint.name}")
+    notices += [f"changed {c}" for c in changed if c.key in LENGTH]
+    notices += [f"other rounding from here on: {c}" for c in changed if c.kind is Kind.ROUNDING]
+    return Start(checkpoint, in_place=True, changes=changed, notices=notices)
+
+
+def reserve(job: Job) -> None:
+    """Make a job that has yet to start visible to reports and to a repeat of its sweep."""
+    folder = RunFolder(job.folder)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    if not _holds_work(folder):
+        folder.write_configs(job)
+    folder.write_ticket(job)
+
+
+def _has_saved(folder: RunFolder) -> bool:
+    return bool(checkpoints.newest_first(folder.checkpoints) or folder.result().get("checkpoint"))
+
+
+def _holds_work(folder: RunFolder) -> bool:
+    """A run that failed before it logged a step leaves its folder free for a corrected one."""
+    return _has_saved(folder) or (folder.has_begun() and any(read_metrics(folder.path)))
+
+
+def _first_start(job: Job, notices: list[str]) -> Start:
+    if job.config.resume is None:
+        return Start(notices=notices)
+    checkpoint, damaged = checkpoint_at(Path(job.config.resume).expanduser())
+    changed = changes(stored_config(checkpoint), job.portable)
+    notices += [*damaged, f"starting from checkpoint {checkpoint}"]
+    notices += [f"changed {c}" for c in changed if c.key not in ("name", "resume")]
+    return Start(checkpoint, changes=changed, notices=notices)
+
+
+def _check_same_experiment(job: Job, changed: list[Change], result: dict[str, Any]) -> bool:
+    """Refuse any change but a greater length, and say whether there is that one."""
+    gain = 0
+    if "total_steps" in result:
+        gain = job.config.train.total_steps(result["steps_per_epoch"]) - result["total_steps"]
+    refused = [
+        c for c in changed if c.kind is Kind.EXPERIMENT and (c.key not in LENGTH or gain < 0)
+    ]
+    if refused:
+        listed = "".join(f"\n  {change}" for change in refused)
+        raise Refusal(
+            f"{job.folder} holds another experiment:{listed}\nChoose another name. To go on from "
+            f"its weights with these changes, also add resume={job.folder}"
+        )
+    return gain > 0

@@ -1,0 +1,112 @@
+"""`python -m app diff A B`: whether two runs ended alike and, if not, the likely reason."""
+
+from pathlib import Path
+from typing import Any
+
+from app import terminal
+from app.config.kinds import Change, Kind, changes
+from app.config.schema import Config, flatten
+from app.errors import Refusal
+from app.records.folder import RunFolder
+from app.records.logs import read_metrics
+
+_USAGE = "python -m app diff RUN_A RUN_B"
+
+
+def diff(arguments: list[str]) -> int:
+    """Print the comparison. The exit status is 0 for the same weights, and otherwise 1."""
+    if arguments in (["--help"], ["-h"]):
+        terminal.say(f"usage: {_USAGE}\nExits with 0 if both ended with the same weights, else 1.")
+        return 0
+    if len(arguments) != 2:
+        raise Refusal(f"diff compares two run folders: {_USAGE}")
+    a, b = (_run_at(Path(argument)) for argument in arguments)
+    results = a.result(), b.result()
+    hashes = [result["weights_sha256"] for result in results]
+    same = hashes[0] is not None and hashes[0] == hashes[1]
+    changed = [c for c in changes(a.config(), b.config()) if c.key != "name"]
+    surroundings = _differences(a.environment(), b.environment())
+
+    terminal.say("The weights are the same." if same else "The weights differ.", "bold")
+    for label, run, result in zip("AB", (a, b), results, strict=True):
+        weights = (result["weights_sha256"] or "none")[:12]
+        terminal.say(
+            f"  {label}: {run.path}, {result['status']} at step {result['step']}, weights {weights}"
+        )
+    sections = {kind.value: [c for c in changed if c.kind is kind] for kind in Kind}
+    for title, listed in (sections | {"environment": surroundings}).items():
+        terminal.say(f"{title.capitalize()}:{'' if listed else ' the same'}", "bold")
+        for change in listed:
+            terminal.say(f"  {change}")
+    terminal.say(_where_losses_part(a, b))
+    if same:
+        terminal.say("Nothing that differs between these runs changed what they learned.")
+    else:
+        terminal.say(f"Likely cause: {_likely_cause(a.config(), results, changed, surroundings)}.")
+    return 0 if same else 1
+
+
+def _run_at(path: Path) -> RunFolder:
+    run = RunFolder(path)
+    if not (run.has_begun() and run.result()):
+        raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
+    return run
+
+
+def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
+    a, b = flatten(a), flatten(b)
+    return [Change(k, Kind.ROUNDING, a.get(k), b.get(k)) for k in a | b if a.get(k) != b.get(k)]
+
+
+def _where_losses_part(a: RunFolder, b: RunFolder) -> str:
+    first, second = (
+        {row["step"]: row["train/loss"] for row in read_metrics(run.path) if "train/loss" in row}
+        for run in (a, b)
+    )
+    shared = sorted(first.keys() & second.keys())
+    for step in shared:
+        if first[step] != second[step]:
+            return f"The losses part at step {step}: {first[step]} against {second[step]}."
+    if not shared:
+        return "The runs logged their losses at no common step."
+    return f"The losses agree at all {len(shared)} steps that both runs logged."
+
+
+def _likely_cause(
+    config: Config,
+    results: tuple[dict[str, Any], dict[str, Any]],
+    changed: list[Change],
+    surroundings: list[Change],
+) -> str:
+    """The first explanation that fits, from the one with the largest effect down."""
+    a, b = results
+    ran = {c.key for c in _differences(a["execution"], b["execution"])}
+    for label, result in zip("AB", results, strict=True):
+        if result["weights_sha256"] is None:
+            return f"run {label} has saved no weights"
+    if experiment := [c.key for c in changed if c.kind is Kind.EXPERIMENT]:
+        return f"these are different experiments ({', '.join(experiment)})"
+    if a["step"] != b["step"]:
+        return f"the runs stopped at different steps ({a['step']} and {b['step']})"
+    if a.get("data_sizes") != b.get("data_sizes"):
+        return "the data differs in size"
+    if rounding := [c.key.removesuffix(".name") for c in changed if c.kind is Kind.ROUNDING]:
+        return f"other rounding, from {', '.join(rounding)}"
+    if "micro_batch_size" in ran:
+        return (
+            "the micro-batch size differs, which changes rounding, batch norm and dropout; "
+            "exact=true gives the same bits on any layout"
+        )
+    if ran & {"world_size", "strategy"} and not config.exact:
+        return "the ranks add gradients in another order, which exact=true prevents"
+    if any(c.is_under("git") for c in surroundings):
+        return "the code differs (git)"
+    if surroundings:
+        return f"other rounding, from the environment ({', '.join(c.key for c in surroundings)})"
+    if any(c.is_under("resume") for c in changed):
+        return "the runs started from different checkpoints"
+    if any(c.is_under("paths", "data.root") for c in changed):
+        return "the data was read from different places, and may differ"
+    if a["execution"].get("device") == "cuda" and a["execution"]["cudnn"] != "deterministic":
+        return "non-deterministic GPU kernels, which cudnn=deterministic rules out"
+    return "edited code, or randomness that the seed does not reach, which mode=verify finds"

@@ -1,0 +1,128 @@
+"""One run's folder: its config, environment and result."""
+
+import json
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+
+from app.config.job import Job
+from app.config.schema import Config, typed
+from app.errors import Refusal
+from app.records.files import write_json, write_text
+
+FORMAT = 1
+
+_BLANK_RESULT: dict[str, Any] = {
+    "format": FORMAT,
+    "status": "running",
+    "step": 0,
+    "overrides": [],
+    "weights_sha256": None,
+    "metrics": {},
+    "execution": {},
+    "speed": {},
+    "memory": {},
+}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.pt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.pt"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "run.log"
+
+    def has_begun(self) -> bool:
+        return (self.path / "portable.yaml").exists()
+
+    def config(self) -> Config:
+        """The stored config, with its references to places unresolved."""
+        return read_config(self.path / "portable.yaml")
+
+    def environment(self) -> dict[str, Any]:
+        return _read(self.path / "environment.json", json.loads)
+
+    def result(self) -> dict[str, Any]:
+        """The stored result, or an empty dict before there is one."""
+        path = self.path / "result.json"
+        if not path.exists():
+            return {}
+        result = _read(path, json.loads)
+        check_format(result, path)
+        return _BLANK_RESULT | result
+
+    def check_mode(self, mode: str) -> None:
+        if self.has_begun() and (stored := self.config().mode) != mode:
+            raise Refusal(
+                f"{self.path} holds a mode={stored} run, which mode={mode} would overwrite. "
+                "Choose another name."
+            )
+
+    def ticket(self) -> dict[str, Any]:
+        """What a sweep noted when it last gave this job a turn."""
+        path = self.path / "job.json"
+        return _read(path, json.loads) if path.exists() else {}
+
+    def write_ticket(self, job: Job, **fields: Any) -> None:
+        write_json(self.path / "job.json", {"overrides": job.overrides, **fields})
+
+    def begin(self, job: Job, environment: dict[str, Any], **result: Any) -> None:
+        self.write_configs(job)
+        write_json(self.path / "environment.json", environment)
+        fresh = {"status": "running", "error": None, "signal": None, "started": time.time()}
+        self.update_result(**fresh, overrides=job.overrides, **result)
+
+    def update_result(self, **fields: Any) -> dict[str, Any]:
+        result = (self.result() or _BLANK_RESULT) | fields
+        write_json(self.path / "result.json", result)
+        return result
+
+    def write_configs(self, job: Job) -> None:
+        write_config(self.path / "config.yaml", job.config)
+        write_config(self.path / "portable.yaml", job.portable)
+
+
+def write_config(path: Path, config: Config) -> None:
+    write_text(path, OmegaConf.to_yaml(asdict(config)))
+
+
+def read_config(path: Path) -> Config:
+    # OmegaConf would take twenty times as long, and a report reads a thousand of these.
+    return typed(_read(path, lambda text: yaml.load(text, yaml.CSafeLoader)))
+
+
+def check_format(stored: dict[str, Any], path: Path) -> None:
+    if stored.get("format", FORMAT) != FORMAT:
+        raise Refusal(
+            f"{path} has format {stored['format']}, and this samerun reads format {FORMAT}. "
+            "Upgrade samerun."
+        )
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    try:
+        content = parse(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        reason = str(error).splitlines()[0]
+        raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} does not hold what samerun wrote. Restore it from a copy.")
+    return content

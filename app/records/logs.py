@@ -1,0 +1,78 @@
+"""metrics.jsonl and TensorBoard's event files."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from app.config.schema import Config, flatten
+
+_METRICS = "metrics.jsonl"
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), (folder / _METRICS).open("rb") as lines:
+        for line in lines:
+            # A kill can tear the last line.
+            with suppress(ValueError):
+                row = json.loads(line)
+                if isinstance(row, dict) and isinstance(row.get("step"), int):
+                    yield row
+
+
+class Logs:
+    """Appends to a run's logs, after cutting them back to the sizes that a checkpoint noted.
+
+    The steps after that checkpoint are about to be done again, and must not show twice.
+    """
+
+    def __init__(self, folder: Path, config: Config, step: int, sizes: dict[str, int]) -> None:
+        # Imported here, because reading the logs needs no torch.
+        from torch.utils.tensorboard import SummaryWriter, summary
+
+        self._folder = folder
+        for name, size in self._sizes().items():
+            if name not in sizes:
+                (folder / name).unlink()
+            elif size > sizes[name]:
+                os.truncate(folder / name, sizes[name])
+        self._lines = (folder / _METRICS).open("ab", buffering=0)
+        # `purge_step` tells a TensorBoard that has already read the cut events.
+        self._board = SummaryWriter(folder / "tensorboard", purge_step=step + 1, flush_secs=10)
+        settings = {
+            key: value if isinstance(value, bool | int | float | str) else str(value)
+            for key, value in flatten(asdict(config)).items()
+        }
+        # add_hparams would log each metric a second time, in a run of its own.
+        assert self._board.file_writer is not None
+        for part in summary.hparams(settings, dict.fromkeys([config.objective, "train/loss"], 0)):
+            self._board.file_writer.add_summary(part)
+
+    def write(self, step: int, scalars: dict[str, float]) -> None:
+        line = json.dumps({"step": step} | storable(scalars)) + "\n"
+        self._lines.write(line.encode())
+        for name, value in scalars.items():
+            self._board.add_scalar(name, value, step)
+
+    def settle(self) -> dict[str, int]:
+        """Put all that was logged on disk, and return each file's size."""
+        self._board.flush()
+        os.fsync(self._lines.fileno())
+        return self._sizes()
+
+    def close(self) -> None:
+        self._lines.close()
+        self._board.close()
+
+    def _sizes(self) -> dict[str, int]:
+        files = [*self._folder.glob(_METRICS), *self._folder.glob("tensorboard/events.out.*")]
+        return {str(file.relative_to(self._folder)): file.stat().st_size for file in files}
+
+
+def storable(scalars: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN and no infinity."""
+    return {name: value if math.isfinite(value) else None for name, value in scalars.items()}

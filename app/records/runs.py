@@ -1,0 +1,91 @@
+"""Run folders found beneath a path, and read for a report. None of them can stop it."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from app.config.schema import Config, flatten, untyped
+from app.errors import Refusal
+from app.records.attempt import is_live
+from app.records.folder import RunFolder
+from app.records.logs import read_metrics
+
+_MARKS_OF_A_RUN = {"result.json", "portable.yaml", "config.yaml"}
+
+
+@dataclass
+class Run:
+    path: Path
+    label: str
+    status: str
+    problem: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)  # the flat config
+    overrides: dict[str, str] = field(default_factory=dict)
+    step: int | None = None
+    total_steps: int | None = None
+    objective: str = ""
+    goal: str = "min"
+    value: float | None = None
+    samples_per_second: float | None = None
+    data_wait_fraction: float | None = None
+    peak_bytes: float | None = None
+    weights: str | None = None
+
+
+def find_runs(root: Path, shown_from: Path) -> Iterator[Run]:
+    for folder, subfolders, files in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if _MARKS_OF_A_RUN & set(files):
+            subfolders[:] = [name for name in subfolders if name != "checkpoints"]
+            yield read_run(Path(folder), os.path.relpath(folder, shown_from))
+
+
+def read_run(path: Path, label: str) -> Run:
+    folder = RunFolder(path)
+    try:
+        return _run(folder, label, folder.config(), folder.result(), folder.ticket())
+    except Refusal as error:
+        return Run(path, label, "damaged", problem=str(error))
+    except (OSError, TypeError, ValueError, AttributeError, KeyError) as error:
+        return Run(path, label, "damaged", problem=f"its files are not as written: {error!r}")
+
+
+def _run(
+    folder: RunFolder, label: str, config: Config, result: dict[str, Any], ticket: dict[str, Any]
+) -> Run:
+    if not result and (not ticket or folder.checkpoints.exists()):
+        raise Refusal(f"{folder.path / 'result.json'} is missing.")
+    typed = (line.partition("=") for line in (result or ticket)["overrides"])
+    run = Run(
+        folder.path,
+        label,
+        status=str(result.get("status") or ("queued" if "slurm_job" in ticket else "waiting")),
+        settings=flatten(untyped(config)),
+        overrides={key.lstrip("+"): value for key, _, value in typed},
+        objective=str(result.get("objective", config.objective)),
+        goal=config.goal or "min",
+    )
+    if not result:
+        return run
+    if run.status == "running" and not is_live(folder.path):
+        run.status = "killed"
+    run.problem = str(result.get("error") or "").strip().rpartition("\n")[2]
+    run.step, run.total_steps = int(result["step"]), result.get("total_steps")
+    run.value = _number(result["metrics"].get(run.objective))
+    if run.status != "finished":
+        # result.json is rewritten only with a checkpoint; the log is further on.
+        for row in read_metrics(folder.path):
+            run.step = max(run.step, row["step"])
+            run.value = _number(row.get(run.objective, run.value))
+    run.samples_per_second = _number(result["speed"].get("samples_per_second"))
+    run.data_wait_fraction = _number(result["speed"].get("data_wait_fraction"))
+    memory = result["memory"]
+    run.peak_bytes = _number(memory.get("allocated_peak_bytes") or memory.get("host_peak_bytes"))
+    run.weights = str(result["weights_sha256"]) if run.status == "finished" else None
+    return run
+
+
+def _number(value: Any) -> float | None:
+    return None if value is None else float(value)

@@ -1,0 +1,33 @@
+"""What `resume=PATH` can name: a run folder, one of its checkpoints, or its weights."""
+
+from pathlib import Path
+
+from app.config.schema import Config
+from app.errors import Refusal
+from app.records import checkpoints
+from app.records.folder import RunFolder, read_config
+
+
+def stored_config(path: Path) -> Config:
+    home = path.parent if path.suffix == ".pt" and path.is_file() else path
+    if not RunFolder(home).has_begun():
+        inside = sorted(found.parent for found in path.glob("*/portable.yaml"))
+        problem = "is no run folder or checkpoint" if path.exists() else "does not exist"
+        fix = f"Name one, such as {inside[-1]}." if inside else "Check the path."
+        raise Refusal(f"resume={path} {problem}. {fix}")
+    return read_config(home / "portable.yaml")
+
+
+def checkpoint_at(path: Path) -> tuple[Path, list[str]]:
+    """The checkpoint that a path stands for, and notices of damaged ones that were passed over."""
+    stored_config(path)
+    if path.is_file():
+        raise Refusal(
+            f"resume={path} holds weights alone, which only mode=eval takes. To train on, name "
+            f"the run: resume={path.parent}"
+        )
+    if (path / "result.json").exists():
+        return checkpoints.newest_whole(RunFolder(path).checkpoints)
+    if fault := checkpoints.damage(path):
+        raise Refusal(f"checkpoint {path} is damaged ({fault}). Name its run to use an older one.")
+    return path, []

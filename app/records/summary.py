@@ -1,0 +1,32 @@
+"""The closing lines of a job."""
+
+import signal
+from typing import Any
+
+from app import terminal
+from app.config.job import Job
+
+
+def objective_of(result: dict[str, Any]) -> float | None:
+    value: float | None = result["metrics"].get(result.get("objective"))
+    return value
+
+
+def summarize(result: dict[str, Any], job: Job) -> None:
+    ending = result["status"]
+    if ending == "interrupted":
+        ending += f" by {signal.Signals(result['signal']).name}"
+    elif result.get("stopped_early"):
+        ending = f"stopped early ({result['objective']} no longer improves)"
+    if job.config.mode == "train":
+        ending += f" at step {result['step']}"
+    if speed := result["speed"].get("samples_per_second"):
+        ending += f", {speed:,.0f} samples/s"
+    terminal.say(ending, "bold green" if result["status"] == "finished" else "bold yellow")
+    if metrics := {name: value for name, value in result["metrics"].items() if value is not None}:
+        terminal.say(f"  {terminal.figures(metrics)}")
+    if best := result.get("best"):
+        terminal.say(f"  best {result['objective']} {best['value']:.4g} at step {best['step']}")
+    terminal.say(f"  {terminal.short(job.folder)}")
+    if result["status"] == "interrupted":
+        terminal.say(f"To continue: {job.continue_command}")

@@ -1,0 +1,98 @@
+"""The task function that Hydra calls for each job, here or on a cluster's node."""
+
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from app.config.checks import check
+from app.config.command import Command, quoted
+from app.config.job import Job, resolved, resolved_but_for_places
+from app.config.mistakes import CONFIG_ERRORS, as_refusal
+from app.config.schema import typed
+from app.errors import Failure, Refusal, describe
+from app.runtime.allocation import is_follower
+
+
+@dataclass(eq=False)
+class Runner:
+    command: Command
+    # samerun's own launchers fill in these three.
+    isolate_jobs: bool = False
+    sweep_folder: Path | None = None
+    finished: list[bool] = field(default_factory=list)  # for each job launched
+    # Reading it from Hydra's JobReturn would print a line.
+    last_error: Exception | None = None
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        settings = HydraConfig.get()
+        try:
+            job = self.job(composed)
+            from app.modes import run  # after the checks, which are quicker than this import
+
+            return run(job)
+        except Exception as error:
+            if settings.mode == RunMode.RUN:
+                exit_with(error)  # Hydra would add a line of its own
+            self.last_error = error
+            raise
+        finally:
+            # Hydra has made the folder. It is still empty if the job was refused.
+            with suppress(OSError):
+                Path(settings.runtime.output_dir).rmdir()
+
+    def job(self, composed: DictConfig) -> Job:
+        """The checked job for a config, with `HydraConfig` set to that job's."""
+        settings = HydraConfig.get()
+        in_sweep = settings.mode == RunMode.MULTIRUN
+        launcher = settings.runtime.choices["hydra/launcher"]
+        if not in_sweep and launcher not in ("local", "basic"):
+            raise Refusal(
+                f"hydra/launcher={launcher} acts only in a sweep. Add -m, even for one job."
+            )
+        try:
+            config, portable = typed(resolved(composed)), typed(resolved_but_for_places(composed))
+        except CONFIG_ERRORS as error:
+            raise as_refusal(error) from None
+        check(config)
+        return Job(
+            config=config,
+            portable=portable,
+            folder=Path(settings.runtime.output_dir),
+            overrides=[
+                f"resume={quoted(str(config.resume))}" if line.startswith("resume=from-") else line
+                for line in settings.overrides.task
+            ],
+            workdir=Path(settings.runtime.cwd),
+            continue_command=(
+                self.command.continuing("hydra.sweep.dir", settings.sweep.dir)
+                if in_sweep
+                else self.command.continuing("hydra.run.dir", settings.run.dir)
+            ),
+            in_sweep=in_sweep,
+            isolated=self.isolate_jobs,
+        )
+
+    def conclude_sweep(self) -> None:
+        if self.sweep_folder is None or is_follower():
+            return
+        from app.records.report import report_sweep
+
+        report_sweep(self.sweep_folder)
+        if unfinished := self.finished.count(False):
+            raise Failure(f"error: {unfinished} of {len(self.finished)} jobs did not finish.")
+
+
+def exit_with(error: Exception) -> NoReturn:
+    if is_follower() and not isinstance(error, Failure):
+        # Every rank meets this error. If rank 0 reports it, this one is ended while it waits.
+        time.sleep(3)
+    if message := describe(error):
+        print(message, file=sys.stderr)
+    sys.exit(2 if isinstance(error, Refusal) else 1)

@@ -1,0 +1,207 @@
+"""Running a function on every rank of a job.
+
+Ranks are handed the finished config. Launchers that repeat the command line would replay a
+whole sweep in each rank.
+"""
+
+import atexit
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import psutil
+
+from app.config.job import Job
+from app.config.schema import Config
+from app.errors import Failure, Refusal, describe
+from app.runtime import signals
+from app.runtime.allocation import Allocation, allocation
+from app.runtime.placement import Placement, place
+from app.runtime.ranks import Ranks
+from app.runtime.signals import Stop
+
+if TYPE_CHECKING:
+    from app.runtime.plain import Runtime
+
+T = TypeVar("T")
+Work = Callable[["Runtime", Stop], T]
+
+# torch reads these once, so they are set before its first use, and alike for every job.
+_ENVIRONMENT = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # lets cuBLAS be deterministic
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever it finds no unused parameters
+}
+_PRELOADED = ["hydra.utils", "rich.progress", "torch._dynamo", "torch.utils.tensorboard"]
+_FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]
+
+
+def started_ranks(config: Config) -> Ranks:
+    """The processes that run this command side by side: their starter's, or this one."""
+    _set_environment()
+    started = allocation()
+    if started is None:
+        return Ranks()
+    from app.runtime.process_group import ProcessGroup
+
+    if started.starter == "torchrun":
+        signals.exit_with_parent()
+    return ProcessGroup(place(config), started)
+
+
+def launch(work: Work[T], job: Job, stop: Stop) -> T:
+    """Return rank 0's result. A plain run stays in this process unless the job is isolated."""
+    warm_up([job])
+    config, placement = job.config, place(job.config)
+    if allocation() or (placement.strategy == "none" and not job.isolated):
+        return _work_here(work, config, placement, started_ranks(config), stop)
+    # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
+    if not placement.gpus:
+        _start_fork_server(placement.backend == "fabric")
+    context: Any = multiprocessing.get_context("spawn" if placement.gpus else "forkserver")
+    ranks: dict[Connection, BaseProcess] = {}
+    # Ranks meet through a file, as torch's TCP store would listen on every interface.
+    with tempfile.TemporaryDirectory(prefix="samerun-") as meeting:
+        try:
+            for rank in range(placement.world_size):
+                reports, writer = context.Pipe(duplex=False)
+                own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
+                arguments = (work, config, placement, own, dict(os.environ), meeting, writer)
+                process = context.Process(target=_rank, args=arguments, name=f"rank {rank}")
+                resource_tracker.ensure_running()  # its start would release the held signals
+                with signals.signals_held():
+                    process.start()
+                writer.close()
+                ranks[reports] = process
+            result: T = _supervise(ranks, stop)
+            return result
+        finally:
+            for process in ranks.values():
+                process.kill()
+            for reports, process in ranks.items():
+                process.join()
+                reports.close()
+
+
+def warm_up(jobs: list[Job]) -> None:
+    """Let a fork server that these jobs may need import torch while this process does."""
+    likely = [job for job in jobs if job.config.accelerator != "gpu" and not allocation()]
+    with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
+    if with_fabric or any(job.isolated for job in likely):
+        _start_fork_server(with_fabric)
+
+
+def _start_fork_server(with_fabric: bool) -> None:
+    """Unless it is running."""
+    multiprocessing.set_forkserver_preload(_PRELOADED + (_FOR_FABRIC if with_fabric else []))
+    _set_environment()
+    resource_tracker.ensure_running()
+    others = psutil.Process().children()
+    # The server holds the signals for good, so one sent to the process group does not kill it.
+    with signals.signals_held():
+        forkserver.ensure_running()
+    for server in set(psutil.Process().children()) - set(others):
+        atexit.register(_end, server)  # by itself it would linger to unload torch
+
+
+def _set_environment() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def _end(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
+        process.wait()
+
+
+def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
+    results: dict[Connection, Any] = {}
+    passed_on = False
+    while pending := [reports for reports in ranks if reports not in results]:
+        if stop.signal and not passed_on:
+            passed_on = True
+            # Never SIGINT: a rank that had the terminal's too would take this for a second one.
+            for reports in pending:
+                ranks[reports].terminate()
+        for reports in pending:
+            if reports.poll() and (outcome := _receive(reports)) is not None:
+                results[reports] = outcome[0]
+        errors = [result for result in results.values() if isinstance(result, BaseException)]
+        # A dead rank makes the others fail too, and then it is the cause to report.
+        silent = [ranks[reports] for reports in pending if reports not in results]
+        ended = wait([rank.sentinel for rank in silent], timeout=0.3 if errors else 0)
+        for rank in silent:
+            if rank.sentinel in ended:
+                raise _death_of(rank)
+        if errors:
+            raise errors[0]
+        wait([reports for reports in pending if reports not in results] or pending, timeout=0.1)
+    return results[next(iter(ranks))]
+
+
+def _receive(reports: Connection) -> tuple[Any] | None:
+    try:
+        return (reports.recv(),)
+    except EOFError:
+        return None
+
+
+def _death_of(rank: BaseProcess) -> Failure:
+    rank.join()
+    code = rank.exitcode or 0
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    hint = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
+    return Failure(f"error: {rank.name} {how}.{hint}")
+
+
+def _rank(
+    work: Work[Any],
+    config: Config,
+    placement: Placement,
+    own: Allocation,
+    environment: dict[str, str],
+    meeting: str,
+    reports: Connection,
+) -> None:
+    signals.exit_with_parent()
+    os.environ.clear()  # a fork server's is that of the sweep's first job
+    os.environ.update(environment)
+    with signals.catching_signals(announce=False) as stop:
+        signals.release_signals()
+        try:
+            ranks = Ranks()
+            if placement.strategy != "none":
+                from app.runtime.process_group import ProcessGroup
+
+                ranks = ProcessGroup(placement, own, f"{meeting}/store")
+            outcome = _work_here(work, config, placement, ranks, stop)
+        except (Refusal, KeyboardInterrupt) as error:
+            outcome = error
+        except Exception as error:
+            outcome = Failure(describe(error))
+        sys.stdout.flush()
+        reports.send(outcome)
+        # Wait to be killed. Leaving would break the other ranks' connections with new errors.
+        while True:
+            signal.pause()
+
+
+def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop) -> T:
+    from app.runtime.numerics import numerics
+    from app.runtime.plain import Runtime
+
+    kind = Runtime
+    if placement.backend == "fabric":
+        from app.runtime.fabric import DDPRuntime, FSDPRuntime
+
+        kind = DDPRuntime if placement.strategy == "ddp" else FSDPRuntime
+    with numerics(config, placement):
+        return work(kind(config, placement, ranks), stop)

@@ -1,0 +1,85 @@
+"""torch's process-wide switches: set in each rank for one job, and put back afterwards."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from app.config.schema import Config
+from app.runtime.allocation import allocation
+from app.runtime.placement import Placement
+
+
+def cudnn_mode(config: Config) -> str:
+    """exact=true implies determinism, which `disabled` can have too."""
+    name = config.cudnn.name
+    return "deterministic" if config.exact and name != "disabled" else name
+
+
+@contextmanager
+def numerics(config: Config, placement: Placement) -> Iterator[None]:
+    mode = cudnn_mode(config)
+    deterministic = config.exact or mode == "deterministic"
+    tf32 = config.precision.name == "tf32" and bool(placement.gpus)
+    cudnn = torch.backends.cudnn
+    _keep_freed_memory()
+    with ExitStack() as undo:
+
+        def assign(owner: Any, name: str, value: bool) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        assign(cudnn, "enabled", mode != "disabled")
+        assign(cudnn, "benchmark", mode == "fast")
+        assign(cudnn, "deterministic", deterministic)
+        # The older TF32 switches: Fabric raises once the `fp32_precision` ones have been set.
+        assign(cudnn, "allow_tf32", tf32)
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        if deterministic:
+            was_on = torch.are_deterministic_algorithms_enabled()
+            undo.callback(torch.use_deterministic_algorithms, was_on)
+            torch.use_deterministic_algorithms(True)
+            # It costs a write of every new tensor, and only helps code that reads garbage.
+            assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(_threads(config, placement))
+        undo.enter_context(torch.autograd.set_detect_anomaly(config.debug.anomaly))
+        if config.compile:
+            undo.callback(torch.compiler.reset)
+        yield
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """As in a loader's worker. The number of threads changes the bits of a sum."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _threads(config: Config, placement: Placement) -> int:
+    if config.threads or config.exact:
+        return config.threads or 1
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    if "SLURM_CPUS_PER_TASK" in os.environ and allocation():
+        return int(os.environ["SLURM_CPUS_PER_TASK"])
+    return max(1, torch.get_num_threads() // placement.ranks_a_node)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand big activations back to the kernel, and fault them in on every step."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 1 << 30)
+        libc.mallopt(trim_threshold, 1 << 30)

@@ -1,0 +1,117 @@
+"""What a strategy resolves to on this machine."""
+
+from dataclasses import dataclass, field
+
+from app.config.checks import ranks_asked
+from app.config.schema import Config
+from app.errors import Refusal
+from app.runtime.allocation import Allocation, allocation
+
+
+@dataclass(frozen=True)
+class Placement:
+    strategy: str  # none, ddp or fsdp
+    ranks_a_node: int
+    nodes: int
+    gpus: list[int]  # one for each rank of a node, or none on a CPU
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks_a_node * self.nodes
+
+    @property
+    def backend(self) -> str:
+        return "torch" if self.strategy == "none" else "fabric"
+
+
+def place(config: Config) -> Placement:
+    return resolve(config, 0 if config.accelerator == "cpu" else visible_gpus(), allocation())
+
+
+def visible_gpus() -> int:
+    import torch
+
+    # Counts within CUDA_VISIBLE_DEVICES, and does not start CUDA.
+    return torch.cuda.device_count()
+
+
+def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Placement:
+    asked, notices = config.strategy.name, []
+    if started:
+        ranks, nodes = started.ranks_a_node, started.nodes
+        _check_allocation(config, started)
+        if nodes != config.nodes:
+            notices.append(f"running on the {nodes} nodes that torchrun started")
+    elif config.nodes > 1:
+        raise Refusal(
+            f"nodes={config.nodes}, but only 1 process was started. Use -m hydra/launcher=slurm, "
+            "or start the ranks on each node with srun or torchrun."
+        )
+    else:
+        ranks, nodes = ranks_asked(config) or _ranks_by_default(asked, gpu_count), 1
+    gpus = _choose_gpus(config, ranks, gpu_count)
+    strategy = "ddp" if asked == "auto" else asked
+    if ranks * nodes == 1 and not config.strategy.force:
+        strategy = "none"
+        if asked in ("ddp", "fsdp"):
+            notices.append(
+                f"strategy={asked} has only one rank here, so this run is plain torch; "
+                "strategy.force=true keeps Fabric"
+            )
+    if config.exact:
+        _check_every_rank_has_work(config, ranks * nodes)
+    return Placement(strategy, ranks, nodes, gpus, notices)
+
+
+def _ranks_by_default(strategy: str, gpu_count: int) -> int:
+    if strategy == "none":
+        return 1
+    return gpu_count or (1 if strategy == "auto" else 2)
+
+
+def _choose_gpus(config: Config, ranks: int, gpu_count: int) -> list[int]:
+    listed = isinstance(config.devices, list)
+    if not gpu_count:
+        if config.accelerator == "gpu" or listed:
+            asked = f"devices={config.devices}" if listed else "accelerator=gpu"
+            raise Refusal(
+                f"{asked} needs a GPU, and torch sees none. Check the driver, the build of torch "
+                "and CUDA_VISIBLE_DEVICES, or use accelerator=cpu with a count of devices."
+            )
+        return []
+    gpus: list[int] = config.devices if listed else list(range(ranks))
+    if max(gpus) >= gpu_count:
+        raise Refusal(
+            f"devices={config.devices} needs {max(gpus) + 1} GPUs, and torch sees {gpu_count} "
+            "(ids count within CUDA_VISIBLE_DEVICES; under SLURM each task must see all of its "
+            "node's). Ask for fewer, or use accelerator=cpu."
+        )
+    return gpus
+
+
+def _check_allocation(config: Config, started: Allocation) -> None:
+    world, by = started.ranks_a_node * started.nodes, started.starter
+    if config.strategy.name == "none" and world > 1:
+        raise Refusal(f"strategy=none is 1 rank, but {by} started {world}. Use strategy=ddp.")
+    if ranks_asked(config) not in (None, started.ranks_a_node):
+        raise Refusal(
+            f"devices={config.devices}, but {by} started {started.ranks_a_node} ranks a node. "
+            "Make them agree, or use devices=auto."
+        )
+    # torchrun's command line has just named the nodes, so the default gives way to it.
+    if config.nodes != started.nodes and (config.nodes > 1 or by != "torchrun"):
+        raise Refusal(
+            f"nodes={config.nodes}, but {by} started ranks on {started.nodes}. Make them agree."
+        )
+
+
+def _check_every_rank_has_work(config: Config, world_size: int) -> None:
+    batch_size, size = config.dataloader.batch_size, config.micro_batch_size(world_size)
+    pieces = -(-batch_size // size)
+    if pieces < world_size:
+        raise Refusal(
+            f"exact=true cuts the batch of {batch_size} into {pieces} micro-batches of at most "
+            f"{size}, too few for {world_size} ranks. Use at most {pieces} ranks, or a smaller "
+            "dataloader.micro_batch_size."
+        )

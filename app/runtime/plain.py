@@ -1,0 +1,65 @@
+"""The runtime's interface, which is also its plain-torch form."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor, nn
+
+from app.config.schema import Config
+from app.runtime.placement import Placement
+from app.runtime.precision import Precision
+from app.runtime.ranks import Ranks
+
+
+class Runtime:
+    """One device in the calling process. app/runtime/fabric.py has the other forms."""
+
+    def __init__(self, config: Config, placement: Placement, ranks: Ranks) -> None:
+        self.config = config
+        self.placement = placement
+        self.ranks = ranks
+        self.device = torch.device("cpu")
+        if placement.gpus:
+            self.device = torch.device("cuda", placement.gpus[ranks.local_rank])
+            torch.cuda.set_device(self.device)
+            torch.cuda.reset_peak_memory_stats()
+        self.precision = Precision(config.precision.name, self.device)
+        self.notices = [*placement.notices, *self.precision.notices()]
+
+    def prepare(self, module: nn.Module) -> nn.Module:
+        """Put a module in place, and return what to call instead of it."""
+        module.to(self.device)
+        if self.config.channels_last:
+            # Module.to(memory_format=...) would raise on the weights of a 3-D convolution.
+            for parameter in module.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        return module
+
+    def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
+        """Around one forward and backward pass."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def average_gradients(self) -> None:
+        """After a step's last pass, leave the mean of the ranks' gradients in `.grad`."""
+
+    def is_whole_on_every_rank(self) -> bool:
+        return True
+
+    def own_rows(self, tensor: Tensor) -> Tensor | None:
+        """This rank's rows of a tensor that is sharded by rows; None for any other."""
+        return None
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """All of a tensor that may be sharded. Every rank must ask."""
+        return tensor
+
+    def placed_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        """A stored tensor, laid out for `parameter`: in its strides, or as its shard."""
+        if whole.shape != parameter.shape:
+            return whole.clone()
+        # Fused CPU optimizers go silently wrong on state whose strides are not the parameter's.
+        return torch.empty_like(parameter, dtype=whole.dtype).copy_(whole)

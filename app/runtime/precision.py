@@ -1,0 +1,39 @@
+"""Autocast and loss scaling, alike on every runtime and device."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+_HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.name = name
+        self._device = device
+        self.scaler = torch.amp.GradScaler(device.type, enabled=name == "16-mixed")
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.name not in _HALVES:
+            return nullcontext()
+        return torch.autocast(self._device.type, _HALVES[self.name])
+
+    def notices(self) -> list[str]:
+        on_cpu = self._device.type == "cpu"
+        if on_cpu and self.name in _HALVES:
+            return [f"{self.name} runs as asked, but on most CPUs it is slower than 32-true"]
+        before_ampere = on_cpu or torch.cuda.get_device_capability(self._device) < (8, 0)
+        if before_ampere and self.name == "tf32":
+            return ["this device has no TF32, so tf32 computes as 32-true does"]
+        if before_ampere and self.name == "bf16-mixed":
+            return ["this GPU only emulates bf16, which is slower than 32-true; try 16-mixed"]
+        return []
+
+    def accommodate(self, model: nn.Module) -> list[str]:
+        """Work around what autocast cannot run in this model, and say so."""
+        has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
+        if not (has_lstm and self._device.type == "cpu" and self.name in _HALVES):
+            return []
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        return ["oneDNN crashes on an LSTM under autocast, so it is off and the LSTM runs in fp32"]

@@ -1,0 +1,101 @@
+"""`Ranks` over torch.distributed."""
+
+import atexit
+import os
+import socket
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from app.errors import Refusal
+from app.runtime.allocation import Allocation
+from app.runtime.placement import Placement
+from app.runtime.ranks import Ranks, T
+
+
+class ProcessGroup(Ranks):
+    def __init__(self, placement: Placement, own: Allocation, meeting: str | None = None) -> None:
+        """The ranks meet through the file `meeting`, or else as their starter has arranged."""
+        self.rank, self.local_rank, self.size = own.rank, own.local_rank, placement.world_size
+        # Fabric reads these.
+        os.environ.update(
+            RANK=str(own.rank), LOCAL_RANK=str(own.local_rank), WORLD_SIZE=str(self.size)
+        )
+        if placement.gpus:
+            torch.cuda.set_device(placement.gpus[own.local_rank])
+        # Under torchrun or srun, all the jobs of a sweep share one group.
+        if dist.is_initialized():
+            return
+        if placement.nodes == 1:
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        # Flags and metrics go by gloo even between GPUs, so that they never wait for a device.
+        backend = "cpu:gloo,cuda:nccl" if placement.gpus else "gloo"
+        store = dist.FileStore(meeting, self.size) if meeting else _tcp_store(own, self.size)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
+        atexit.register(dist.destroy_process_group)
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def highest(self, numbers: list[int]) -> list[int]:
+        tensor = torch.tensor(numbers)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.tolist()
+
+    def total(self, numbers: list[float]) -> list[float]:
+        tensor = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(tensor)
+        return tensor.tolist()
+
+    def broadcast_into(self, tensors: list[Tensor]) -> None:
+        # One message of bytes. The widest types go first, which keeps each tensor aligned.
+        tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)
+        message = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors])
+        dist.broadcast(message, src=0)
+        if not self.leads:
+            parts = message.split([tensor.nbytes for tensor in tensors])
+            for tensor, part in zip(tensors, parts, strict=True):
+                tensor.copy_(part.view(tensor.dtype).view(tensor.shape))
+
+    def scatter_columns(self, rows: Tensor, rows_of_each_rank: list[int]) -> Tensor:
+        width = rows.shape[1] // self.size
+        outgoing = rows.view(len(rows), self.size, width).transpose(0, 1).reshape(-1, width)
+        incoming = rows.new_empty(sum(rows_of_each_rank), width)
+        dist.all_to_all_single(
+            incoming, outgoing.contiguous(), rows_of_each_rank, [len(rows)] * self.size
+        )
+        return incoming
+
+    def concatenate(self, part: Tensor) -> Tensor:
+        whole = part.new_empty(self.size, len(part))
+        dist.all_gather(list(whole), part)
+        return whole.view(-1)
+
+
+def _tcp_store(own: Allocation, world_size: int) -> dist.Store | None:
+    if own.address is None:
+        return None
+    host, port = own.address
+    if own.rank > 0:
+        return dist.TCPStore(host, port, world_size, timeout=dist.default_pg_timeout)
+    try:
+        # By itself, the store would listen on every interface even for one node.
+        listening = socket.create_server((host if own.nodes == 1 else "", port)).detach()
+    except OSError as error:
+        raise Refusal(
+            f"rank 0 cannot listen on port {port}: {error.strerror}. Set MASTER_PORT to a free one."
+        ) from None
+    return dist.TCPStore(
+        host, port, world_size, True, dist.default_pg_timeout, master_listen_fd=listening
+    )

@@ -1,0 +1,1 @@
+"""Sweeps: which jobs there are, where each belongs, and running them here or on SLURM."""

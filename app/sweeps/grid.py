@@ -1,0 +1,43 @@
+"""The default sweeper. Hydra's own composes every job twice, and ends at the first failure."""
+
+import itertools
+import math
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.core.utils import JobStatus
+
+from app.errors import Refusal
+
+MAX_JOBS = 1000
+
+
+def sweep(sweeper: Any, arguments: list[str]) -> Any:
+    parser = OverridesParser.create(sweeper.hydra_context.config_loader)
+    axes = {o.get_key_element(): _choices(o) for o in parser.parse_overrides(arguments)}
+    if math.prod(map(len, axes.values())) > MAX_JOBS:
+        raise Refusal(f"this sweep has more than {MAX_JOBS} jobs. Split it into several.")
+    jobs = [list(job) for job in itertools.product(*axes.values())]
+    if not jobs:
+        raise Refusal("this sweep has no jobs. Give every swept key at least one value.")
+    # samerun's launchers check the jobs and report on them; other launchers do neither.
+    is_foreign = type(sweeper.launcher).__module__ != type(sweeper).__module__
+    if is_foreign:
+        sweeper.validate_batch_is_legal(jobs)
+    returns = sweeper.launcher.launch(jobs, initial_job_idx=0)
+    for returned in returns if is_foreign else []:
+        if returned.status != JobStatus.COMPLETED:
+            _ = returned.return_value  # raises the job's error
+    return [returns]
+
+
+def _choices(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    if not override.is_discrete_sweep():
+        raise Refusal(
+            f"a grid cannot sweep {override.input_line}. Choose a hydra/sweeper that can."
+        )
+    values = itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)
+    return [f"{override.get_key_element()}={value}" for value in values]

@@ -1,0 +1,168 @@
+"""hydra/launcher=slurm: submit what is left of a sweep, and follow it to its end."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import submitit
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, setup_globals
+from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
+from submitit.core.utils import FailedJobError
+
+from app import terminal
+from app.config.kinds import experiment_of
+from app.errors import Refusal
+from app.records.attempt import is_live
+from app.records.continuing import reserve
+from app.runner import Runner, exit_with
+from app.sweeps import cluster
+from app.sweeps.planning import Planned, check_targets, job_returns, planning, unfinished
+from app.sweeps.resources import Shape, request, shape_of
+
+
+def launch(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+    cluster.require_slurm()
+    settings = launcher.params
+    gpus_a_node = cluster.gpus_a_node(settings["partition"])
+    with planning(launcher, jobs, first) as planned:
+        left, active = unfinished(planned), cluster.active_jobs()
+        new = [entry for entry in left if not _is_under_way(entry, active)]
+        arrays: dict[Shape, list[Planned]] = {}
+        for entry in new:
+            arrays.setdefault(shape_of(entry.job.config, gpus_a_node, settings), []).append(entry)
+        check_targets(new)
+        if len(new) < len(planned):
+            terminal.say(
+                f"of {len(planned)} jobs, {len(planned) - len(left)} have already finished and "
+                f"{len(left) - len(new)} are queued or running"
+            )
+        for shape, entries in arrays.items():
+            _submit(launcher, shape, entries)
+    _follow(left, launcher.task_function)
+    return job_returns(planned, launcher.task_function)
+
+
+class _Task(submitit.helpers.Checkpointable):
+    """What runs on a node. It carries its finished config, so later edits do not reach it."""
+
+    def __init__(self, launcher: Any, entry: Planned) -> None:
+        self._entry, self._runner = entry, launcher.task_function
+        self._hydra_context, self._hydra_state = launcher.hydra_context, Singleton.get_state()
+        self._has_own_cpus = bool(
+            launcher.params["cpus_per_task"] or launcher.params["cpus_per_gpu"]
+        )
+
+    def __call__(self) -> None:
+        Singleton.set_state(self._hydra_state)
+        setup_globals()
+        if not self._has_own_cpus:
+            # The other CPUs are the workers'. Threads that followed their number would change bits.
+            os.environ.setdefault("OMP_NUM_THREADS", "1")
+        if error := self._entry.run(self._hydra_context, self._runner):
+            exit_with(error)
+
+
+def _is_under_way(entry: Planned, active: dict[str, str]) -> bool:
+    if entry.folder.ticket().get("slurm_job") not in active and not is_live(entry.job.folder):
+        return False
+    if experiment_of(entry.folder.config()) != experiment_of(entry.job.portable):
+        raise Refusal(
+            f"{entry.job.folder} belongs to a queued or running job of another experiment. "
+            "Choose another name."
+        )
+    return True
+
+
+def _submit(launcher: Any, shape: Shape, entries: list[Planned]) -> None:
+    asked = request(shape, [entry.job.config for entry in entries], launcher.params)
+    logs = Path(asked.pop("submitit_folder")).absolute()
+    executor = submitit.AutoExecutor(
+        logs, cluster="slurm", slurm_max_num_timeout=asked.pop("max_num_timeout")
+    )
+    # Ranks that wait in NCCL would not notice that another has died.
+    asked["srun_args"] = ["--kill-on-bad-exit", *asked.get("srun_args", [])]
+    if asked["cpus_per_task"]:
+        # Since SLURM 22.05, srun does not inherit this from the job.
+        asked["srun_args"].append(f"--cpus-per-task={asked['cpus_per_task']}")
+    for entry in entries:
+        reserve(entry.job)
+    general = {field.name for field in fields(BaseQueueConf)}
+    try:
+        executor.update_parameters(
+            **{key if key in general else f"slurm_{key}": value for key, value in asked.items()}
+        )
+        submitted = executor.submit_array([_Task(launcher, entry) for entry in entries])
+    except (FailedJobError, ValueError) as error:
+        reason = " ".join(str(error).partition("Valid parameters")[0].split())
+        raise Refusal(f"SLURM did not take the jobs: {reason}. Check hydra.launcher.") from None
+    for entry, job in zip(entries, submitted, strict=True):
+        entry.folder.write_ticket(entry.job, slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
+
+    devices = f"{shape.tasks_a_node} GPUs" if shape.on_gpus else "no GPU"
+    terminal.say(
+        f"submitted {len(entries)} to SLURM, each with {shape.nodes} nodes × {shape.tasks_a_node} "
+        f"tasks × {asked['cpus_per_task'] or 'its'} CPUs, {devices} a node",
+        "bold",
+    )
+    for entry, job in zip(entries, submitted, strict=True):
+        terminal.say(f"  job {job.job_id}: {terminal.short(entry.job.folder)}")
+    terminal.say(
+        f"SLURM's logs are in {terminal.short(logs)}, and each job's run.log in its folder."
+    )
+
+
+def _follow(entries: list[Planned], runner: Runner) -> None:
+    waiting = {entry.job.folder: entry for entry in entries}
+    if waiting:
+        terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
+    states: dict[Path, str] = {}
+    began = time.monotonic()
+    earlier = {path: entry.folder.result() for path, entry in waiting.items()}
+    try:
+        while waiting:
+            time.sleep(min(30, 1 + (time.monotonic() - began) / 60))
+            with suppress(Refusal):  # a busy controller answers next time
+                active = cluster.active_jobs()
+                for path, entry in list(waiting.items()):
+                    job_id = entry.folder.ticket().get("slurm_job", "")
+                    if job_id not in active and not is_live(path):
+                        _tell_ending(waiting.pop(path), job_id, earlier[path])
+                    elif active.get(job_id) == "running" != states.get(path):
+                        terminal.say(f"job {job_id} is running")
+                    states[path] = active.get(job_id, "")
+    except KeyboardInterrupt:
+        ids = {
+            entry.folder.ticket().get("slurm_job", "").split("_")[0] for entry in waiting.values()
+        }
+        sweep = shlex.quote(terminal.short(runner.sweep_folder or Path()))
+        terminal.say(f"\nThe jobs carry on. To look: python -m app report {sweep}")
+        terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
+        raise
+
+
+def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
+    result, ticket = entry.folder.result(), entry.folder.ticket()
+    job = f"job {job_id} ({entry.job.folder.name})"
+    # An earlier attempt's result says nothing about a job that never got as far as to begin.
+    status = result.get("status")
+    if result == earlier and status != "finished":
+        status = None
+    if status == "finished":
+        terminal.say(f"{job} finished")
+    elif status == "interrupted":
+        terminal.say(f"{job} was stopped, and saved at step {result['step']}")
+    elif status == "failed":
+        print(f"{job} failed:\n{result['error']}", file=sys.stderr)
+    else:
+        entry.folder.write_ticket(entry.job)  # it is no longer queued
+        log = Path(ticket.get("slurm_log", entry.folder.log))
+        ending = log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
+        why = "\n".join([f"The end of {log}:", *ending]) if ending else "It left no log."
+        print(f"{job} ended without a result. {why}", file=sys.stderr)

@@ -1,0 +1,17 @@
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass
+class Classification:
+    label_smoothing: float = 0.0
+
+    def __call__(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
+        inputs, labels = batch
+        logits = model(inputs)
+        return {
+            "loss": functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing),
+            "accuracy": (logits.argmax(dim=1) == labels).float().mean(),
+        }

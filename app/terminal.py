@@ -1,0 +1,56 @@
+"""What a person sees. Names and paths are printed as they are, never read as markup."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.cells import cell_len
+from rich.console import Console
+
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+_log: Path | None = None
+
+
+def copy_to(log: Path | None) -> None:
+    """From now on, add all that is said to this file too."""
+    global _log
+    _log = log
+
+
+def say(text: str, style: str | None = None) -> None:
+    console.print(_printable(text), style=style)
+    if _log:
+        with _log.open("a", encoding="utf-8") as file:
+            print(_printable(text), file=file)
+
+
+def notice(text: str) -> None:
+    say(f"note: {text}", "yellow")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A line a row. rich's tables would wrap or cut the cells, and take seconds over a sweep."""
+    lines = [[_printable(cell).replace("\n", r"\n") for cell in row] for row in [header, *rows]]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    first, *rest = (
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+    say(first, "bold")
+    say("\n".join(rest))
+
+
+def figures(metrics: dict[str, float]) -> str:
+    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+
+
+def short(path: Path) -> str:
+    """A path from the working directory, where it lies beneath that."""
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _printable(text: str) -> str:
+    """An escape sequence in a name must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,1 @@
+"""The loop and its parts. Nothing here asks which strategy it runs on."""

@@ -1,0 +1,110 @@
+"""The two ways in which the gradients of a step's micro-batches are added."""
+
+import torch
+from torch import Tensor, nn
+
+from app.runtime.plain import Runtime
+from app.training.batches import MicroBatch, places_of
+
+
+class RunningSum:
+    """autograd adds a rank's passes, and the strategy combines the ranks."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def strategy_waits(self, is_last_pass: bool) -> bool:
+        return not is_last_pass
+
+    def add(self, micro_batch: MicroBatch) -> None:
+        """After each backward pass."""
+
+    def finish(self, pieces: int) -> int:
+        """Fill each `.grad`, and return what it must be multiplied by to be the sum."""
+        self._runtime.average_gradients()
+        return self._runtime.ranks.size
+
+
+class PairwiseSum(RunningSum):
+    """Adds along one fixed binary tree over the micro-batches, whichever rank holds them.
+
+    A rank adds up the subtrees that it holds whole. Each rank then completes the tree for its
+    share of the coordinates, so the traffic is about that of an all-reduce for each subtree.
+    """
+
+    def __init__(self, runtime: Runtime, parameters: list[nn.Parameter]) -> None:
+        super().__init__(runtime)
+        self._parameters = parameters
+        self._sizes = [parameter.numel() for parameter in parameters]
+        # A row holds the gradients, then a count for each parameter of the passes that used it,
+        # then padding up to a multiple of the ranks.
+        used = sum(self._sizes) + len(parameters)
+        self._padding = -used % runtime.ranks.size
+        self._ones = torch.ones(len(parameters) + self._padding, device=runtime.device)
+        self._subtrees = _Subtrees()
+        self._all_were_used = False
+
+    def strategy_waits(self, is_last_pass: bool) -> bool:
+        return True
+
+    def add(self, micro_batch: MicroBatch) -> None:
+        counts, gradients = self._ones.clone(), []
+        for number, parameter in enumerate(self._parameters):
+            if parameter.grad is None:
+                counts[number] = 0
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients.append(gradient.to_dense().reshape(-1))
+        self._row = torch.cat([*gradients, counts])
+        if not micro_batch.is_filler:
+            self._subtrees.push(micro_batch.place, 1, self._row)
+            self._all_were_used |= all(p.grad is not None for p in self._parameters)
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def finish(self, pieces: int) -> int:
+        ranks = self._runtime.ranks
+        spans = [_Subtrees.spans(places_of(rank, ranks.size, pieces)) for rank in range(ranks.size)]
+        own = [row for _, _, row in self._subtrees.stack]
+        rows = torch.stack(own) if own else self._row.new_empty(0, len(self._row))
+        columns = ranks.scatter_columns(rows, [len(of_rank) for of_rank in spans])
+        tree = _Subtrees()
+        for span, row in zip([s for of_rank in spans for s in of_rank], columns, strict=True):
+            tree.push(*span, row)
+        *sums, counts, _ = ranks.concatenate(tree.total()).split(
+            [*self._sizes, len(self._sizes), self._padding]
+        )
+        used = [1] * len(sums) if self._all_were_used else counts.tolist()
+        for parameter, gradient, was_used in zip(self._parameters, sums, used, strict=True):
+            if was_used:
+                # In the parameter's strides, or a fused optimizer would pair the wrong elements.
+                parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
+        self._subtrees, self._all_were_used = _Subtrees(), False
+        return 1
+
+
+class _Subtrees:
+    """The sums of complete subtrees, as (first place, number of places, sum), left to right."""
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[int, int, Tensor]] = []
+
+    def push(self, first: int, count: int, row: Tensor) -> None:
+        # A right child joins its left sibling, if that one is here and complete.
+        while self.stack and self.stack[-1][1] == count and first // count % 2:
+            first, _, left = self.stack.pop()
+            count, row = 2 * count, left.add_(row)
+        self.stack.append((first, count, row))
+
+    def total(self) -> Tensor:
+        *others, (_, _, row) = self.stack
+        for _, _, left in reversed(others):
+            row = left.add_(row)
+        return row
+
+    @classmethod
+    def spans(cls, places: range) -> list[tuple[int, int]]:
+        """The subtrees that a rank with these places ends up with."""
+        subtrees = cls()
+        for place in places:
+            subtrees.push(place, 1, torch.empty(0))
+        return [(first, count) for first, count, _ in subtrees.stack]

@@ -1,0 +1,151 @@
+"""Reading micro-batches, with the same bits whether workers do it or the rank itself."""
+
+import dataclasses
+import itertools
+import multiprocessing
+import os
+import signal
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from app.config.schema import Config
+from app.runtime import signals
+from app.runtime.numerics import one_thread
+from app.runtime.seeding import derive, seed_host
+from app.training.batches import MicroBatch, Share
+
+
+class Reader(Dataset[Any]):
+    """Turns a `MicroBatch` into the batch that the task is given."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
+        self.dataset = dataset
+        self._collate = collate
+
+    def __getitem__(self, micro_batch: MicroBatch) -> Any:
+        indices, seeds = micro_batch.samples.indices, micro_batch.samples.seeds
+        with one_thread():
+            if self._collate is None and hasattr(type(self.dataset), "get_batch"):
+                seed_host(derive(micro_batch.seed, "collate"))
+                return self.dataset.get_batch(torch.from_numpy(indices), torch.from_numpy(seeds))
+            samples = []
+            for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
+                seed_host(seed)
+                samples.append(self.dataset[index])
+            seed_host(derive(micro_batch.seed, "collate"))
+            return (self._collate or default_collate)(samples)
+
+
+class Loader:
+    """Serves one split on the rank's device."""
+
+    def __init__(self, reader: Reader, config: Config, device: torch.device) -> None:
+        self._reader = reader
+        self._settings = config.dataloader
+        self._channels_last = config.channels_last
+        self._device = device
+        self._pin = config.dataloader.pin_memory and device.type == "cuda"
+        self._workers = _Workers(reader, config, self._pin) if self._settings.num_workers else None
+
+    def serve(self, shares: Iterable[Share]) -> Iterator[tuple[Share, Iterator[Any]]]:
+        """Each share with its batches, which must be used up before the next is taken."""
+        shares, ahead = itertools.tee(shares)
+        wanted = (micro_batch for share in ahead for micro_batch in share.micro_batches)
+        batches = self._workers.read(wanted) if self._workers else map(self._read_here, wanted)
+        if self._device.type != "cpu" or self._channels_last:
+            batches = (map_tensors(self._to_device, batch) for batch in batches)
+        for share in shares:
+            yield share, itertools.islice(batches, len(share.micro_batches))
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
+
+    def _read_here(self, micro_batch: MicroBatch) -> Any:
+        return self._reader[micro_batch]
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        if self._pin and tensor.is_cpu:
+            tensor = tensor.pin_memory()
+        tensor = tensor.to(self._device, non_blocking=True)
+        if self._channels_last and tensor.ndim == 4:
+            return tensor.to(memory_format=torch.channels_last)
+        return tensor
+
+
+class _Workers:
+    def __init__(self, reader: Reader, config: Config, pin: bool) -> None:
+        settings = config.dataloader
+        self._wanted = _Wanted()
+        self._closed = multiprocessing.RawValue("b", False)
+        closed = self._closed
+        # The user chose the count, and workers that mostly wait do pay beyond the cores.
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        self._loader: Any = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=self._wanted,
+            collate_fn=lambda batch: batch,
+            num_workers=settings.num_workers,
+            pin_memory=pin,
+            prefetch_factor=settings.prefetch_factor,
+            persistent_workers=settings.persistent_workers,
+            worker_init_fn=lambda _: _start_worker(closed),
+            # A rank would pass on its own start method, which pickles the data for each worker.
+            multiprocessing_context="fork",
+        )
+
+    def read(self, wanted: Iterator[MicroBatch]) -> Iterator[Any]:
+        self._wanted.micro_batches = wanted
+        with signals.signals_held():
+            batches: Iterator[Any] = iter(self._loader)
+        return batches
+
+    def close(self) -> None:
+        self._closed.value = True
+        self._loader = None  # torch stops the workers when their iterator is collected
+
+
+class _Wanted:
+    """A sampler that can be refilled, so that the workers can stay."""
+
+    micro_batches: Iterator[MicroBatch] = iter(())
+
+    def __iter__(self) -> Iterator[MicroBatch]:
+        return self.micro_batches
+
+
+def _start_worker(closed: Any) -> None:
+    """A signal to the process group reaches workers too, while their rank still needs them."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    # Ignoring SIGTERM for good would hang the exit, which ends leftover workers with it.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)
+    signals.release_signals()
+    signals.exit_with_parent()
+
+
+def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
+    """A batch of the same structure, with `function` applied to each tensor in it."""
+    if isinstance(batch, Tensor):
+        return function(batch)
+    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
+        # Its batch sizes must stay on the host.
+        data, sizes, *orders = batch
+        return type(batch)(function(data), sizes, *map_tensors(function, orders))
+    if isinstance(batch, Mapping):
+        items = {key: map_tensors(function, value) for key, value in batch.items()}
+        return items if isinstance(batch, dict) else type(batch)(items)  # type: ignore[call-arg]
+    if isinstance(batch, tuple | list):
+        values = [map_tensors(function, value) for value in batch]
+        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        names = [field.name for field in dataclasses.fields(batch) if field.init]
+        mapped = {name: map_tensors(function, getattr(batch, name)) for name in names}
+        return dataclasses.replace(batch, **mapped)
+    return batch

@@ -1,0 +1,105 @@
+"""The `data` config built and checked, and the sizes that a model can learn from it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from app.config.schema import Component
+from app.errors import Refusal, suggest
+from app.training.batches import MicroBatch, seeded
+from app.training.building import build
+from app.training.loading import Reader
+
+_SPLITS = ("train", "val", "test")
+_PARTS = (*_SPLITS, "collate", "sampler")
+
+
+@dataclass
+class Splits:
+    readers: dict[str, Reader]
+    sampler: Callable[..., Any] | None
+
+    @classmethod
+    def build(cls, node: Component) -> "Splits":
+        built = build("data", node)
+        if "_target_" not in node:
+            for key in node.keys() - _PARTS:
+                if isinstance(node[key], dict) and "_target_" in node[key]:
+                    raise Refusal(f"data.{key} would not be used. {suggest(key, _PARTS)}")
+        parts = {
+            name: built.get(name) if isinstance(built, Mapping) else getattr(built, name, None)
+            for name in _PARTS
+        }
+        if parts["train"] is None:
+            raise Refusal(
+                "the data has no `train`. Give its config a key `train` with a `_target_`, or a "
+                "`_target_` whose result has that attribute."
+            )
+        for name in ("collate", "sampler"):
+            if parts[name] is not None and not callable(parts[name]):
+                raise Refusal(
+                    f"data.{name} is not callable. For a function, add `_partial_: true`."
+                )
+        datasets = {
+            name: _checked(name, parts[name]) for name in _SPLITS if parts[name] is not None
+        }
+        readers = {name: Reader(dataset, parts["collate"]) for name, dataset in datasets.items()}
+        return cls(readers, parts["sampler"])
+
+    def sizes(self) -> dict[str, int]:
+        return {name: len(reader.dataset) for name, reader in self.readers.items()}
+
+    def example(self, start: int = 0, count: int = 2) -> Any:
+        """A batch of consecutive training samples."""
+        indices = np.arange(start, min(start + count, self.sizes()["train"]))
+        return self.readers["train"][MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
+
+    def with_learned_sizes(self, model: Component, task: object) -> Component:
+        """The model's arguments, with `from_data` replaced by what the data shows."""
+        learned: Component = {}
+        if model.get("input_shape") == "from_data":
+            learned["input_shape"] = list(_pair(self.example())[0].shape[1:])
+        if model.get("outputs") == "from_data":
+            learned["outputs"] = self._outputs(task)
+        return model | learned
+
+    def _outputs(self, task: object) -> int:
+        targets = _pair(self.example())[1]
+        if targets.is_floating_point() or getattr(task, "continuous_targets", False):
+            return targets[0].numel()
+        if classes := getattr(self.readers["train"].dataset, "classes", None):
+            return len(classes)
+        starts = range(0, self.sizes()["train"], 256)
+        return 1 + max(int(_pair(self.example(start, 256))[1].max()) for start in starts)
+
+
+def _checked(name: str, dataset: Any) -> Any:
+    indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "get_batch")
+    if isinstance(dataset, IterableDataset):
+        raise Refusal(
+            f"data.{name} is an IterableDataset, whose order would follow the workers and ranks. "
+            "Use a map-style dataset, with __len__ and __getitem__."
+        )
+    if not (indexed and hasattr(dataset, "__len__")) or isinstance(dataset, str):
+        raise Refusal(
+            f"data.{name} is a {type(dataset).__name__}. Use a map-style dataset, with __len__ "
+            "and __getitem__."
+        )
+    if not len(dataset):
+        fix = "Check where it reads from" + ("" if name == "train" else ", or leave it out")
+        raise Refusal(f"data.{name} is empty. {fix}.")
+    return dataset
+
+
+def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not (is_pair and all(isinstance(part, torch.Tensor) for part in batch)):
+        raise Refusal(
+            "the model's sizes are `from_data`, which needs batches of two tensors, (inputs, "
+            "targets). Set model.input_shape and model.outputs, or bring your own model."
+        )
+    return batch[0], batch[1]

@@ -1,0 +1,138 @@
+"""One optimizer step: the gradient of the weighted mean loss over the whole global batch."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from app.errors import Refusal
+from app.runtime.seeding import derive, seed_all
+from app.training.batches import Share
+from app.training.gradients import PairwiseSum, RunningSum
+from app.training.metrics import Reading
+from app.training.optimizer import ScheduledOptimizer
+from app.training.session import Session
+from app.training.watcher import Watcher
+
+
+class Stepper:
+    def __init__(self, session: Session, optimizer: ScheduledOptimizer, watcher: Watcher) -> None:
+        self._session = session
+        self._runtime = runtime = session.runtime
+        self._scaler = runtime.precision.scaler
+        self._watcher = watcher
+        self.optimizer = optimizer
+        self._parameters = list(optimizer.parameters.values())
+        exact = session.config.exact
+        self._sum = PairwiseSum(runtime, self._parameters) if exact else RunningSum(runtime)
+        # About the task's weight for one sample; see `_expected_weight`.
+        self.weight_unit: float | None = None
+        self._is_weighted: bool | None = None
+
+    def step(self, step: int, share: Share, batches: Iterator[Any]) -> list[Reading]:
+        readings = self._passes(share, batches)
+        factor: float = self._sum.finish(share.pieces)
+        total = self._total_weight(readings, share) if self._is_weighted else share.batch_size
+        if total:
+            self._update(step, factor * share.batch_size * (self.weight_unit or 1) / total)
+        for parameter in self._parameters:
+            parameter.grad = None
+        return readings
+
+    def _passes(self, share: Share, batches: Iterator[Any]) -> list[Reading]:
+        session, buffers = self._session, self._session.buffers
+        passes = len(share.micro_batches)
+        # Every pass sees the buffers that the step began with, and only the first changes them.
+        initial = buffers.copy() if passes > 1 else []
+        after_first: list[Tensor] = []
+        readings: list[Reading] = []
+        for number, (micro_batch, batch) in enumerate(
+            zip(share.micro_batches, batches, strict=True)
+        ):
+            if number == 1:
+                after_first = buffers.copy()
+            if number:
+                buffers.restore(initial)
+            self._watcher.before_pass(micro_batch, batch)
+            with self._runtime.accumulating(self._sum.strategy_waits(number == passes - 1)):
+                outcome, weight = session.forward(micro_batch, batch)
+                self._check_weighting(outcome.weight is not None)
+                if self.weight_unit is None:
+                    self.weight_unit = self._expected_weight(weight / len(micro_batch.samples))
+                self._backward(outcome.loss, weight / (share.batch_size * self.weight_unit))
+            self._sum.add(micro_batch)
+            if weight:
+                readings.append((weight, outcome.scalars))
+        if passes > 1:
+            buffers.restore(after_first)
+        if buffers:
+            self._runtime.ranks.broadcast_into(buffers.tensors())
+        return readings
+
+    def _check_weighting(self, is_weighted: bool) -> None:
+        """The ranks add up weights only for a task that has them, so they must agree on that."""
+        if self._is_weighted is None:
+            self._is_weighted = self._runtime.ranks.broadcast(is_weighted)
+        if is_weighted != self._is_weighted:
+            raise Refusal("the task returns `weight` for some batches only. Return it for all.")
+
+    def _expected_weight(self, weight_per_sample: float) -> float:
+        """The total weight is known only after the last pass, so the passes use an estimate.
+
+        Without it, a weight of thousands of tokens would overflow fp16. It comes from the run's
+        first micro-batch, and as a power of two it changes no bits in fp32.
+        """
+        first = self._runtime.ranks.broadcast(weight_per_sample)
+        return float(2.0 ** round(math.log2(first))) if first else 1.0
+
+    def _backward(self, loss: Tensor, share_of_batch: float) -> None:
+        if share_of_batch != 1:
+            loss = loss.float() * share_of_batch
+        if not share_of_batch:
+            _zero_gradients_from(loss)
+        self._runtime.backward(self._scaler.scale(loss))
+
+    def _total_weight(self, readings: list[Reading], share: Share) -> float:
+        # Each weight travels in a slot of its own, so that the ranks do not round the sum.
+        ranks, slots = self._runtime.ranks, len(share.micro_batches)
+        weights = [0.0] * slots * ranks.size
+        for number, (weight, _) in enumerate(readings):
+            weights[ranks.rank * slots + number] = weight
+        return math.fsum(ranks.total(weights))
+
+    def _update(self, step: int, factor: float) -> None:
+        config, optimizer = self._session.config, self.optimizer.optimizer
+        if factor != 1:
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+        self._watcher.before_update(self._session)
+        if config.train.clip_norm is not None:
+            self._scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(self._parameters, config.train.clip_norm)
+        # For optimizers that draw noise: the ranks' last passes left their generators apart.
+        seed_all(derive(config.seed, "update", step), self._runtime.device)
+        self._scaler.step(optimizer)
+        self._scaler.update()
+
+
+def _zero_gradients_from(loss: Tensor) -> None:
+    """Make this loss's backward pass add zeros. Multiplying it by 0 would leave NaN as NaN.
+
+    The pass itself must run, because the other ranks wait for its communication.
+    """
+    pending, seen = [loss.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            # Nodes that lead nowhere add into a `.grad`, and outlive this pass.
+            if node.next_functions:
+                node.register_hook(_zeros)
+
+
+def _zeros(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)

@@ -1,0 +1,84 @@
+"""A model's weights as a plain `state_dict`, whatever the strategy."""
+
+import hashlib
+import pickle
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from app.errors import Refusal
+from app.records.files import replacing
+from app.runtime.plain import Runtime
+
+
+def gather_weights(model: nn.Module, runtime: Runtime) -> dict[str, Any]:
+    """Every rank must ask; only rank 0 keeps them."""
+    weights = {}
+    for name, value in model.state_dict().items():
+        whole = runtime.whole(value) if isinstance(value, Tensor) else value
+        if runtime.ranks.leads:
+            weights[name] = whole.cpu().contiguous() if isinstance(whole, Tensor) else whole
+    return weights
+
+
+def sha256(weights: dict[str, Any]) -> str:
+    """Over each tensor's name and bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        if isinstance(weights[name], Tensor):
+            digest.update(name.encode())
+            digest.update(tensor_bytes(weights[name]))
+    return digest.hexdigest()
+
+
+def tensor_bytes(tensor: Tensor) -> memoryview:
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
+    return flat.view(-1).view(torch.uint8).numpy().data
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save(content, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Never runs code, and reads a tensor's bytes only when they are used."""
+    try:
+        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise Refusal(
+            f"{path} holds more than tensors and plain values. Loading it could run code."
+        ) from None
+    except (RuntimeError, OSError) as error:
+        reason = str(error).split(". ")[0]
+        raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
+    return content
+
+
+def load_into(
+    module: nn.Module, names: Iterable[str], fetch: Callable[[str], Any], runtime: Runtime
+) -> None:
+    """Load stored tensors one at a time, so that a rank never holds more than its shards."""
+    own = module.state_dict()
+    if strangers := sorted(own.keys() ^ set(names)):
+        raise Refusal(
+            f"the stored weights are of another model: only one of the two has {strangers[0]}. "
+            "Use the model that they were trained with."
+        )
+    loaded = {}
+    for name, target in own.items():
+        loaded[name] = stored = fetch(name)
+        if isinstance(target, Tensor):
+            if stored.shape != target.shape:
+                raise Refusal(
+                    f"the stored weights are of another model: {name} has shape "
+                    f"{list(stored.shape)} there and {list(target.shape)} here. Use the model "
+                    "and data that they were trained with."
+                )
+            if runtime.own_rows(target) is not None:
+                loaded[name] = runtime.placed_like(stored, target)
+    own.update(loaded)  # keeps the version notes that modules attach to their state_dict
+    module.load_state_dict(own)

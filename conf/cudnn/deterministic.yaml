@@ -1,0 +1,1 @@
+name: deterministic # deterministic algorithms only, in cuDNN and in the rest of torch

@@ -1,0 +1,1 @@
+name: disabled # torch's native kernels instead of cuDNN

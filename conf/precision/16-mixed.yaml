@@ -1,0 +1,1 @@
+name: 16-mixed # fp16 autocast with loss scaling

@@ -1,0 +1,1 @@
+name: 32-true # fp32 throughout, with TF32 off

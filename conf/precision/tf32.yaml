@@ -1,0 +1,1 @@
+name: tf32 # fp32, with TF32 products and convolutions on GPUs that have them

@@ -1,0 +1,55 @@
+defaults:
+  - schema
+  - _self_
+  - strategy: none
+  - precision: 32-true
+  - cudnn: fast
+  - dataloader: default
+  - task: classification
+  - data: digits
+  - model: mlp
+  - optimizer: adamw
+  - scheduler: cosine
+  - resume: null # app/config/resuming.py fills this group from the runs that `resume=` names
+  - experiment: null
+  - debug: null
+  - override hydra/launcher: local
+  - override hydra/sweeper: grid
+  - override hydra/job_logging: warnings
+
+mode: train # train, eval or verify
+name: null # the folder under outputs/; repeating a named command continues its run
+resume: null # a run folder or checkpoint to start a new run from
+seed: 0 # all randomness follows from it
+exact: false # the same bits on any number of ranks
+objective: val/loss # picks the best weights, and is returned to Hydra
+goal: null # min or max; needed for any objective but a loss
+
+accelerator: auto # auto, cpu or gpu
+devices: auto # ranks a node: auto, a count, or GPU ids such as [0,2]
+nodes: 1 # machines
+threads: null # CPU threads a rank; null shares the cores among the ranks, or is 1 if exact
+channels_last: false # keep images and convolution weights in NHWC order
+compile: false # run the model and the task through torch.compile
+
+train:
+  epochs: 20 # passes over the training data
+  max_steps: null # optimizer steps; rules over epochs when set
+  clip_norm: null # the largest norm of the whole gradient
+  patience: null # stop after this many validations without a better objective
+  validate_every: null # steps; null validates after each epoch
+  checkpoint_every: null # steps; null saves every five minutes
+  log_every: 20 # steps
+
+paths: # places, which may change when a run is continued; add your own
+  data: data # where data sets are kept
+
+hydra:
+  job:
+    name: samerun # shown by launchers
+  output_subdir: null # Hydra would overwrite .hydra/ before a run can be refused
+  run:
+    dir: ${run_folder:${name}} # outputs/<name>, or a dated folder
+  sweep:
+    dir: ${run_folder:${name}} # likewise
+    subdir: ${job_folder:${hydra.job.override_dirname}} # the swept values

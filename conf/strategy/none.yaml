@@ -1,0 +1,1 @@
+name: none # plain torch, in the calling process

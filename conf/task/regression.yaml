@@ -1,0 +1,1 @@
+_target_: app.tasks.regression.Regression # mean squared error on (inputs, targets)
