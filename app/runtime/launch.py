@@ -131,6 +131,7 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
             # Never SIGINT: a rank that had the terminal's too would take this for a second one.
             for reports in pending:
                 ranks[reports].terminate()
+        wait(pending, timeout=0.1)
         for reports in pending:
             if reports.poll() and (outcome := _receive(reports)) is not None:
                 results[reports] = outcome[0]
@@ -143,7 +144,6 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
                 raise _death_of(rank)
         if errors:
             raise errors[0]
-        wait([reports for reports in pending if reports not in results] or pending, timeout=0.1)
     return results[next(iter(ranks))]
 
 

@@ -40,4 +40,5 @@ def _choices(override: Override) -> list[str]:
             f"a grid cannot sweep {override.input_line}. Choose a hydra/sweeper that can."
         )
     values = itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)
-    return [f"{override.get_key_element()}={value}" for value in values]
+    as_typed = {"True": "true", "False": "false"}
+    return [f"{override.get_key_element()}={as_typed.get(value, value)}" for value in values]

@@ -32,10 +32,10 @@ def evaluate(session: Session, split: str) -> dict[str, float]:
         ):
             for micro_batch, batch in zip(share.micro_batches, batches, strict=True):
                 outcome, weight = session.forward(micro_batch, batch)
+                session.buffers.restore(buffers)
                 if weight:
                     readings.append((weight, outcome.scalars))
     session.module.train()
-    session.buffers.restore(buffers)
     if session.runtime.device.type == "cuda":
         torch.cuda.synchronize()
     return weighted_means(readings, ranks, split)

@@ -41,7 +41,7 @@ class PairwiseSum(RunningSum):
         used = sum(self._sizes) + len(parameters)
         self._padding = -used % runtime.ranks.size
         self._ones = torch.ones(len(parameters) + self._padding, device=runtime.device)
-        self._subtrees = _Subtrees()
+        self._subtrees = Subtrees()
         self._all_were_used = False
 
     def strategy_waits(self, is_last_pass: bool) -> bool:
@@ -63,11 +63,11 @@ class PairwiseSum(RunningSum):
 
     def finish(self, pieces: int) -> int:
         ranks = self._runtime.ranks
-        spans = [_Subtrees.spans(places_of(rank, ranks.size, pieces)) for rank in range(ranks.size)]
+        spans = [Subtrees.spans(places_of(rank, ranks.size, pieces)) for rank in range(ranks.size)]
         own = [row for _, _, row in self._subtrees.stack]
         rows = torch.stack(own) if own else self._row.new_empty(0, len(self._row))
         columns = ranks.scatter_columns(rows, [len(of_rank) for of_rank in spans])
-        tree = _Subtrees()
+        tree = Subtrees()
         for span, row in zip([s for of_rank in spans for s in of_rank], columns, strict=True):
             tree.push(*span, row)
         *sums, counts, _ = ranks.concatenate(tree.total()).split(
@@ -78,11 +78,11 @@ class PairwiseSum(RunningSum):
             if was_used:
                 # In the parameter's strides, or a fused optimizer would pair the wrong elements.
                 parameter.grad = torch.empty_like(parameter).copy_(gradient.view(parameter.shape))
-        self._subtrees, self._all_were_used = _Subtrees(), False
+        self._subtrees, self._all_were_used = Subtrees(), False
         return 1
 
 
-class _Subtrees:
+class Subtrees:
     """The sums of complete subtrees, as (first place, number of places, sum), left to right."""
 
     def __init__(self) -> None:

@@ -86,9 +86,11 @@ class ScheduledOptimizer:
 
 
 def _can_fuse(make: Any, module: nn.Module) -> bool:
-    kinds: list[type] = [torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD]
-    if all(type(p) is nn.Parameter and p.is_cpu for p in module.parameters()):
-        kinds.append(torch.optim.Adagrad)  # torch fuses it for plain CPU tensors
+    kinds: list[type] = [torch.optim.Adam, torch.optim.AdamW]
+    # The other fused kernels do not take sharded tensors, and Adagrad's is for CPUs.
+    if all(type(parameter) is nn.Parameter for parameter in module.parameters()):
+        on_cpu = all(parameter.is_cpu for parameter in module.parameters())
+        kinds += [torch.optim.SGD, torch.optim.Adagrad] if on_cpu else [torch.optim.SGD]
     return (
         make.func in kinds
         and not make.keywords.keys() & {"fused", "foreach", "differentiable"}

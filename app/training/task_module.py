@@ -44,7 +44,8 @@ class TaskModule(nn.Module):
         loss = torch.as_tensor(returned["loss"])
         if torch.is_grad_enabled() and not loss.requires_grad:
             loss = self._stand_in_for_constant_loss(weight)
-        return Outcome(loss.reshape(()) if loss.ndim else loss, scalars, weight)
+        # The sum of its one value has no dimensions and, as FSDP wants, is no view.
+        return Outcome(loss.sum(), scalars, weight)
 
     def _stand_in_for_constant_loss(self, weight: float | None) -> Tensor:
         """A task may return early from a batch of weight 0, but the ranks need its backward."""

@@ -1,0 +1,158 @@
+"""Running samerun as a user does: a real command, in a folder of its own."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+LAB = ROOT / "tests" / "lab"
+APP = [sys.executable, "-m", "app"]
+
+
+def app_after(statements):
+    return [sys.executable, "-B", "-c", f"{statements}\nimport app.__main__"]
+
+
+WITHOUT_TORCH = app_after("import sys; sys.modules['torch'] = None")
+
+
+@dataclass
+class Project:
+    """A user's working directory, with tests/lab/ as their code."""
+
+    path: Path
+    environment: dict = field(default_factory=dict)
+    started: list = field(default_factory=list)
+
+    def start(self, command, program=APP, env=None, **options):
+        words = shlex.split(command)
+        if program[-1].endswith(("app", "__main__")) and words[:1] not in (["diff"], ["report"]):
+            words += [] if "--config-dir" in words else ["--config-dir", str(LAB / "conf")]
+        process = subprocess.Popen(
+            [*program, *words],
+            cwd=self.path,
+            env=self.variables() | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+            **options,
+        )
+        self.started.append(process)
+        return process
+
+    def run(self, command, status=0, **options):
+        """The command's output, after checking its exit status."""
+        return finish(self.start(command, **options), status)
+
+    def refused(self, command, *words, **options):
+        """Checks for one short message that holds all the words, and returns it."""
+        output = self.run(command, status=2, **options)
+        assert "Traceback" not in output and output.count("error:") == 1, output
+        message = output[output.index("error:") :]
+        assert len(message) < 700 and all(word in message for word in words), output
+        return message
+
+    def variables(self):
+        paths = os.pathsep.join([str(ROOT), str(LAB)])
+        # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
+        quiet = {"OMP_WAIT_POLICY": "passive", "CUDA_VISIBLE_DEVICES": ""}
+        return os.environ | {"PYTHONPATH": paths} | quiet | self.environment
+
+    def folder(self, name):
+        return self.path / "outputs" / name
+
+    def result(self, name):
+        return result_of(self.folder(name))
+
+    def sha(self, name):
+        sha = self.result(name)["weights_sha256"]
+        assert len(sha) == 64
+        return sha
+
+    def jobs(self, sweep):
+        """The results of a sweep, by job."""
+        found = sorted(self.folder(sweep).glob("*/result.json"))
+        assert found
+        return {path.parent.name: result_of(path.parent) for path in found}
+
+    def wait_for_step(self, name, step, process=None):
+        def reached():
+            assert process is None or process.poll() is None, process.communicate()[0]
+            return any(row["step"] >= step for row in metrics_of(self.folder(name)))
+
+        wait_until(reached)
+
+    def clean_up(self):
+        for process in self.started:
+            if process.poll() is None:
+                for member in [*descendants(process), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+                process.communicate()
+
+
+def finish(process, status=0, timeout=400):
+    output = process.communicate(timeout=timeout)[0]
+    assert process.returncode == status, f"exit status {process.returncode}:\n{output}"
+    return output
+
+
+def result_of(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def metrics_of(folder):
+    path = folder / "metrics.jsonl"
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def files_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def wait_until(condition, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return value
+
+
+def descendants(process):
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def torchrun(*flags):
+    return [sys.executable, "-m", "torch.distributed.run", *flags, "-m", "app"]
+
+
+def commands_in(page, project):
+    """Write the files that a page of docs/ shows, and return the arguments of its commands."""
+    commands = []
+    blocks = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    for language, block in blocks:
+        if named := re.match(r"# (\S+\.(?:py|yaml))\n", block):
+            (project.path / named[1]).parent.mkdir(parents=True, exist_ok=True)
+            (project.path / named[1]).write_text(block.removeprefix(named[0]))
+        elif language == "sh":
+            commands += re.findall(r"^python -m app ([^#\n]*)", block.replace("\\\n", ""), re.M)
+    assert commands
+    return commands

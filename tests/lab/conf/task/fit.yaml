@@ -1,0 +1,3 @@
+_target_: lab.fit
+_partial_: true
+weighted: false

@@ -1,0 +1,2 @@
+_target_: lab.Spy
+tag: ${hydra:job.override_dirname}

@@ -1,0 +1,3 @@
+_target_: lab.Troubled
+trouble: null
+weighted: false

@@ -1,0 +1,98 @@
+"""Properties of how batches are cut, and of the order in which exact mode adds."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from app.config.schema import Config, Loading
+from app.runtime.seeding import seed_host
+from app.training.batches import Epochs, deal, places_of, seeded
+from app.training.gradients import Subtrees
+
+counts = st.integers(1, 70)
+worlds = st.integers(1, 9)
+
+
+def shares_of(size, most, world):
+    batch = seeded(np.arange(size), 0)
+    return [deal(batch, most, SimpleNamespace(rank=r, size=world), 7) for r in range(world)]
+
+
+def counted(shares):
+    return [m for share in shares for m in share.micro_batches if not m.is_filler]
+
+
+@given(counts, counts, worlds)
+def test_every_sample_counts_once_in_even_pieces(size, most, world):
+    pieces = counted(shares_of(size, most, world))
+    assert [index for m in pieces for index in m.samples.indices] == list(range(size))
+    lengths = [len(m.samples) for m in pieces]
+    assert max(lengths) <= most and max(lengths) - min(lengths) <= 1
+    assert min(lengths) > 1 or size == 1 or most <= 2
+
+
+@given(counts, counts, worlds)
+def test_ranks_run_equally_many_passes_and_no_more_than_needed(size, most, world):
+    shares = shares_of(size, most, world)
+    (passes,) = {len(share.micro_batches) for share in shares}
+    assert (passes - 1) * world < len(counted(shares)) <= passes * world
+    assert not any(m.is_filler for m in shares[0].micro_batches)
+
+
+@given(counts, counts, worlds)
+def test_pieces_and_their_seeds_do_not_depend_on_the_ranks(size, most, world):
+    def described(pieces):
+        return [(m.place, m.seed, m.samples.seeds.tolist()) for m in pieces]
+
+    pieces = counted(shares_of(size, most, world))
+    assert described(pieces) == described(counted(shares_of(size, most, 1)))
+    assert len({m.seed for m in pieces}) == len(pieces)
+
+
+@given(counts, counts, st.booleans(), st.integers(0, 10**9))
+def test_any_step_is_reached_without_those_before(length, size, drop_last, step):
+    size = min(size, length) if drop_last else size
+    config = Config(dataloader=Loading(batch_size=size, drop_last=drop_last))
+    epochs = Epochs(config, range(length), None)
+    epoch = [b.indices.tolist() for b in epochs.rest_of_epoch(step - step % epochs.steps)]
+    rest = [b.indices.tolist() for b in epochs.rest_of_epoch(step)]
+    assert rest == epoch[step % epochs.steps :]
+    seen = [index for batch in epoch for index in batch]
+    assert len(set(seen)) == len(seen) == (length - length % size if drop_last else length)
+
+
+@given(counts, counts)
+def test_order_and_augmentation_do_not_depend_on_the_batch_size(a, b):
+    def epoch(size, number):
+        epochs = Epochs(Config(dataloader=Loading(batch_size=size)), range(50), None)
+        batches = list(epochs.rest_of_epoch(number * epochs.steps))
+        return [pair for b in batches for pair in zip(b.indices, b.seeds, strict=True)]
+
+    assert epoch(a, 1) == epoch(b, 1) != epoch(b, 2)
+
+
+@given(counts, worlds)
+def test_exact_mode_adds_along_one_pairwise_tree_on_any_number_of_ranks(pieces, world):
+    rows = torch.randn(pieces, 32, generator=torch.Generator().manual_seed(pieces))
+    level = list(rows)
+    while len(level) > 1:
+        level = [sum(level[i + 1 : i + 2], level[i]) for i in range(0, len(level), 2)]
+
+    whole = Subtrees()
+    for rank in range(world):
+        own = Subtrees()
+        for place in places_of(rank, world, pieces):
+            own.push(place, 1, rows[place].clone())
+        for subtree in own.stack:
+            whole.push(*subtree)
+    assert torch.equal(whole.total(), level[0])
+
+
+def test_torch_and_numpy_draw_different_streams_from_one_seed():
+    for seed in (0, 1, 2**40):
+        seed_host(seed)
+        low_bits = set((torch.randint(2**16, (50,))).tolist())
+        assert len(low_bits & set(np.random.randint(2**16, size=50).tolist())) < 5

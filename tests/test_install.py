@@ -1,0 +1,57 @@
+"""Installed, and used from an empty folder; and the commands that the docs show."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import ROOT, commands_in, result_of
+
+
+def call(*command, **options):
+    subprocess.run(command, check=True, capture_output=True, **options)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_samerun_trains(project, tmp_path_factory, source):
+    scratch = tmp_path_factory.mktemp("install")
+    tree, site = scratch / "tree", scratch / "site"
+    for name in ("app", "conf", "hydra_plugins"):
+        shutil.copytree(ROOT / name, tree / name)
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, tree)
+    if source == "wheel":
+        call(sys.executable, "-m", "build", "--wheel", "--no-isolation", tree)
+        (package,) = tree.glob("dist/*.whl")
+    else:
+        identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            call("git", *command, cwd=tree)
+        package = f"git+file://{tree}"
+    call(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package)  # fmt: skip
+    assert (site / "app/conf/samerun.yaml").exists() and (site / "hydra_plugins/samerun.py").exists()
+
+    project.environment = {"PYTHONPATH": str(site)}
+    project.run("debug=quick name=module")
+    # The console script finds the user's modules, and is not confused by one called app.
+    (project.path / "app.py").write_text("raise SystemExit('the wrong app')")
+    (project.path / "mine.py").write_text("from torch.optim import AdamW")
+    project.run(
+        "-m debug=quick name=script optimizer._target_=mine.AdamW strategy=auto devices=1,2",
+        program=[str(site / "bin/samerun")],
+    )
+    assert project.sha("script/devices-1") == project.sha("module")
+
+
+def test_the_worked_example(project):
+    for command in commands_in("your-own-code.md", project):
+        project.run(command)
+    # Noise of 0.1 puts the best possible mean squared error at 0.01.
+    for name in ("waves", "waves-ddp"):
+        assert result_of(project.folder(name))["metrics"]["val/loss"] < 0.03
+
+
+def test_the_commands_of_the_page_on_sweeps(project):
+    outputs = [project.run(command) for command in commands_in("sweeps.md", project)]
+    assert "4 of 6 jobs have already finished" in outputs[1] and "mean ± std" in outputs[2]

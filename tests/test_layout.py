@@ -1,0 +1,61 @@
+"""The rules of the source tree."""
+
+import ast
+import re
+from dataclasses import asdict
+
+import yaml
+
+from app.config.schema import Config, flatten
+from tests.harness import ROOT
+
+# A part may import only parts that come after it, and itself.
+LAYERS = "cli sweeps runner modes training runtime records config terminal errors".split()
+BUILT_INS = {"tasks", "models", "data", "schedules"}
+
+
+def imports():
+    for path in (ROOT / "app").rglob("*.py"):
+        module = path.relative_to(ROOT / "app").with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((module, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((module, [*node.module.split("."), a.name]) for a in node.names)
+
+
+def test_imports_run_one_way():
+    for module, name in imports():
+        if name[0] == "app" and module[0] in LAYERS:
+            assert name[1] in LAYERS[LAYERS.index(module[0]) :], (module, name)
+
+
+def test_built_ins_use_the_users_door():
+    for module, name in imports():
+        if name[0] == "app" and module[0] in BUILT_INS:
+            assert name[1] not in LAYERS[: LAYERS.index("records")], (module, name)
+
+
+def test_only_the_fabric_runtime_imports_lightning():
+    assert {module for module, name in imports() if name[0] == "lightning"} == {("runtime", "fabric")}
+
+
+def test_the_loop_never_asks_for_its_strategy():
+    for path in (ROOT / "app/training").glob("*.py"):
+        assert not re.search(r"""["'](ddp|fsdp)["']|config\.strategy|DTensor""", path.read_text()), path
+
+
+def test_every_key_in_conf_has_a_comment():
+    for path in (ROOT / "conf").rglob("*.yaml"):
+        for line in path.read_text().splitlines():
+            assert not re.match(r" *\w+: [^#]+$", line), (path, line)
+
+
+def test_the_schema_has_the_defaults_of_conf():
+    """A stored run that lacks a key gets the schema's."""
+    written = yaml.safe_load((ROOT / "conf/samerun.yaml").read_text())
+    for group, option in [item for e in written["defaults"][2:6] for item in e.items()]:
+        written[group] = yaml.safe_load((ROOT / f"conf/{group}/{option}.yaml").read_text())
+    for own in ("defaults", "hydra", "paths"):
+        del written[own]
+    assert flatten(written).items() <= flatten(asdict(Config())).items()

@@ -1,0 +1,132 @@
+"""Every strategy against one full-batch loop in plain torch, which shares no code with samerun."""
+
+import math
+
+import pytest
+import torch
+
+from tests.harness import metrics_of
+from tests.lab import lab
+
+
+def reference(weighted):
+    """experiment=plain: batches of 11, 11 and 2. Returns the weights, losses and validation."""
+    torch.manual_seed(0)
+    model, train, val = lab.Net(), lab.Points(23), lab.Points(13, offset=1)
+    optimizer = torch.optim.SGD(lab.matrices_decay(model), lr=0.05, momentum=0.9, weight_decay=0.01)
+
+    def loss_on(data, indices):
+        squares = (model.predict(data.inputs[indices]) - data.targets[indices]).square()
+        return squares[data.observed[indices].bool()].mean() if weighted else squares.mean()
+
+    orders = [(torch.arange(24) + 3 * epoch) % 23 for epoch in range(3)]
+    losses = {}
+    for step, indices in enumerate(batch for order in orders for batch in order.split(11)):
+        factor = (step + 1) / 2 if step < 2 else (1 + math.cos(math.pi * (step - 2) / 7)) / 2
+        for group, peak in zip(optimizer.param_groups, [0.05, 0.02], strict=True):
+            group["lr"] = peak * factor
+        loss = loss_on(train, indices)
+        if loss.isfinite():  # a batch with nothing observed makes no update
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.5)
+            optimizer.step()
+            losses[step + 1] = loss.item()
+    return model.state_dict(), losses, loss_on(val, torch.arange(13)).item()
+
+
+def assert_matches_reference(folder, result, weighted, tolerance=2e-5):
+    weights, losses, val_loss = reference(weighted)
+    stored = torch.load(folder / "weights.pt")
+    torch.testing.assert_close(stored, dict(weights), atol=tolerance, rtol=tolerance)
+    logged = {row["step"]: row["train/loss"] for row in metrics_of(folder) if "train/loss" in row}
+    assert logged == pytest.approx(losses, rel=5 * tolerance)
+    assert result["metrics"]["val/loss"] == pytest.approx(val_loss, rel=5 * tolerance)
+
+
+def test_the_reference_has_empty_batches_and_learns():
+    weights, losses, _ = reference(weighted=True)
+    torch.manual_seed(0)
+    assert len(losses) < 9
+    assert (weights["last.weight"] - lab.Net().last.weight).abs().max() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("layouts", "count"),
+    [
+        ("strategy=none", 4),
+        ("strategy=ddp,fsdp strategy.force=true devices=1,2,3", 24),
+        ("strategy=ddp devices=1,2 exact=true", 8),
+    ],
+)
+def test_layouts_with_uneven_empty_and_weightless_slices(project, layouts, count):
+    project.run(
+        f"-m experiment=plain name=s {layouts} task.weighted=false,true "
+        "dataloader.micro_batch_size=null,2"
+    )
+    jobs = project.jobs("s")
+    assert len(jobs) == count
+    for name, result in jobs.items():
+        asked = dict(override.split("=") for override in result["overrides"])
+        assert result["execution"]["world_size"] == int(asked.get("devices", 1))
+        if "strategy.force" in asked:
+            assert result["execution"]["backend"] == "fabric"
+            assert result["execution"]["strategy"] == asked["strategy"]
+        assert_matches_reference(project.folder("s") / name, result, "weighted-true" in name)
+
+
+def test_half_precision_with_huge_weights_skips_no_step(project):
+    project.run(
+        "-m experiment=plain name=s strategy=auto,ddp,fsdp precision=16-mixed,bf16-mixed "
+        "task.weighted=true +task.boost=4096 dataloader.micro_batch_size=6 seed=0"
+    )
+    jobs = project.jobs("s")
+    for name, result in jobs.items():
+        assert result["execution"]["precision"] in name
+    # Loss scaling may skip a step as it would in any loop, but it must do so on every layout.
+    for precision, tolerance in [("16-mixed", 2e-3), ("bf16-mixed", 2e-2)]:
+        plain, *others = (
+            torch.load(project.folder("s") / f"precision-{precision}_strategy-{s}" / "weights.pt")
+            for s in ("auto", "ddp", "fsdp")
+        )
+        for weights in others:
+            torch.testing.assert_close(weights, plain, atol=tolerance, rtol=0)
+    checkpoint = project.folder("s") / "precision-16-mixed_strategy-fsdp/checkpoints/step-00000009"
+    assert torch.load(checkpoint / "state.pt")["scaler"]["scale"] >= 2**13
+    name = "precision-bf16-mixed_strategy-fsdp"
+    assert_matches_reference(project.folder("s") / name, jobs[name], True, tolerance=2e-2)
+
+
+def test_a_task_may_return_early_from_a_weightless_slice(project):
+    project.run(
+        "-m experiment=plain name=s strategy=auto,ddp task.weighted=true +task.early_return=true "
+        "dataloader.micro_batch_size=2"
+    )
+    for name, result in project.jobs("s").items():
+        assert_matches_reference(project.folder("s") / name, result, weighted=True)
+
+
+def test_a_pinned_micro_batch_pins_dropout_batch_norm_and_a_tasks_state(project):
+    project.run(
+        "-m experiment=noisy name=s optimizer=sgd task=tempered strategy=ddp,fsdp devices=1,3 "
+        "dataloader.micro_batch_size=4"
+    )
+    jobs = project.jobs("s")
+    plain = torch.load(project.folder("s") / "devices-1_strategy-ddp" / "weights.pt")
+    assert plain["blocks.0.1.num_batches_tracked"] == 16  # once a step
+    for name, result in jobs.items():
+        weights = torch.load(project.folder("s") / name / "weights.pt")
+        torch.testing.assert_close(weights, plain, atol=1e-4, rtol=1e-4)
+        expected = jobs["devices-1_strategy-ddp"]["metrics"]
+        assert result["metrics"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_channels_last_and_compile_change_only_rounding(project):
+    common = "-m model=cnn optimizer=sgd train.max_steps=3 dataloader.micro_batch_size=32"
+    project.run(f"{common} name=a strategy=auto,ddp,fsdp channels_last=false,true")
+    project.run(f"{common} name=b strategy=auto,ddp,fsdp compile=true debug.eval_batches=1")
+    expected = torch.load(project.folder("a") / "channels_last-false_strategy-auto/weights.pt")
+    found = list(project.path.glob("outputs/*/*/weights.pt"))
+    assert len(found) == 9
+    for path in found:
+        torch.testing.assert_close(torch.load(path), expected, atol=1e-3, rtol=1e-3)
