@@ -1,5 +1,7 @@
 """The one entry point: `python -m app` and `samerun`."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -12,14 +14,16 @@ from hydra.core.config_store import ConfigStore
 from app.config.command import BUILT_IN_CONF, Command, quoted
 from app.config.folders import register_resolvers
 from app.config.mistakes import CONFIG_ERRORS, as_refusal
-from app.config.resuming import with_stored_configs
 from app.config.schema import Config
 from app.config.usage import usage
+from app.resuming import with_stored_configs
 from app.runner import Runner, exit_with
 from app.runtime.allocation import is_follower
 
 
 def main() -> None:
+    # The last collection would spend most of a second on taking torch's modules apart.
+    atexit.register(gc.freeze)
     words = sys.argv[1:]
     try:
         if words[:1] == ["diff"]:

@@ -10,7 +10,7 @@ defaults:
   - model: mlp
   - optimizer: adamw
   - scheduler: cosine
-  - resume: null # app/config/resuming.py fills this group from the runs that `resume=` names
+  - resume: null # app/resuming.py fills this group from the runs that `resume=` names
   - experiment: null
   - debug: null
   - override hydra/launcher: local

@@ -61,7 +61,7 @@ def test_a_config_that_is_not_yaml_or_not_utf8(project):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("accelerator=gpu", "sees none"),
+        ("-m accelerator=cpu,gpu", "sees none"),
         ("strategy=ddp nodes=2", "only 1 process"),
         ("strategy=ddp devices=5 exact=true", "4 micro-batches of at most 16, too few for 5 ranks"),
         ("-m model._target_=lab.Net,lab.Nett", "Nett"),
@@ -79,11 +79,13 @@ def test_mistakes_in_the_users_config_and_code(project):
         "data: {train: {_target_: lab.Stream}}": "IterableDataset",
         "data: {train: {_target_: lab.Points, size: 0}}": "data.train is empty",
         "data: {trian: {_target_: lab.Points}}": "Did you mean 'train'?",
-        "data: {train: {_target_: lab.Points}, sampler: {_target_: lab.growing, _partial_: true}}": "one length",
+        "data: {train: {_target_: lab.Points}, sampler: {_target_: lab.growing, _partial_: true}}":
+            "one length",
         "task: {_target_: lab.without_loss, _partial_: true}": "no `loss`",
         "task: {_target_: lab.fit}": "_partial_: true",
         "model: {_target_: lab.Net, widht: 3}": "widht",
-        "model: {_target_: app.models.mlp.MLP, input_shape: from_data, outputs: 3}": "(inputs, targets)",
+        "model: {_target_: app.models.mlp.MLP, input_shape: from_data, outputs: 3}":
+            "(inputs, targets)",
         "optimizer: {_target_: torch.optim.SGD, _partial_: true, lr: -1}": "Invalid learning rate",
         "objective: val/mse_loss": "does not report objective=val/mse_loss",
         "dataloader: {batch_size: 99, drop_last: true}": "leaves no batch",

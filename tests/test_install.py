@@ -29,8 +29,11 @@ def test_an_installed_samerun_trains(project, tmp_path_factory, source):
         for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
             call("git", *command, cwd=tree)
         package = f"git+file://{tree}"
-    call(sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--target", site, package)  # fmt: skip
-    assert (site / "app/conf/samerun.yaml").exists() and (site / "hydra_plugins/samerun.py").exists()
+    offline = ["--no-deps", "--no-build-isolation"]
+    call(sys.executable, "-m", "pip", "install", *offline, "--target", site, package)
+    assert (site / "app/conf/samerun.yaml").exists() and (
+        site / "hydra_plugins/samerun.py"
+    ).exists()
 
     project.environment = {"PYTHONPATH": str(site)}
     project.run("debug=quick name=module")

@@ -10,7 +10,8 @@ from app.config.schema import Config, flatten
 from tests.harness import ROOT
 
 # A part may import only parts that come after it, and itself.
-LAYERS = "cli sweeps runner modes training runtime records config terminal errors".split()
+LAYERS = ["cli", "resuming", "sweeps", "runner", "modes", "training", "runtime", "records"]
+LAYERS += ["config", "terminal", "errors"]
 BUILT_INS = {"tasks", "models", "data", "schedules"}
 
 
@@ -37,12 +38,16 @@ def test_built_ins_use_the_users_door():
 
 
 def test_only_the_fabric_runtime_imports_lightning():
-    assert {module for module, name in imports() if name[0] == "lightning"} == {("runtime", "fabric")}
+    assert {module for module, name in imports() if name[0] == "lightning"} == {
+        ("runtime", "fabric")
+    }
 
 
 def test_the_loop_never_asks_for_its_strategy():
     for path in (ROOT / "app/training").glob("*.py"):
-        assert not re.search(r"""["'](ddp|fsdp)["']|config\.strategy|DTensor""", path.read_text()), path
+        assert not re.search(
+            r"""["'](ddp|fsdp)["']|config\.strategy|DTensor""", path.read_text()
+        ), path
 
 
 def test_every_key_in_conf_has_a_comment():

@@ -73,5 +73,5 @@ def test_a_partition_with_gpus_gives_each_rank_one():
     derived = request(shape_of(asked, 8, settings), [asked], settings)
     keys = ["nodes", "tasks_per_node", "gpus_per_node", "cpus_per_task"]
     assert [derived[key] for key in keys] == [2, 4, 4, 4]
-    assert shape_of(config("auto"), 8, settings) == Shape(1, 8, on_gpus=True)
-    assert shape_of(config("ddp", accelerator="cpu"), 8, settings) == Shape(1, 2, on_gpus=False)
+    assert shape_of(config("auto"), 8, settings) == Shape(1, 8, gpus_a_node=8)
+    assert shape_of(config("ddp", accelerator="cpu"), 8, settings) == Shape(1, 2, gpus_a_node=0)

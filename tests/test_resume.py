@@ -79,7 +79,7 @@ def test_fp16_continues_after_its_scale_has_moved(project, strategy):
 
 
 def test_a_checkpoint_of_any_layout_continues_under_any_other(project):
-    run = f"{RUN} optimizer=adamw optimizer.lr=0.003 +optimizer.eps=1e-3 dataloader.micro_batch_size=6"
+    run = f"{RUN} optimizer.lr=0.003 +optimizer.eps=1e-3 dataloader.micro_batch_size=6"
     project.run(f"{run} name=whole")
     for layout in ("strategy=fsdp devices=3", "strategy=fsdp", "strategy=ddp", "strategy=none"):
         project.run(f"{run} name=a {layout}", status=143, env={"LAB_TROUBLE": "SIGTERM:3:0"})
@@ -156,6 +156,7 @@ def test_resume_takes_the_stored_config_and_the_overrides_win(project, stopped, 
 
     output = project.run(f"name=b resume={stopped}/checkpoints/step-00000006 optimizer=sgd")
     assert "optimizer is another one" in output and metrics_of(project.folder("b"))[0]["step"] == 7
+    project.refused(f"name=b resume={stopped} optimizer=sgd", "did not start from")
     project.refused(f"resume={stopped} model.width=9", "another model")
     assert files_of(stopped) == before
 

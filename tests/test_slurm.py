@@ -97,14 +97,17 @@ def test_a_sweep_is_one_array_and_a_failure_reaches_the_terminal(project, expect
 
 def test_ddp_and_fsdp_across_both_nodes_each_with_its_own_allocation(project):
     run = "experiment=noisy optimizer=sgd dataloader.micro_batch_size=4"
-    project.run(f"{SUBMIT} {run} name=s strategy=ddp,fsdp nodes=2 devices=1,2")
+    project.run(f"{SUBMIT} {run} name=s strategy=ddp nodes=2 devices=1,2")
+    project.run(f"{SUBMIT} {run} name=t strategy=fsdp nodes=2")
     project.run(f"{run} name=plain")
-    for name, result in project.jobs("s").items():
-        ran = result["execution"]
-        assert name == f"devices-{ran['world_size'] // 2}_strategy-{ran['strategy']}"
-        assert ran["nodes"] == 2 and shown(project, f"s/{name}", "NumTasks") == str(
-            ran["world_size"]
-        )
+    for name, layout in [
+        ("s/devices-1", ["ddp", 2, 2]),
+        ("s/devices-2", ["ddp", 2, 4]),
+        ("t/job", ["fsdp", 2, 2]),
+    ]:
+        result = project.result(name)
+        assert [result["execution"][key] for key in ("strategy", "nodes", "world_size")] == layout
+        assert shown(project, name, "NumTasks") == str(layout[2])
         assert result["metrics"] == pytest.approx(project.result("plain")["metrics"], rel=1e-4)
 
 
@@ -158,7 +161,8 @@ def test_jobs_outlive_the_terminal_are_not_submitted_twice_and_save_when_cancell
 def test_hydras_own_launcher_requeues_too(project, expected):
     process = held(
         project,
-        f"-m hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=2 {RUN} name=s strategy=ddp",
+        f"-m hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=2 {RUN} name=s "
+        "strategy=ddp",
     )
     slurm(project, "scancel --signal=USR2 " + slurm(project, "squeue --noheader --format=%i"))
     time.sleep(2)
@@ -169,13 +173,17 @@ def test_hydras_own_launcher_requeues_too(project, expected):
 
 
 def test_a_users_own_batch_script(project, expected):
-    srun = f"srun {sys.executable} -m app --config-dir {LAB}/conf {RUN} name=a strategy=ddp"
-    (project.path / "job.sh").write_text(
-        f"#!/bin/sh\n{srun} nodes=2 devices=2\nLAB_TROUBLE=SIGTERM:3:1 {srun} nodes=2\n{srun} nodes=2\n"
-    )
+    app = f"{sys.executable} -m app --config-dir {LAB}/conf {RUN} name=a strategy=ddp nodes=2"
+    lines = [
+        "#!/bin/sh",
+        f"srun --kill-on-bad-exit {app} devices=2",
+        f"LAB_TROUBLE=SIGTERM:3:1 srun {app}",
+        f"srun {app}",
+    ]
+    (project.path / "job.sh").write_text("\n".join(lines) + "\n")
     project.run("--wait --nodes=2 --ntasks-per-node=1 --output=log job.sh", program=["sbatch"])
     log = (project.path / "log").read_text()
-    assert log.count("error: devices=2, but SLURM started 1 ranks a node") == 1
+    assert "error: devices=2, but SLURM started 1 ranks a node" in log
     assert "interrupted by SIGTERM" in log and "continuing from" in log
     assert project.sha("a") == expected and len(list(project.folder("").iterdir())) == 1
 

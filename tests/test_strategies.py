@@ -97,6 +97,13 @@ def test_half_precision_with_huge_weights_skips_no_step(project):
     assert_matches_reference(project.folder("s") / name, jobs[name], True, tolerance=2e-2)
 
 
+def test_a_weightless_slice_of_nan_leaves_the_buffers_alone(project):
+    project.run(
+        "experiment=plain name=a task.weighted=true model.norm=true dataloader.micro_batch_size=3"
+    )
+    assert all(t.isfinite().all() for t in torch.load(project.folder("a") / "weights.pt").values())
+
+
 def test_a_task_may_return_early_from_a_weightless_slice(project):
     project.run(
         "-m experiment=plain name=s strategy=auto,ddp task.weighted=true +task.early_return=true "
@@ -121,12 +128,13 @@ def test_a_pinned_micro_batch_pins_dropout_batch_norm_and_a_tasks_state(project)
         assert result["metrics"] == pytest.approx(expected, rel=1e-4)
 
 
-def test_channels_last_and_compile_change_only_rounding(project):
-    common = "-m model=cnn optimizer=sgd train.max_steps=3 dataloader.micro_batch_size=32"
-    project.run(f"{common} name=a strategy=auto,ddp,fsdp channels_last=false,true")
-    project.run(f"{common} name=b strategy=auto,ddp,fsdp compile=true debug.eval_batches=1")
-    expected = torch.load(project.folder("a") / "channels_last-false_strategy-auto/weights.pt")
-    found = list(project.path.glob("outputs/*/*/weights.pt"))
-    assert len(found) == 9
-    for path in found:
-        torch.testing.assert_close(torch.load(path), expected, atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize("switch", ["model=cnn channels_last", "model=mlp compile"])
+def test_channels_last_and_compile_change_only_rounding(project, switch):
+    project.run(
+        "-m name=s optimizer=sgd train.max_steps=3 dataloader.micro_batch_size=32 "
+        f"debug.eval_batches=1 strategy=auto,ddp,fsdp {switch}=false,true"
+    )
+    expected, *others = map(torch.load, sorted(project.path.glob("outputs/s/*/weights.pt")))
+    assert len(others) == 5
+    for weights in others:
+        torch.testing.assert_close(weights, expected, atol=1e-3, rtol=1e-3)

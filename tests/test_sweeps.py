@@ -69,6 +69,20 @@ def test_a_repeated_sweep_finds_its_jobs_by_their_config(project):
     project.refused(f"-m {RUN} name=s seed=0,1 optimizer.lr=0.5", "optimizer.lr: 0.01 -> 0.5")
 
 
+def test_a_job_does_not_take_a_folder_that_was_swept_for_another_value(project):
+    project.run(f"-m {RUN} name=s threads=1,2")
+    for threads, skipped in [(3, False), (3, True), (1, True)]:
+        assert ("already finished" in project.run(f"-m {RUN} name=s threads={threads}")) == skipped
+    assert sorted(job["execution"]["threads"] for job in project.jobs("s").values()) == [1, 2, 3]
+
+    project.refused(f"{RUN} name=s", "is not a run's folder")
+    # An extension that fails before it begins is not mistaken for the finished shorter run.
+    output = project.run(f"-m {RUN} name=s threads=1 train.epochs=5", 1, env={"LAB_SIZE": "61"})
+    assert (
+        "1 of 1 jobs did not finish" in output and "size" in project.result("s/threads-1")["error"]
+    )
+
+
 def test_optuna_steers_by_the_objective(project):
     project.run(
         "-m experiment=plain name=s hydra/sweeper=optuna hydra.sweeper.n_trials=4 "

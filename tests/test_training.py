@@ -103,6 +103,14 @@ def test_early_stopping_keeps_the_best_weights(project):
     assert "already finished" in project.run(f"{run} name=a train.epochs=300 train.patience=3")
 
 
+def test_the_last_step_is_judged_once(project):
+    project.run(
+        "experiment=plain ~data.val name=a objective=train/loss train.patience=1 "
+        "dataloader.batch_size=24 train.epochs=4"
+    )
+    assert not project.result("a")["stopped_early"] and project.result("a")["best"]["step"] == 4
+
+
 def test_how_often_it_logs_validates_and_saves_changes_no_bit(project):
     project.run(
         "-m experiment=noisy task=tempered name=s train.validate_every=1,7 train.log_every=5 "

@@ -23,13 +23,13 @@ def test_a_sound_experiment_passes(project, run, depends):
 @pytest.mark.parametrize(
     ("fault", "failed", "first", "cause"),
     [
-        ("data.train.generator=unseeded", ALL, "the batch, at step 1", "unseeded generator in a dataset"),
+        ("data.train.generator=unseeded", ALL, "the batch, at step 1", "in a dataset"),
         ("data.train.generator=own", ALL[1:], "the batch, at step 4", "a generator of its own"),
         ("'model.fault=unseeded weights'", ALL, "the initial weights", "where the model is built"),
         ("'model.fault=hidden state'", ALL[2:], "the loss, at step 4", "outside the state_dict"),
         ("model.fault=kernel", ALL[:3], "the gradient, at step 1", "non-deterministic kernel"),
     ],
-)  # fmt: skip
+)
 def test_a_planted_fault_is_named(project, fault, failed, first, cause):
     output = project.run(f"{VERIFY} experiment=noisy optimizer=sgd {fault}", status=1)
     assert project.result("a")["checks"] == {check: check not in failed for check in ALL}

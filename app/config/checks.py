@@ -54,6 +54,8 @@ def check(config: Config) -> None:
             raise Refusal(f"the {key} config has no `_target_`. Name the class to build there.")
     if config.mode == "eval" and config.resume is None:
         raise Refusal("mode=eval needs weights to score. Name a run with resume=PATH.")
+    if config.mode == "verify" and config.nodes > 1:
+        raise Refusal("mode=verify runs on one node. Add nodes=1.")
     _check_devices(config)
     _check_objective(config)
 

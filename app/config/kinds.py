@@ -28,7 +28,6 @@ _LISTED = {
         "nodes",
         "paths",
         "data.root",
-        "data.url",
         "data.on_device",
         "dataloader.micro_batch_size",
         "dataloader.eval_batch_size",
@@ -40,7 +39,6 @@ _LISTED = {
         "train.checkpoint_every",
         "train.log_every",
         "debug.anomaly",
-        "debug.eval_batches",
     ],
 }
 MICRO_BATCH = "dataloader.micro_batch_size"

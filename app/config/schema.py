@@ -13,7 +13,6 @@ Component = dict[str, Any]
 class Strategy:
     name: str = "none"
     force: bool = False
-    find_unused_parameters: bool = True
     blocks: list[str] | None = None
 
 

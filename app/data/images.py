@@ -41,8 +41,13 @@ class GreyImages:
         indices = indices.to(self._pixels.device, non_blocking=True)
         seeds = seeds.to(self._pixels.device, non_blocking=True)
         crops = self._pixels.unfold(1, self._height, 1).unfold(2, self._width, 1)
-        images = crops[indices, (seeds >> 1) % self._shifts, (seeds >> 32) % self._shifts]
+        corners = indices, (seeds >> 1) % self._shifts, (seeds >> 32) % self._shifts
+        if crops.is_cpu:  # NumPy copies whole rows, in a quarter of torch's time
+            images = torch.from_numpy(crops.numpy()[tuple(part.numpy() for part in corners)])
+        else:
+            images = crops[corners]
         if self._flip:
-            images = torch.where((seeds & 1).bool().view(-1, 1, 1), images.flip(2), images)
+            # Bytes wrap around, so this is exact. torch.where takes ten times as long.
+            images += (images.flip(2) - images) * (seeds & 1).byte().view(-1, 1, 1)
         images = images.float().sub_(self._mean).mul_(1 / self._std)
         return images.unsqueeze(1), self._labels[indices]

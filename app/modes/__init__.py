@@ -43,7 +43,7 @@ def _attempt(job: Job, stop: Stop) -> tuple[dict[str, Any], bool]:
     mode = importlib.import_module(f"app.modes.{job.config.mode}")
     with holding(job) if ranks.leads else nullcontext():
         job = replace(job, folder=ranks.broadcast(job.folder))
-        with recording_failure(job.folder, shared=ranks.size > 1):
+        with recording_failure(job, shared=ranks.size > 1):
             result = mode.run(job, ranks, stop)
         if ranks.leads:
             summarize(result, job)

@@ -49,8 +49,8 @@ def is_live(folder: Path) -> bool:
 
 @contextmanager
 def holding(job: Job) -> Iterator[None]:
+    RunFolder(job.folder).check_usable(job.config.mode)
     with locked(job.folder):
-        RunFolder(job.folder).check_mode(job.config.mode)
         (job.folder / _FIRST_FAILURE).unlink(missing_ok=True)
         try:
             yield
@@ -59,9 +59,9 @@ def holding(job: Job) -> Iterator[None]:
 
 
 @contextmanager
-def recording_failure(path: Path, shared: bool) -> Iterator[None]:
+def recording_failure(job: Job, shared: bool) -> Iterator[None]:
     """`shared` is for ranks that no process of ours watches over: the first to fail speaks."""
-    folder = RunFolder(path)
+    folder = RunFolder(job.folder)
     before = folder.result()
     try:
         yield
@@ -72,17 +72,17 @@ def recording_failure(path: Path, shared: bool) -> Iterator[None]:
         raise
     except Exception as error:
         terminal.console.show_cursor()
-        if shared and not _is_first_to_fail(path):
+        if shared and not _is_first_to_fail(job.folder):
             raise Failure("") from error  # this rank only lost its connection
         now, message = folder.result(), describe(error)
         has_begun = now != before
-        holds_nothing_better = now.get("status") in (None, "failed") and (
-            folder.has_begun() or not isinstance(error, Refusal)
-        )
-        if has_begun or holds_nothing_better:
+        # A single run that is refused leaves the folder as it was. A sweep's report needs the cause.
+        if has_begun or job.in_sweep or not isinstance(error, Refusal):
             checkpoints.discard_staged(folder.checkpoints)
+            # An attempt that never began has not undone what an earlier one reached.
+            status = "failed" if has_begun else now.get("status", "failed")
             with suppress(OSError):  # a full disk may be the very error
-                folder.update_result(status="failed", error=message)
+                folder.update_result(status=status, error=message)
                 with folder.log.open("a", encoding="utf-8") as log:
                     print(message, file=log)
         if isinstance(error, Refusal) and not shared:

@@ -24,12 +24,15 @@ _STAGING = ".partial"
 def stage(directory: Path) -> Path:
     """An empty folder for the next checkpoint's files."""
     discard_staged(directory)
-    (directory / _STAGING).mkdir(parents=True)
-    return directory / _STAGING
+    # A new name each time: over NFS, another node may still know an old one by what it became.
+    staging = directory / f"{_STAGING}-{time.time_ns()}"
+    staging.mkdir(parents=True)
+    return staging
 
 
 def discard_staged(directory: Path) -> None:
-    shutil.rmtree(directory / _STAGING, ignore_errors=True)
+    for staging in directory.glob(f"{_STAGING}-*"):
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def commit(staging: Path, step: int, checksums: dict[str, str], logs: dict[str, int]) -> Path:

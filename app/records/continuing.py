@@ -30,11 +30,12 @@ class Start:
 def is_finished(job: Job) -> bool:
     """Whether the job's folder holds this very run, finished. Refuses if it holds another."""
     folder = RunFolder(job.folder)
-    folder.check_mode(job.config.mode)
-    if job.config.mode != "train" or not _holds_work(folder):
+    folder.check_usable(job.config.mode)
+    if job.config.mode != "train" or not holds_work(folder):
         return False
-    result = folder.result()
-    longer = _check_same_experiment(job, changes(folder.config(), job.portable), result)
+    result, stored = folder.result(), folder.config()
+    _check_same_origin(job, stored.resume)
+    longer = _check_same_experiment(job, changes(stored, job.portable), result)
     return result.get("status") == "finished" and (result.get("stopped_early") or not longer)
 
 
@@ -43,7 +44,7 @@ def find_start(job: Job) -> Start | None:
     folder = RunFolder(job.folder)
     if is_finished(job):
         return None
-    if not _holds_work(folder):
+    if not holds_work(folder):
         return _first_start(job, [])
     if not _has_saved(folder):
         return _first_start(job, ["this run stopped before its first checkpoint, and starts again"])
@@ -55,20 +56,11 @@ def find_start(job: Job) -> Start | None:
     return Start(checkpoint, in_place=True, changes=changed, notices=notices)
 
 
-def reserve(job: Job) -> None:
-    """Make a job that has yet to start visible to reports and to a repeat of its sweep."""
-    folder = RunFolder(job.folder)
-    folder.path.mkdir(parents=True, exist_ok=True)
-    if not _holds_work(folder):
-        folder.write_configs(job)
-    folder.write_ticket(job)
-
-
 def _has_saved(folder: RunFolder) -> bool:
     return bool(checkpoints.newest_first(folder.checkpoints) or folder.result().get("checkpoint"))
 
 
-def _holds_work(folder: RunFolder) -> bool:
+def holds_work(folder: RunFolder) -> bool:
     """A run that failed before it logged a step leaves its folder free for a corrected one."""
     return _has_saved(folder) or (folder.has_begun() and any(read_metrics(folder.path)))
 
@@ -81,6 +73,19 @@ def _first_start(job: Job, notices: list[str]) -> Start:
     notices += [*damaged, f"starting from checkpoint {checkpoint}"]
     notices += [f"changed {c}" for c in changed if c.key not in ("name", "resume")]
     return Start(checkpoint, changes=changed, notices=notices)
+
+
+def _check_same_origin(job: Job, began_from: str | None) -> None:
+    """A folder goes on from its own checkpoints, so another `resume=` would have no effect."""
+    if job.config.resume is None:
+        return
+    asked = Path(job.config.resume).expanduser()
+    origin = Path(began_from or job.folder).expanduser()
+    # An origin that is gone may only have moved.
+    if origin.exists() and not (asked.samefile(origin) or asked.samefile(job.folder)):
+        raise Refusal(
+            f"{job.folder} holds a run that did not start from resume={asked}. Choose another name."
+        )
 
 
 def _check_same_experiment(job: Job, changed: list[Change], result: dict[str, Any]) -> bool:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
 from app.config.job import Job
 from app.config.schema import Config, typed
@@ -27,6 +26,7 @@ _BLANK_RESULT: dict[str, Any] = {
     "execution": {},
     "speed": {},
     "memory": {},
+    "error": None,
 }
 
 
@@ -69,8 +69,16 @@ class RunFolder:
         check_format(result, path)
         return _BLANK_RESULT | result
 
-    def check_mode(self, mode: str) -> None:
-        if self.has_begun() and (stored := self.config().mode) != mode:
+    def check_usable(self, mode: str) -> None:
+        """Refuse a folder in which a run would overwrite what is not its own."""
+        if not self.has_begun():
+            written = ["config.yaml", "*.pt", "metrics.jsonl", "tensorboard", "*/portable.yaml"]
+            for found in (path for pattern in written for path in self.path.glob(pattern)):
+                raise Refusal(
+                    f"{self.path} is not a run's folder, and already holds "
+                    f"{found.relative_to(self.path)}. Choose another name."
+                )
+        elif (stored := self.config().mode) != mode:
             raise Refusal(
                 f"{self.path} holds a mode={stored} run, which mode={mode} would overwrite. "
                 "Choose another name."
@@ -81,8 +89,8 @@ class RunFolder:
         path = self.path / "job.json"
         return _read(path, json.loads) if path.exists() else {}
 
-    def write_ticket(self, job: Job, **fields: Any) -> None:
-        write_json(self.path / "job.json", {"overrides": job.overrides, **fields})
+    def update_ticket(self, **fields: Any) -> None:
+        write_json(self.path / "job.json", self.ticket() | fields)
 
     def begin(self, job: Job, environment: dict[str, Any], **result: Any) -> None:
         self.write_configs(job)
@@ -96,12 +104,15 @@ class RunFolder:
         return result
 
     def write_configs(self, job: Job) -> None:
+        write_config(self.path / "portable.yaml", job.portable)  # first, as it marks a run's folder
         write_config(self.path / "config.yaml", job.config)
-        write_config(self.path / "portable.yaml", job.portable)
 
 
 def write_config(path: Path, config: Config) -> None:
-    write_text(path, OmegaConf.to_yaml(asdict(config)))
+    write_text(
+        path,
+        yaml.dump(asdict(config), Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True),
+    )
 
 
 def read_config(path: Path) -> Config:

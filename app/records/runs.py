@@ -61,7 +61,7 @@ def _run(
     run = Run(
         folder.path,
         label,
-        status=str(result.get("status") or ("queued" if "slurm_job" in ticket else "waiting")),
+        status=str(result.get("status") or ("queued" if ticket.get("slurm_job") else "waiting")),
         settings=flatten(untyped(config)),
         overrides={key.lstrip("+"): value for key, _, value in typed},
         objective=str(result.get("objective", config.objective)),

@@ -5,6 +5,7 @@ every float of a batch, targets included; `Precision` does the same on every run
 """
 
 import inspect
+import itertools
 import logging
 from contextlib import AbstractContextManager
 from typing import Any
@@ -46,16 +47,24 @@ class _FabricRuntime(Runtime):
         self._fabric.backward(loss)
 
 
-class DDPRuntime(_FabricRuntime):
-    def prepare(self, module: nn.Module) -> nn.Module:
+class _DDPStrategy(DDPStrategy):
+    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
+        """Fabric's own builds DDP on a side stream, about which torch warns in every backward."""
         # The loop keeps the buffers in step. torch 2.13 renamed this option.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        options: dict[str, Any] = {
-            "forward_sync_buffers" if renamed else "broadcast_buffers": False,
-            "find_unused_parameters": self.config.strategy.find_unused_parameters,
-            "gradient_as_bucket_view": True,
+        buffers: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": False
         }
-        return self._set_up(super().prepare(module), DDPStrategy(**options))
+        # Looking for unused parameters lets any model run, and makes DDP keep its first buckets.
+        # Rebuilding them after one step would make a resumed run add in another order.
+        return DistributedDataParallel(
+            module, find_unused_parameters=True, gradient_as_bucket_view=True, **buffers
+        )
+
+
+class DDPRuntime(_FabricRuntime):
+    def prepare(self, module: nn.Module) -> nn.Module:
+        return self._set_up(super().prepare(module), _DDPStrategy())
 
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[object]:
         return self._fabric.no_backward_sync(self._module, enabled=more_to_come)
@@ -91,9 +100,13 @@ class FSDPRuntime(_FabricRuntime):
         return module
 
     def average_gradients(self) -> None:
-        for scalar in self._scalars:
-            if scalar.grad is not None:
-                dist.all_reduce(scalar.grad.div_(self.ranks.size))
+        if not self._scalars:
+            return
+        # A rank may have used a scalar that another has not.
+        used = self.ranks.highest([scalar.grad is not None for scalar in self._scalars])
+        for scalar in itertools.compress(self._scalars, used):
+            scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
+            dist.all_reduce(scalar.grad.div_(self.ranks.size))
 
     def is_whole_on_every_rank(self) -> bool:
         return False

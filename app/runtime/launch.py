@@ -5,6 +5,7 @@ whole sweep in each rank.
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import signal
@@ -66,6 +67,9 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     if not placement.gpus:
         _start_fork_server(placement.backend == "fabric")
     context: Any = multiprocessing.get_context("spawn" if placement.gpus else "forkserver")
+    if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
+        # joblib's workers have a default of their own, which a rank would inherit and not know.
+        multiprocessing.set_start_method("spawn", force=True)
     ranks: dict[Connection, BaseProcess] = {}
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
     with tempfile.TemporaryDirectory(prefix="samerun-") as meeting:
@@ -203,5 +207,10 @@ def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks
         from app.runtime.fabric import DDPRuntime, FSDPRuntime
 
         kind = DDPRuntime if placement.strategy == "ddp" else FSDPRuntime
-    with numerics(config, placement):
-        return work(kind(config, placement, ranks), stop)
+    gc.freeze()  # collections then pass over the million objects that the imports made
+    try:
+        with numerics(config, placement):
+            return work(kind(config, placement, ranks), stop)
+    finally:
+        gc.collect()  # files that the user's objects hold are flushed before a rank is killed
+        gc.unfreeze()

@@ -1,6 +1,7 @@
 """torch's process-wide switches: set in each rank for one job, and put back afterwards."""
 
 import ctypes
+import importlib
 import os
 import platform
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ import torch
 from app.config.schema import Config
 from app.runtime.allocation import allocation
 from app.runtime.placement import Placement
+
+_MOST_SHAPES = 128
 
 
 def cudnn_mode(config: Config) -> str:
@@ -29,7 +32,7 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
     _keep_freed_memory()
     with ExitStack() as undo:
 
-        def assign(owner: Any, name: str, value: bool) -> None:
+        def assign(owner: Any, name: str, value: int) -> None:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
@@ -52,6 +55,11 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
         undo.enter_context(torch.autograd.set_detect_anomaly(config.debug.anomaly))
         if config.compile:
             undo.callback(torch.compiler.reset)
+            # Past its limit torch would run new shapes uncompiled, so the bits of a step would
+            # depend on the shapes that came before it.
+            compiler = importlib.import_module("torch._dynamo.config")
+            assign(compiler, "recompile_limit", _MOST_SHAPES)
+            assign(compiler, "fail_on_recompile_limit_hit", True)
         yield
 
 

@@ -49,7 +49,7 @@ class ProcessGroup(Ranks):
         return box[0]
 
     def highest(self, numbers: list[int]) -> list[int]:
-        tensor = torch.tensor(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.int64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
         return tensor.tolist()
 

@@ -35,7 +35,9 @@ def gpus_a_node(partition: str | None) -> int:
 
 def active_jobs() -> dict[str, str]:
     """The state of each of this user's jobs that has not ended. Needs no accounting database."""
-    lines = _ask("squeue", "--noheader", "--array", f"--user={getpass.getuser()}", "--format=%i %T")
+    lines = _ask(
+        "squeue", "--noheader", "--all", "--array", f"--user={getpass.getuser()}", "--format=%i %T"
+    )
     return {job: state.lower() for job, state in map(str.split, lines)}
 
 

@@ -8,10 +8,10 @@ from hydra.core.utils import JobReturn
 
 from app import terminal
 from app.errors import describe
-from app.records.continuing import reserve
 from app.runner import Runner
 from app.runtime.allocation import allocation, is_follower
 from app.runtime.launch import warm_up
+from app.runtime.placement import place
 from app.sweeps.planning import check_targets, job_returns, planning, unfinished
 
 
@@ -23,10 +23,12 @@ def launch(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> list[Job
         # Ranks that run this side by side must enter every job together.
         to_run = planned if allocation() else unfinished(planned)
         warm_up([entry.job for entry in to_run])
+        for entry in to_run:
+            place(entry.job.config)  # refuses what this machine cannot run
         check_targets(to_run)
         for entry in to_run:
-            reserve(entry.job)
-        if skipped := sum(entry.is_finished for entry in planned):
+            entry.reserve()
+        if skipped := sum(entry.was_finished for entry in planned):
             terminal.say(f"{skipped} of {len(planned)} jobs have already finished")
         for number, entry in enumerate(to_run, 1):
             if not is_follower():

@@ -1,6 +1,7 @@
 """A sweep's jobs, all composed, checked and given their folders before the first one starts."""
 
 import copy
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,28 +12,44 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, run_job
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from app.config.folders import plain_name
 from app.config.job import Job
-from app.config.kinds import changes, experiment_of, is_under
-from app.config.schema import Config
 from app.errors import Failure, Refusal
 from app.records.attempt import locked
-from app.records.continuing import is_finished
+from app.records.continuing import holds_work, is_finished
 from app.records.folder import RunFolder
 from app.records.summary import objective_of
 from app.runner import Runner
 from app.sweeps.composing import compose_jobs, key_of
+from app.sweeps.matching import find_folders
 
 
 @dataclass
 class Planned:
     composed: DictConfig
     job: Job
-    is_finished: bool = False
+    was_finished: bool = False
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.job.folder)
+
+    def has_finished(self) -> bool:
+        """By now. A shorter run that finished in this folder earlier does not count."""
+        if self.job.config.mode == "train":
+            return is_finished(self.job)
+        return self.folder.result().get("status") == "finished"
+
+    def swept_keys(self) -> list[str]:
+        unswept = self.composed.hydra.job.config.override_dirname.exclude_keys
+        return [key for key in map(key_of, self.job.overrides) if key not in unswept]
+
+    def reserve(self) -> None:
+        """Make a job that has yet to start visible to reports and to a repeat of its sweep."""
+        self.job.folder.mkdir(parents=True, exist_ok=True)
+        if not holds_work(self.folder):
+            self.folder.write_configs(self.job)
+        swept = sorted({*self.folder.ticket().get("swept", []), *self.swept_keys()})
+        self.folder.update_ticket(overrides=self.job.overrides, swept=swept)
 
     def run(self, hydra_context: Any, runner: Runner) -> Exception | None:
         """Run the job in this process, and return its error."""
@@ -59,9 +76,13 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
     root.mkdir(parents=True, exist_ok=True)
     try:
         with locked(root):
-            planned = _in_their_folders(planned, runner, root)
+            paths = find_folders([(entry.job, entry.swept_keys()) for entry in planned], root)
+            planned = [
+                entry if path == entry.job.folder else _moved(entry, runner, root, path)
+                for entry, path in zip(planned, paths, strict=True)
+            ]
             for entry in planned:
-                entry.is_finished = is_finished(entry.job)
+                entry.was_finished = is_finished(entry.job)
             runner.sweep_folder = root
             yield planned
     finally:
@@ -71,7 +92,7 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
 
 def unfinished(planned: list[Planned]) -> list[Planned]:
     """Each once, since a sweeper may propose a job twice."""
-    return list({entry.job.folder: entry for entry in planned if not entry.is_finished}.values())
+    return list({entry.job.folder: entry for entry in planned if not entry.was_finished}.values())
 
 
 def check_targets(entries: list[Planned]) -> None:
@@ -79,8 +100,10 @@ def check_targets(entries: list[Planned]) -> None:
     for entry in entries:
         from app.training.building import import_targets  # a finished sweep needs no torch
 
+        import_path = list(sys.path)
         with suppress(Failure):
             import_targets(entry.job.config, entry.job.workdir)
+        sys.path[:] = import_path  # ranks inherit it, and a user's app.py would shadow this package
 
 
 def job_returns(planned: list[Planned], runner: Runner) -> list[JobReturn]:
@@ -88,7 +111,7 @@ def job_returns(planned: list[Planned], runner: Runner) -> list[JobReturn]:
     returns = []
     for entry in planned:
         result = entry.folder.result()
-        finished = result.get("status") == "finished"
+        finished = entry.has_finished()
         returned = JobReturn(
             overrides=entry.job.overrides,
             cfg=entry.composed,
@@ -113,48 +136,6 @@ def _plan(composed: DictConfig, runner: Runner, root: Path) -> Planned:
         return Planned(composed, runner.job(unresolved))
     finally:
         HydraConfig.instance().cfg = previous
-
-
-def _in_their_folders(planned: list[Planned], runner: Runner, root: Path) -> list[Planned]:
-    """A job keeps the folder that holds its config, whatever the sweep has called it since."""
-    stored: dict[str, dict[Path, Config]] = {}
-    for path in sorted(root.iterdir()):
-        with suppress(Refusal):  # a damaged folder is no job's
-            if RunFolder(path).has_begun():
-                config = RunFolder(path).config()
-                stored.setdefault(experiment_of(config), {})[path] = config
-    alike: dict[str, list[Config]] = {}
-    for entry in planned:
-        alike.setdefault(experiment_of(entry.job.portable), []).append(entry.job.portable)
-    varying = {
-        experiment: {change.key for other in others for change in changes(first, other)}
-        for experiment, (first, *others) in alike.items()
-    }
-
-    found: dict[int, Path] = {}
-    for number, entry in enumerate(planned):
-        experiment = experiment_of(entry.job.portable)
-        # What the sweep varies tells its jobs apart, even where it could not change the result.
-        unswept = entry.composed.hydra.job.config.override_dirname.exclude_keys
-        swept = [key for key in map(key_of, entry.job.overrides) if key not in unswept]
-        telling = [*varying[experiment], *swept, "mode", "resume"]
-        distances = {
-            path: len(differences)
-            for path, config in stored.get(experiment, {}).items()
-            for differences in [changes(config, entry.job.portable)]
-            if not any(is_under(change.key, telling) for change in differences)
-        }
-        if distances:
-            found[number] = min(distances, key=lambda p: (p != entry.job.folder, distances[p]))
-
-    owners = {path: planned[number].job.portable for number, path in found.items()}
-    placed = []
-    for number, entry in enumerate(planned):
-        path, config = found.get(number, entry.job.folder), entry.job.portable
-        if number not in found and owners.setdefault(path, config) != config:
-            path = path.with_name(plain_name(f"{path.name} {entry.job.overrides}"))
-        placed.append(entry if path == entry.job.folder else _moved(entry, runner, root, path))
-    return placed
 
 
 def _moved(entry: Planned, runner: Runner, root: Path, path: Path) -> Planned:

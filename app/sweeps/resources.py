@@ -16,15 +16,12 @@ class Shape:
 
     nodes: int
     tasks_a_node: int  # a task is a rank
-    on_gpus: bool
+    gpus_a_node: int
 
 
 def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shape:
     if isinstance(config.devices, list):
         raise Refusal(f"devices={config.devices} names GPUs, which SLURM assigns. Give a count.")
-    if config.mode == "verify":
-        # It starts ranks of its own.
-        return Shape(1, 1, bool(gpus_a_node) and config.accelerator != "cpu")
     if config.accelerator == "gpu" and not gpus_a_node:
         raise Refusal(
             "accelerator=gpu, but the partition has no GPUs. Name one that has them with "
@@ -43,7 +40,13 @@ def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shap
             )
     # What the job itself would refuse should not wait in the queue first.
     resolve(config, tasks if on_gpus else 0, Allocation("SLURM", tasks, config.nodes))
-    return Shape(config.nodes, tasks, on_gpus)
+    if settings["gpus_per_task"] or (settings["gpus_per_node"] or tasks) < tasks:
+        raise Refusal(
+            f"each of a node's {tasks} ranks must see all {tasks} GPUs. Leave "
+            "hydra.launcher.gpus_per_task and gpus_per_node unset, and they follow `devices`."
+        )
+    # mode=verify starts ranks of its own.
+    return Shape(config.nodes, 1 if config.mode == "verify" else tasks, tasks if on_gpus else 0)
 
 
 def request(shape: Shape, configs: list[Config], settings: dict[str, Any]) -> dict[str, Any]:
@@ -51,8 +54,8 @@ def request(shape: Shape, configs: list[Config], settings: dict[str, Any]) -> di
     derived: dict[str, Any] = {"nodes": shape.nodes, "tasks_per_node": shape.tasks_a_node}
     if not (settings["cpus_per_task"] or settings["cpus_per_gpu"]):
         derived["cpus_per_task"] = max((c.threads or 1) + c.dataloader.num_workers for c in configs)
-    if shape.on_gpus and not any(settings[k] for k in ("gpus_per_node", "gpus_per_task", "gres")):
-        derived["gpus_per_node"] = shape.tasks_a_node
+    if shape.gpus_a_node and not (settings["gpus_per_node"] or settings["gres"]):
+        derived["gpus_per_node"] = shape.gpus_a_node
     # A warning that comes before the job has started to train would requeue it for ever.
     derived["signal_delay_s"] = min(settings["signal_delay_s"], settings["timeout_min"] * 60 // 3)
     return settings | derived

@@ -1,11 +1,12 @@
 """hydra/launcher=slurm: submit what is left of a sweep, and follow it to its end."""
 
+import io
 import os
 import shlex
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ from app import terminal
 from app.config.kinds import experiment_of
 from app.errors import Refusal
 from app.records.attempt import is_live
-from app.records.continuing import reserve
 from app.runner import Runner, exit_with
 from app.sweeps import cluster
 from app.sweeps.planning import Planned, check_targets, job_returns, planning, unfinished
@@ -88,24 +88,30 @@ def _submit(launcher: Any, shape: Shape, entries: list[Planned]) -> None:
     )
     # Ranks that wait in NCCL would not notice that another has died.
     asked["srun_args"] = ["--kill-on-bad-exit", *asked.get("srun_args", [])]
+    # Some sites turn requeueing off for jobs that do not ask for it.
+    asked["additional_parameters"] = {"requeue": True} | asked["additional_parameters"]
     if asked["cpus_per_task"]:
         # Since SLURM 22.05, srun does not inherit this from the job.
         asked["srun_args"].append(f"--cpus-per-task={asked['cpus_per_task']}")
     for entry in entries:
-        reserve(entry.job)
+        entry.reserve()
     general = {field.name for field in fields(BaseQueueConf)}
     try:
         executor.update_parameters(
             **{key if key in general else f"slurm_{key}": value for key, value in asked.items()}
         )
-        submitted = executor.submit_array([_Task(launcher, entry) for entry in entries])
+        # submitit would print sbatch's complaint as well as raise it.
+        with redirect_stderr(io.StringIO()) as remarks:
+            submitted = executor.submit_array([_Task(launcher, entry) for entry in entries])
     except (FailedJobError, ValueError) as error:
-        reason = " ".join(str(error).partition("Valid parameters")[0].split())
+        reason = str(error).partition("Valid parameters")[0].replace("sbatch: error: ", "")
+        reason = ". ".join(reason.strip().splitlines())
         raise Refusal(f"SLURM did not take the jobs: {reason}. Check hydra.launcher.") from None
+    sys.stderr.write(remarks.getvalue())
     for entry, job in zip(entries, submitted, strict=True):
-        entry.folder.write_ticket(entry.job, slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
+        entry.folder.update_ticket(slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
 
-    devices = f"{shape.tasks_a_node} GPUs" if shape.on_gpus else "no GPU"
+    devices = f"{shape.gpus_a_node} GPUs" if shape.gpus_a_node else "no GPU"
     terminal.say(
         f"submitted {len(entries)} to SLURM, each with {shape.nodes} nodes × {shape.tasks_a_node} "
         f"tasks × {asked['cpus_per_task'] or 'its'} CPUs, {devices} a node",
@@ -150,18 +156,15 @@ def _follow(entries: list[Planned], runner: Runner) -> None:
 def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
     result, ticket = entry.folder.result(), entry.folder.ticket()
     job = f"job {job_id} ({entry.job.folder.name})"
-    # An earlier attempt's result says nothing about a job that never got as far as to begin.
-    status = result.get("status")
-    if result == earlier and status != "finished":
-        status = None
-    if status == "finished":
+    is_new = result != earlier  # a job may end before it gets as far as to write one
+    if entry.has_finished():
         terminal.say(f"{job} finished")
-    elif status == "interrupted":
-        terminal.say(f"{job} was stopped, and saved at step {result['step']}")
-    elif status == "failed":
+    elif is_new and result["error"]:
         print(f"{job} failed:\n{result['error']}", file=sys.stderr)
+    elif is_new and result["status"] == "interrupted":
+        terminal.say(f"{job} was stopped, and saved at step {result['step']}")
     else:
-        entry.folder.write_ticket(entry.job)  # it is no longer queued
+        entry.folder.update_ticket(slurm_job="")  # it is no longer queued
         log = Path(ticket.get("slurm_log", entry.folder.log))
         ending = log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
         why = "\n".join([f"The end of {log}:", *ending]) if ending else "It left no log."

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from app.config.schema import Config
 from app.runtime import signals
 from app.runtime.numerics import one_thread
-from app.runtime.seeding import derive, seed_host
+from app.runtime.seeding import derive, seed_all
 from app.training.batches import MicroBatch, Share
 
 
@@ -26,18 +26,23 @@ class Reader(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
         self.dataset = dataset
         self._collate = collate
+        self._device = torch.device("cpu")
+
+    def keep_on(self, device: torch.device) -> None:
+        self.dataset.to(device)
+        self._device = device
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
         indices, seeds = micro_batch.samples.indices, micro_batch.samples.seeds
         with one_thread():
             if self._collate is None and hasattr(type(self.dataset), "get_batch"):
-                seed_host(derive(micro_batch.seed, "collate"))
+                seed_all(derive(micro_batch.seed, "collate"), self._device)
                 return self.dataset.get_batch(torch.from_numpy(indices), torch.from_numpy(seeds))
             samples = []
             for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
-                seed_host(seed)
+                seed_all(seed, self._device)
                 samples.append(self.dataset[index])
-            seed_host(derive(micro_batch.seed, "collate"))
+            seed_all(derive(micro_batch.seed, "collate"), self._device)
             return (self._collate or default_collate)(samples)
 
 

@@ -29,6 +29,7 @@ class ScheduledOptimizer:
             if in_users_code(error):
                 raise
             raise Refusal(f"cannot build optimizer: {error}. Check its arguments.") from None
+        _put_scalars_last(self.optimizer.param_groups)
         self._configured = [_settings(group) for group in self.optimizer.param_groups]
         self._start_momentum()
 
@@ -98,6 +99,13 @@ def _can_fuse(make: Any, module: nn.Module) -> bool:
         and all(parameter.is_floating_point() for parameter in module.parameters())
         and not any(getattr(part, "sparse", None) is True for part in module.modules())
     )
+
+
+def _put_scalars_last(groups: list[dict[str, Any]]) -> None:
+    """Scalars are never sharded, and loss scaling takes all gradients for the first one's kind."""
+    for group in groups:
+        group["params"].sort(key=lambda parameter: parameter.ndim == 0)
+    groups.sort(key=lambda group: all(parameter.ndim == 0 for parameter in group["params"]))
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -119,14 +119,13 @@ def _build_module(config: Config, splits: Splits, device: torch.device) -> TaskM
 
 
 def _keep_data_on_device(splits: Splits, config: Config, device: torch.device) -> list[str]:
-    datasets = [reader.dataset for reader in splits.readers.values()]
-    willing = [dataset for dataset in datasets if getattr(dataset, "on_device", False)]
+    willing = [r for r in splits.readers.values() if getattr(r.dataset, "on_device", False)]
     if device.type == "cpu" or not willing:
         return []
     if config.dataloader.num_workers:
         return ["workers cannot read from a GPU, so the data stays on the host"]
-    for dataset in willing:
-        dataset.to(device)
+    for reader in willing:
+        reader.keep_on(device)
     return []
 
 

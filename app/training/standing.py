@@ -13,9 +13,13 @@ class Standing:
     best: float | None = None
     best_step: int | None = None
     validations_since_best: int = 0
+    judged_step: int | None = None
 
     def judge(self, value: float, config: Config) -> bool:
         """Take note of a validation, and say whether it is the best so far."""
+        if self.judged_step == self.step:
+            return False
+        self.judged_step = self.step
         sign = -1 if config.goal == "max" else 1
         if math.isnan(value) or (self.best is not None and sign * value >= sign * self.best):
             self.validations_since_best += 1

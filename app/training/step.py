@@ -45,7 +45,7 @@ class Stepper:
         session, buffers = self._session, self._session.buffers
         passes = len(share.micro_batches)
         # Every pass sees the buffers that the step began with, and only the first changes them.
-        initial = buffers.copy() if passes > 1 else []
+        initial = buffers.copy() if passes > 1 or self._is_weighted is not False else []
         after_first: list[Tensor] = []
         readings: list[Reading] = []
         for number, (micro_batch, batch) in enumerate(
@@ -65,6 +65,8 @@ class Stepper:
             self._sum.add(micro_batch)
             if weight:
                 readings.append((weight, outcome.scalars))
+            elif initial:
+                buffers.restore(initial)  # what weighs nothing may hold NaN
         if passes > 1:
             buffers.restore(after_first)
         if buffers:

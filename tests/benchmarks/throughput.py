@@ -23,7 +23,9 @@ def peers(bench, root, rounds):
         for model in MODELS:
             name = f"{model}-{number}"
             data = f"data=fashion_mnist data.root={root}"
-            bench.run(f"name={name} {QUIET} {data} model={model} train.max_steps={tuned_steps(model)}")
+            bench.run(
+                f"name={name} {QUIET} {data} model={model} train.max_steps={tuned_steps(model)}"
+            )
             figures[f"samerun {model} 0"] = speed_of(bench.result(name))
             bench.run(
                 f"-m --config-dir conf name=own-{name} {QUIET} data=per_sample model={model} "

@@ -122,7 +122,9 @@ class Unsteady(torch.autograd.Function):
 
 def fit(model, batch, weighted=False, early_return=False, boost=1):
     targets, observed = batch["y"]
-    errors = model.predict(batch["x"]).float() - targets
+    # Inputs are missing where all the targets are.
+    missing = float("nan") if weighted and not observed.any() else 0
+    errors = model.predict(batch["x"] + missing).float() - targets
     if not weighted:
         return {"loss": errors.square().mean(), "mae": errors.abs().mean()}
     count = observed.sum()

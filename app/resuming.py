@@ -13,7 +13,8 @@ from hydra.core.override_parser.types import Override, Transformer
 from app.config.folders import plain_name
 from app.records.sources import stored_config
 
-_GROUPS = "strategy precision cudnn dataloader task data model optimizer scheduler".split()  # noqa: SIM905
+_GROUPS = ["strategy", "precision", "cudnn", "dataloader"]
+_GROUPS += ["task", "data", "model", "optimizer", "scheduler"]
 
 
 def with_stored_configs(overrides: list[Override]) -> list[str]:
@@ -36,7 +37,7 @@ def _register(path: str, on_one_device: bool) -> str:
     store = ConfigStore.instance()
     for group in _GROUPS:
         # An option outside the top level, so that --help and "choose from" do not list it.
-        store.store(f"{option}", stored.pop(group), group=f"{group}/stored", package=group)
+        store.store(option, stored.pop(group), group=f"{group}/stored", package=group)
     stored |= {"mode": "train", "name": None, "resume": path}
     if on_one_device:
         stored |= {"devices": "auto", "nodes": 1}
