@@ -76,7 +76,7 @@ def recording_failure(job: Job, shared: bool) -> Iterator[None]:
             raise Failure("") from error  # this rank only lost its connection
         now, message = folder.result(), describe(error)
         has_begun = now != before
-        # A single run that is refused leaves the folder as it was. A sweep's report needs the cause.
+        # A refused single run leaves the folder as it was. A sweep's report needs the cause.
         if has_begun or job.in_sweep or not isinstance(error, Refusal):
             checkpoints.discard_staged(folder.checkpoints)
             # An attempt that never began has not undone what an earlier one reached.

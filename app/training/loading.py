@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from app.config.schema import Config
 from app.runtime import signals
 from app.runtime.numerics import one_thread
-from app.runtime.seeding import derive, seed_all
+from app.runtime.seeding import derive, seed_all, seed_host
 from app.training.batches import MicroBatch, Share
 
 
@@ -40,9 +40,9 @@ class Reader(Dataset[Any]):
                 return self.dataset.get_batch(torch.from_numpy(indices), torch.from_numpy(seeds))
             samples = []
             for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
-                seed_all(seed, self._device)
+                seed_host(seed)
                 samples.append(self.dataset[index])
-            seed_all(derive(micro_batch.seed, "collate"), self._device)
+            seed_host(derive(micro_batch.seed, "collate"))
             return (self._collate or default_collate)(samples)
 
 
