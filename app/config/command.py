@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,10 +32,12 @@ class Command:
     overrides: list[Override]
     flags: list[str]
     config_dir: Path | None
+    program: list[str]
 
     @classmethod
     def read(cls, words: list[str]) -> "Command":
-        command = cls(words, [], [], None)
+        program = ["samerun"] if Path(sys.argv[0]).name == "samerun" else ["python", "-m", "app"]
+        command = cls(words, [], [], None, program)
         rest = iter(
             part
             for word in words
@@ -63,7 +66,7 @@ class Command:
         """This command, made to run in `folder` again."""
         keys = {override.key_or_group for override in self.overrides}
         pinned = [] if keys & {"name", key} else [f"{key}={quoted(folder)}"]
-        return shlex.join(["python", "-m", "app", *self.words, *pinned])
+        return shlex.join([*self.program, *self.words, *pinned])
 
 
 def parse_override(word: str) -> Override:

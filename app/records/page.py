@@ -16,17 +16,18 @@ _MOST_CURVES = 100
 _MOST_POINTS = 300
 _COLOURS = qualitative.D3
 _STYLE = """
-body { font: 14px system-ui, sans-serif; color: #222;
-       max-width: 1200px; margin: 2em auto; padding: 0 1em }
+body { font: 13px system-ui, sans-serif; color: #222;
+       max-width: 1500px; margin: 2em auto; padding: 0 1em }
 h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin: 1.6em 0 .4em }
 .table { max-height: 27em; overflow: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3em .8em; text-align: left; white-space: nowrap;
+th, td { padding: .3em .6em; text-align: left; white-space: nowrap;
          border-bottom: 1px solid #e4e4e4 }
 th { position: sticky; top: 0; background: #f4f4f4 }
 tr.best { background: #e6f4e6; font-weight: 600 }
+.legend span { display: inline-block; margin-right: 1.5em }
 .problem { color: #b00020 }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(480px, 1fr)); gap: 0 2em }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(380px, 1fr)); gap: 0 2em }
 """
 
 
@@ -43,7 +44,9 @@ def page(comparison: Comparison, title: str) -> str:
     parts += [f'<p class="problem">{escape(problem)}</p>' for problem in comparison.problems()]
     if seeds := comparison.over_seeds():
         parts += ["<h2>Over seeds</h2>", _table(seeds)]
-    parts += ['<div class="charts">', *_curves(comparison), *_speed_map(comparison), "</div>"]
+    runs = _drawn_runs(comparison)
+    charts = [*_curves(runs[:_MOST_CURVES]), *_speed_map(comparison)]
+    parts += ['<div class="charts">', *charts, "</div>", _legend(runs)]
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>'
         f"<style>{_STYLE}</style><script>{get_plotlyjs()}</script><body>{''.join(parts)}"
@@ -61,31 +64,38 @@ def _table(table: Table) -> str:
     return f'<div class="table"><table>{"".join(rows)}</table></div>'
 
 
-def _curves(comparison: Comparison) -> list[str]:
+def _drawn_runs(comparison: Comparison) -> list[Run]:
+    """The best first."""
     ranked = {run.label for run in comparison.ranked}
-    others = [run for run in comparison.runs if run.label not in ranked and run.step]
-    runs = [*comparison.ranked, *others]
-    logs = [(run, list(read_metrics(run.path))) for run in runs[:_MOST_CURVES]]
-    note = f", the best {len(_COLOURS)} in colour" if len(runs) > len(_COLOURS) else ""
-    note += f", {_MOST_CURVES} of {len(runs)} drawn" if len(runs) > _MOST_CURVES else ""
+    return comparison.ranked + [r for r in comparison.runs if r.label not in ranked and r.step]
+
+
+def _legend(runs: list[Run]) -> str:
+    """One for all the curves. plotly's own would crowd them out with these long names."""
+    named = [
+        f'<span><b style="color: {colour}">━</b> {escape(run.label)}</span>'
+        for run, colour in zip(runs, _COLOURS, strict=False)
+    ]
+    if others := len(runs) - len(named):
+        grey = min(len(runs), _MOST_CURVES) - len(named)
+        named.append(f"<span>In grey: {grey} of the {others} other jobs. Point at a curve.</span>")
+    return f'<p class="legend">{"".join(named)}</p>'
+
+
+def _curves(runs: list[Run]) -> list[str]:
+    logs = [(run, list(read_metrics(run.path))) for run in runs]
     charts = []
     for metric in dict.fromkeys([*(run.objective for run in runs), "train/loss"]):
         traces = [_curve(run, rows, metric, place) for place, (run, rows) in enumerate(logs)]
+        is_log = metric.endswith("loss") and _all_positive(traces)
         layout = {
             "xaxis": {"title": {"text": "step"}},
-            "yaxis": {
-                "type": "log" if metric.endswith("loss") and _all_positive(traces) else "linear"
-            },
-            "legend": {
-                "orientation": "h",
-                "y": -0.2,
-                "traceorder": "reversed",
-                "font": {"size": 10},
-            },
+            "yaxis": {"type": "log", "tickformat": ".2~g", "nticks": 6} if is_log else {},
+            "showlegend": False,
             "hoverlabel": {"namelength": -1},
         }
         if any(trace["x"] for trace in traces):
-            charts.append(_chart(metric + note, traces[::-1], layout))  # the best on top
+            charts.append(_chart(metric, traces[::-1], layout))  # the best on top
     return charts
 
 
@@ -99,7 +109,6 @@ def _curve(run: Run, rows: list[dict[str, Any]], metric: str, place: int) -> dic
         "y": [value for _, value in points],
         "mode": "lines" if len(points) > 1 else "markers",
         "line": {"color": _COLOURS[place] if is_named else "#ccc", "width": 1.6 if is_named else 1},
-        "showlegend": is_named,
     }
 
 
@@ -141,10 +150,10 @@ def _chart(title: str, traces: list[dict[str, Any]], layout: dict[str, Any]) -> 
     figure = {"data": traces, "layout": layout | {"margin": {"t": 10, "r": 10, "l": 60, "b": 50}}}
     drawn = plotly.io.to_html(
         figure,
-        config={"displaylogo": False, "responsive": True},
+        config={"displayModeBar": False, "responsive": True},
         include_plotlyjs=False,
         full_html=False,
-        default_height="400px",
+        default_height="340px",
         validate=False,  # checking each point would take most of the time
     )
     return f"<div><h2>{escape(title)}</h2>{drawn}</div>"

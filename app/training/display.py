@@ -10,6 +10,7 @@ from app import terminal
 from app.training.session import Session
 
 _SECONDS_BETWEEN_LINES = 10
+_SECONDS_BETWEEN_FRAMES = 0.2
 
 
 def announce(session: Session, notices: list[str]) -> None:
@@ -37,7 +38,7 @@ class Display:
     def __init__(self, step: int, total_steps: int) -> None:
         self._first_step, self._total_steps = step, total_steps
         self._began = time.monotonic()
-        self._last_line = float("-inf")
+        self._last_shown = float("-inf")
         self._bar = Progress(
             BarColumn(),
             MofNCompleteColumn(),
@@ -45,7 +46,8 @@ class Display:
             TimeRemainingColumn(),
             console=terminal.console,
             transient=True,
-            refresh_per_second=4,
+            # A thread that redraws would write over the prompt of breakpoint().
+            auto_refresh=False,
             # Redirecting would take line editing away from breakpoint().
             redirect_stdout=False,
             redirect_stderr=False,
@@ -56,8 +58,9 @@ class Display:
             self._bar.start()
 
     def advance(self, step: int) -> None:
-        if self._is_live:
-            self._bar.update(self._task, completed=step)
+        if self._is_live and time.monotonic() - self._last_shown >= _SECONDS_BETWEEN_FRAMES:
+            self._last_shown = time.monotonic()
+            self._bar.update(self._task, completed=step, refresh=True)
 
     def trained(self, step: int, scalars: dict[str, Any], samples_per_second: float | None) -> None:
         status = f"loss {scalars['train/loss']:.4g}"
@@ -66,8 +69,8 @@ class Display:
         now = time.monotonic()
         if self._is_live:
             self._bar.update(self._task, description=status)
-        elif now - self._last_line >= _SECONDS_BETWEEN_LINES:
-            self._last_line = now
+        elif now - self._last_shown >= _SECONDS_BETWEEN_LINES:
+            self._last_shown = now
             left = (now - self._began) * (self._total_steps - step) / (step - self._first_step)
             terminal.say(f"{self._position(step)}  {status}  {timedelta(seconds=round(left))} left")
 
