@@ -75,7 +75,7 @@ def describe(error: BaseException) -> str:
     while start and not _is_users(start.tb_frame):
         start = start.tb_next
     lines = traceback.format_exception(type(error), error, start or error.__traceback__)
-    lines += [hint for symptom, hint in _HINTS.items() if symptom in str(error)]
+    lines += [f"hint: {hint}" for symptom, hint in _HINTS.items() if symptom in str(error)]
     return "".join(lines).rstrip()
 
 

@@ -56,6 +56,10 @@ def test_a_config_that_is_not_yaml_or_not_utf8(project):
     (project.path / "conf/model/wide.yaml").write_text("a: 1\n", encoding="utf-16")
     project.refused("--config-dir conf model=tabs", "tabs.yaml", "line 2")
     project.refused("--config-dir conf model=wide", "UTF-8")
+    (project.path / "conf/experiment").mkdir()
+    for text in ("seed: 1", "defaults: [override /model: cnn]"):
+        (project.path / "conf/experiment/local.yaml").write_text(text)
+        project.refused("--config-dir conf experiment=local", "# @package _global_")
 
 
 @pytest.mark.parametrize(

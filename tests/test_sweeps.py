@@ -10,6 +10,8 @@ from html.parser import HTMLParser
 
 import pytest
 
+from app.records.comparison import Comparison
+from app.records.runs import Run
 from tests.harness import WITHOUT_TORCH, files_of, finish, wait_until
 
 RUN = "experiment=noisy"
@@ -154,6 +156,15 @@ def test_what_users_typed_stays_text(swept):
     parser.feed(page)
     assert "img" not in dict(tags) and not any({"src", "href"} & a.keys() for _, a in tags)
     assert page.count('"type":"heatmap","x"') == 1
+
+
+def test_a_group_stands_for_its_own_keys_only():
+    def run(option, lr, batch_size):
+        settings = {"resume": None, "optimizer.lr": lr, "dataloader.batch_size": batch_size}
+        return Run(None, option, "failed", settings=settings, overrides={"optimizer": option})
+
+    comparison = Comparison([run("sgd", 0.05, 32), run("adamw", 0.003, 64)])
+    assert comparison.keys == ["optimizer", "dataloader.batch_size"]
 
 
 def test_damaged_folders_are_listed(swept, project):

@@ -70,7 +70,10 @@ class Command:
 
 
 def parse_override(word: str) -> Override:
-    key, _, value = word.partition("=")
+    key, is_assigned, value = word.partition("=")
+    if not is_assigned and not word.startswith("~"):
+        example = f"mode={word}" if word in ("train", "eval", "verify") else "train.epochs=2"
+        raise Refusal(f"cannot read '{word}'. Settings are written key=value, as in {example}.")
     # Hydra's grammar takes letters outside ASCII only in quotes.
     if not value.isascii() and not re.search(r"""[][{}()'"]""", value):
         word = f"{key}={','.join(quoted(choice) for choice in value.split(','))}"

@@ -12,6 +12,7 @@ from app.config.schema import Config, flatten
 from app.errors import Refusal, causes, suggest
 
 CONFIG_ERRORS = (HydraException, errors.OmegaConfBaseException, yaml.YAMLError, UnicodeError)
+_NOT_GLOBAL = "an experiment's file must begin with the line `# @package _global_`."
 
 
 def as_refusal(error: Exception) -> Refusal:
@@ -22,7 +23,10 @@ def as_refusal(error: Exception) -> Refusal:
     for cause in chain:
         if isinstance(cause, MissingConfigException) and cause.options:
             group, _, option = str(cause.missing_cfg_file).rpartition("/")
-            return Refusal(f"{group} has no option '{option}'. {suggest(option, cause.options)}")
+            return Refusal(
+                f"{group} has no option '{option}'. {suggest(option, cause.options)} "
+                f"(One of your own is DIR/{group}/{option}.yaml, with --config-dir DIR.)"
+            )
         if isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
             return _unknown_key(cause)
         if isinstance(cause, errors.OmegaConfBaseException) and cause.full_key:
@@ -31,6 +35,13 @@ def as_refusal(error: Exception) -> Refusal:
         return Refusal(f"a config file is not valid YAML: {' '.join(str(error).split())}")
     if isinstance(error, UnicodeError):
         return Refusal(f"a config file is not UTF-8 ({error}). Save it as UTF-8.")
+    if str(error).startswith("Ambiguous value"):
+        return Refusal(
+            f"{str(error).splitlines()[0]}. Add -m (--multirun) to sweep over it, or write a "
+            "list as [a,b]."
+        )
+    if "@experiment." in str(error):
+        return Refusal(_NOT_GLOBAL)
     return Refusal(" ".join(str(error).partition("Config search path")[0].split()))
 
 
@@ -41,6 +52,8 @@ def _unknown_key(error: errors.OmegaConfBaseException) -> Refusal:
     if isinstance(error.parent_node, DictConfig):
         siblings = cast(dict[str, Any], OmegaConf.to_container(error.parent_node))
         known |= {*flatten(siblings, section), *(section + name for name in siblings)}
+    if key == "experiment":
+        return Refusal(_NOT_GLOBAL)
     known = {name for name in known | {"experiment"} if not name.startswith("hydra.")} - {key}
     same_leaf = sorted(name for name in known if name.endswith(f".{leaf}"))
     beside = [name.removeprefix(section) for name in known if name.startswith(section)]

@@ -22,7 +22,7 @@ class Comparison:
         self.keys = _varying_keys(readable)
         self.finished = [run for run in readable if run.status == "finished"]
         objectives = {run.objective for run in readable}
-        self.objective = objectives.pop() if len(objectives) == 1 else "objective"
+        self.objective = objectives.pop() if len(objectives) == 1 else "value"
         self.ranked = self._ranked()
         self._marks = self._mark()
 
@@ -81,6 +81,8 @@ class Comparison:
 
     def _mark(self) -> dict[str, list[str]]:
         marks: dict[str, list[str]] = {run.label: [] for run in self.finished}
+        if len(self.finished) < 2:
+            return marks
         for run in self.ranked:
             if run.value == self.ranked[0].value:
                 marks[run.label].append("best")
@@ -121,15 +123,27 @@ def _varying_keys(runs: list[Run]) -> list[str]:
 
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     typed = dict.fromkeys(key for run in runs for key in run.overrides)
-    groups = [key for key in typed if key not in keys and len(set(column(key))) > 1]
-    choices = list(zip(*map(column, groups), strict=True)) or [()] * len(runs)
-    # Choosing another group option changes many keys, and the option says it all.
+    groups = [
+        key
+        for key in typed
+        if key not in keys
+        and len(set(column(key))) > 1
+        # A resumed run has its parent's choices, but not their names.
+        and all(setting(run, key) or not run.settings["resume"] for run in runs)
+    ]
+
+    def follows_from(group: str, key: str) -> bool:
+        """Choosing another option changes many keys, and the option's name says it all."""
+        sets_it = key.startswith(f"{group}.") or group in ("experiment", "debug")
+        pairs = set(zip(column(group), column(key), strict=True))
+        return sets_it and key not in typed and len(pairs) == len(set(column(group)))
+
     return groups + [
         key
         for key in keys
         if key != "name"
         and len(set(column(key))) > 1
-        and len(set(zip(choices, column(key), strict=True))) > len(set(choices))
+        and not any(follows_from(group, key) for group in groups)
     ]
 
 

@@ -78,8 +78,9 @@ def _write(comparison: Comparison, folder: Path) -> None:
 
 def _csv(comparison: Comparison) -> str:
     figures = ["status", "step", "objective", "value", "samples_per_second", "data_wait_fraction"]
+    names = ["metric" if name == "objective" else name for name in figures]  # that is a key too
     rows: list[list[Any]] = [
-        ["job", *comparison.keys, *figures, "peak_bytes", "weights_sha256", "marks", "problem"]
+        ["job", *comparison.keys, *names, "peak_bytes", "weights_sha256", "marks", "problem"]
     ]
     for run in comparison.runs:
         settings = [v if type(v) in (int, float) else text(v) for v in comparison.values(run)]

@@ -71,7 +71,8 @@ def _run(
         return run
     if run.status == "running" and not is_live(folder.path):
         run.status = "killed"
-    run.problem = str(result.get("error") or "").strip().rpartition("\n")[2]
+    error = str(result["error"] or "").partition("\nhint: ")[0]
+    run.problem = error.strip().rpartition("\n")[2]  # of a traceback, the last line says what
     run.step, run.total_steps = int(result["step"]), result.get("total_steps")
     run.value = _number(result["metrics"].get(run.objective))
     if run.status != "finished":

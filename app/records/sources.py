@@ -11,7 +11,7 @@ from app.records.folder import RunFolder, read_config
 def stored_config(path: Path) -> Config:
     home = path.parent if path.suffix == ".pt" and path.is_file() else path
     if not RunFolder(home).has_begun():
-        inside = sorted(found.parent for found in path.glob("*/portable.yaml"))
+        inside = sorted(found.parent for found in path.glob("*/weights.pt"))
         problem = "is no run folder or checkpoint" if path.exists() else "does not exist"
         fix = f"Name one, such as {inside[-1]}." if inside else "Check the path."
         raise Refusal(f"resume={path} {problem}. {fix}")

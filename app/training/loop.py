@@ -172,8 +172,9 @@ class _Training:
         notices = [*self.session.notices, *start.notices]
         if self.is_over() and not start.in_place:
             notices.append(
-                f"at step {self.standing.step} nothing is left to train; raise train.epochs, "
-                "train.max_steps or train.patience to go on"
+                f"nothing is left to train: the checkpoint is at step {self.standing.step}, and "
+                f"this run has {self.total_steps} steps at {self.session.epochs.steps} an epoch; "
+                "raise train.epochs, train.max_steps or train.patience to go on"
             )
         begin_run(
             self.job,

@@ -28,7 +28,8 @@ class ScheduledOptimizer:
         except (TypeError, ValueError) as error:
             if in_users_code(error):
                 raise
-            raise Refusal(f"cannot build optimizer: {error}. Check its arguments.") from None
+            given = ", ".join(f"{key}={value!r}" for key, value in make.keywords.items())
+            raise Refusal(f"cannot build optimizer: {error}. Check {given}.") from None
         _put_scalars_last(self.optimizer.param_groups)
         self._configured = [_settings(group) for group in self.optimizer.param_groups]
         self._start_momentum()
