@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -46,6 +47,7 @@ class Project:
             stderr=subprocess.STDOUT,
             text=True,
             start_new_session=True,
+            preexec_fn=_as_on_a_terminal,
             **options,
         )
         self.started.append(process)
@@ -100,6 +102,12 @@ class Project:
                     with suppress(psutil.NoSuchProcess):
                         member.kill()
                 process.communicate()
+
+
+def _as_on_a_terminal():
+    """nohup and background shells would pass on that these are ignored."""
+    for number in (signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def finish(process, status=0, timeout=400):

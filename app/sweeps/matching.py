@@ -57,9 +57,10 @@ def _stored_by_experiment(root: Path) -> dict[str, dict[Path, _Stored]]:
 
 def _nearest(job: Job, candidates: dict[Path, _Stored], varying: list[str]) -> Path | None:
     """What is or was swept tells jobs apart, even where it could not change their result."""
+    telling = {"mode", *varying, *(key for held in candidates.values() for key in held.swept)}
     distances = {}
     for path, held in candidates.items():
         differences = changes(held.config, job.portable)
-        if not any(is_under(c.key, [*varying, *held.swept, "mode"]) for c in differences):
-            distances[path] = (path != job.folder, len(differences))
+        if not any(is_under(c.key, telling) for c in differences):
+            distances[path] = (len(differences), path != job.folder)
     return min(distances, key=distances.__getitem__, default=None)
