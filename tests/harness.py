@@ -14,9 +14,13 @@ from pathlib import Path
 
 import psutil
 
+from tests.warm import WarmCommand
+
 ROOT = Path(__file__).parents[1]
 LAB = ROOT / "tests" / "lab"
 APP = [sys.executable, "-m", "app"]
+# Tests run side by side, and idle OpenMP threads would spin on each other's cores.
+QUIET = {"OMP_WAIT_POLICY": "passive", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def app_after(statements):
@@ -33,23 +37,26 @@ class Project:
     path: Path
     environment: dict = field(default_factory=dict)
     started: list = field(default_factory=list)
+    warm: bool = True  # see warm.py
 
-    def start(self, command, program=APP, env=None, **options):
-        words = shlex.split(command)
+    def start(self, command, program=APP, env=None):
+        words, variables = shlex.split(command), self.variables() | (env or {})
         if program[-1].endswith(("app", "__main__")) and words[:1] not in (["diff"], ["report"]):
             words += [] if "--config-dir" in words else ["--config-dir", str(LAB / "conf")]
-        process = subprocess.Popen(
-            [*program, *words],
-            cwd=self.path,
-            env=self.variables() | (env or {}),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            start_new_session=True,
-            preexec_fn=_as_on_a_terminal,
-            **options,
-        )
+        if self.warm and program is APP:
+            process = WarmCommand(words, self.path, variables, QUIET)
+        else:
+            process = subprocess.Popen(
+                [*program, *words],
+                cwd=self.path,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                start_new_session=True,
+                preexec_fn=_as_on_a_terminal,
+            )
         self.started.append(process)
         return process
 
@@ -67,9 +74,7 @@ class Project:
 
     def variables(self):
         paths = os.pathsep.join([str(ROOT), str(LAB)])
-        # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
-        quiet = {"OMP_WAIT_POLICY": "passive", "CUDA_VISIBLE_DEVICES": ""}
-        return os.environ | {"PYTHONPATH": paths} | quiet | self.environment
+        return os.environ | {"PYTHONPATH": paths} | QUIET | self.environment
 
     def folder(self, name):
         return self.path / "outputs" / name

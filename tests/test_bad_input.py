@@ -152,6 +152,7 @@ def test_when_one_rank_dies_the_others_end(project):
 
 @pytest.mark.parametrize("strategy", ["none", "ddp"])
 def test_no_process_outlives_a_killed_run(project, strategy):
+    project.warm = False
     (project.path / "hold").touch()
     process = project.start(f"experiment=noisy name=a strategy={strategy} dataloader.num_workers=2")
     project.wait_for_step("a", 2, process)

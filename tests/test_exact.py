@@ -61,6 +61,7 @@ def test_signals_to_the_parent_a_rank_or_the_group(project, expected):
         (signal.SIGUSR2, lambda process, n: os.killpg(process.pid, n)),
     ]:
         (project.path / "hold").touch()
+        project.warm = number != signal.SIGUSR2  # which a new fork server would die of
         process = project.start(command)
         (folder,) = wait_until(lambda: list(project.path.glob("outputs/*")))
         project.wait_for_step(folder.name, step + 1, process)

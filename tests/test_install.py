@@ -35,7 +35,7 @@ def test_an_installed_samerun_trains(project, tmp_path_factory, source):
         site / "hydra_plugins/samerun.py"
     ).exists()
 
-    project.environment = {"PYTHONPATH": str(site)}
+    project.environment, project.warm = {"PYTHONPATH": str(site)}, False
     project.run("debug=quick name=module")
     # The console script finds the user's modules, and is not confused by one called app.
     (project.path / "app.py").write_text("raise SystemExit('the wrong app')")

@@ -107,6 +107,7 @@ def test_optuna_steers_by_the_objective(project):
     ],
 )
 def test_hydras_other_launchers(project, launcher):
+    project.warm = False
     project.run(f"-m {RUN} exact=true strategy=auto name=s {launcher}")
     a, b = project.jobs("s").values()
     assert a["weights_sha256"] == b["weights_sha256"] and b["execution"]["world_size"] == 2

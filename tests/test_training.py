@@ -20,6 +20,7 @@ from tests.harness import APP, metrics_of
 
 @pytest.fixture(scope="module")
 def output(shared):
+    shared.warm = False
     return shared.run("name=first")
 
 
@@ -70,6 +71,7 @@ def test_tensorboard_has_the_scalars_and_the_hyper_parameters(shared, output):
 
 
 def test_ranks_print_once_and_slow_precision_is_noted_once(project):
+    project.warm = False
     lines = project.run("strategy=ddp precision=16-mixed debug=quick").splitlines()
     assert "batch 64 = 2 ranks × 32 micro-batch × 1 accumulation" in lines[0]
     assert sum("slower" in line for line in lines) == 1

@@ -2,11 +2,15 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 
 from tests.harness import Project
 
 
+@dataclass
 class Bench(Project):
+    warm: bool = False
+
     def variables(self):
         variables = super().variables()
         del variables["OMP_WAIT_POLICY"]  # nothing else is running

@@ -1,0 +1,102 @@
+"""`python -m app` in a process that is forked with the libraries already imported.
+
+Importing torch and Lightning is nine tenths of a short run. Tests of how a command starts, and
+those that go through pip, torchrun or SLURM, use a new interpreter instead.
+"""
+
+import atexit
+import itertools
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+from multiprocessing import forkserver, util
+from unittest import mock
+
+_LIBRARIES = ["hydra.utils", "rich.progress", "torch._dynamo", "torch.utils.tensorboard"]
+_LIBRARIES += ["torch.distributed.fsdp", "lightning.fabric"]
+_SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR2)
+
+
+class WarmCommand:
+    """As much of `subprocess.Popen` as the tests use."""
+
+    def __init__(self, words, cwd, env, shared_env):
+        """torch reads some variables on import, so `shared_env` must serve for all commands."""
+        multiprocessing.set_forkserver_preload(_LIBRARIES)
+        with mock.patch.dict(os.environ, shared_env, TORCH_CPP_LOG_LEVEL="ERROR"):
+            forkserver.ensure_running()
+        context = multiprocessing.get_context("forkserver")
+        reader, writer = context.Pipe(duplex=False)
+        self._process = context.Process(target=_command, args=(words, cwd, env, writer))
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+        with reader, writer:
+            self.stdout = os.fdopen(os.dup(reader.fileno()))
+        self._output = []
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self):
+        self.communicate()
+        return self.returncode
+
+    def communicate(self, timeout=None):
+        reading = threading.Thread(target=self._output.extend, args=[self.stdout], daemon=True)
+        reading.start()
+        reading.join(timeout)
+        if reading.is_alive():
+            raise subprocess.TimeoutExpired("python -m app", timeout, "".join(self._output))
+        self._process.join()
+        return "".join(self._output), None
+
+
+def _command(words, cwd, env, output):
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    output.close()
+    _reset_signals()
+    sys.argv[1:] = words
+    sys.path[:0] = [str(cwd), *env["PYTHONPATH"].split(os.pathsep)]
+    sys.dont_write_bytecode = False
+    util.spawnv_passfds = _fork_the_fork_server
+    try:
+        runpy.run_module("app", run_name="__main__", alter_sys=True)
+    finally:
+        atexit._run_exitfuncs()
+
+
+def _fork_the_fork_server(path, arguments, kept, spawn=util.spawnv_passfds):
+    """The server that a run starts for its ranks would import the libraries anew."""
+    if "forkserver" not in arguments[-1]:
+        return spawn(path, arguments, kept)
+    if pid := os.fork():
+        return pid
+    try:
+        bounds = [2, *sorted(kept), os.sysconf("SC_OPEN_MAX")]
+        for low, high in itertools.pairwise(bounds):
+            os.closerange(low + 1, high)
+        _reset_signals()
+        for name in [name for name in sys.modules if name.partition(".")[0] == "app"]:
+            del sys.modules[name]
+        exec(arguments[-1], {})
+    finally:
+        os._exit(0)
+
+
+def _reset_signals():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
