@@ -14,7 +14,7 @@ from app.config.folders import plain_name
 from app.records.sources import stored_config
 
 _GROUPS = ["strategy", "precision", "cudnn", "dataloader"]
-_GROUPS += ["task", "data", "model", "optimizer", "scheduler"]
+_GROUPS += ["task", "data", "model", "optimizer", "scheduler", "callbacks"]
 
 
 def with_stored_configs(overrides: list[Override]) -> list[str]:

@@ -1,11 +1,14 @@
 """What a person sees. Names and paths are printed as they are, never read as markup."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from rich.cells import cell_len
 from rich.console import Console
+
+_MOST_FIGURES = 8
 
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 _log: Path | None = None
@@ -43,7 +46,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def figures(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+    """The first few of each split. A task may score hundreds of basins or classes."""
+    shown = []
+    for _, group in itertools.groupby(metrics, lambda name: name.partition("/")[0]):
+        names = list(group)
+        shown += [f"{name} {metrics[name]:.4g}" for name in names[:_MOST_FIGURES]]
+        shown += [f"(and {len(names) - _MOST_FIGURES} more)"] * (len(names) > _MOST_FIGURES)
+    return "  ".join(shown)
 
 
 def short(path: Path) -> str:

@@ -10,6 +10,7 @@ defaults:
   - model: mlp
   - optimizer: adamw
   - scheduler: cosine
+  - callbacks: none
   - resume: null # app/resuming.py fills this group from the runs that `resume=` names
   - experiment: null
   - debug: null
@@ -17,9 +18,10 @@ defaults:
   - override hydra/sweeper: grid
   - override hydra/job_logging: warnings
 
-mode: train # train, eval or verify
+mode: train # train, eval, verify, tune or profile
 name: null # the folder under outputs/; repeating a named command continues its run
 resume: null # a run folder or checkpoint to start a new run from
+init: null # a weights file or run folder to start from, at step 0
 seed: 0 # all randomness follows from it
 exact: false # the same bits on any number of ranks
 objective: val/loss # picks the best weights, and is returned to Hydra
@@ -37,9 +39,16 @@ train:
   max_steps: null # optimizer steps; rules over epochs when set
   clip_norm: null # the largest norm of the whole gradient
   patience: null # stop after this many validations without a better objective
+  ema: null # the decay of an average of the weights, which is then validated and stored
   validate_every: null # steps; null validates after each epoch
   checkpoint_every: null # steps; null saves every five minutes
   log_every: 20 # steps
+
+tune:
+  seconds: 60 # the time that mode=tune may spend on trials
+
+profile:
+  steps: 3 # in the trace of mode=profile
 
 paths: # places, which may change when a run is continued; add your own
   data: data # where data sets are kept

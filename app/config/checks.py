@@ -2,7 +2,7 @@
 
 from operator import attrgetter
 
-from app.config.schema import Config
+from app.config.schema import MEASURABLE, MODES, Config
 from app.errors import Refusal, suggest
 
 MAX_RANKS_A_NODE = 64
@@ -11,7 +11,7 @@ MAX_WORKERS = 64
 MAX_THREADS = 512
 
 _CHOICES = {
-    "mode": ["train", "eval", "verify"],
+    "mode": list(MODES),
     "goal": ["min", "max"],
     "accelerator": ["auto", "cpu", "gpu"],
     "strategy.name": ["none", "auto", "ddp", "fsdp"],
@@ -34,6 +34,8 @@ _RANGES: dict[str, tuple[int, int | None]] = {
     "train.checkpoint_every": (1, None),
     "train.log_every": (1, None),
     "debug.eval_batches": (1, None),
+    "tune.seconds": (1, 86_400),
+    "profile.steps": (1, 100),
 }
 
 
@@ -42,17 +44,26 @@ def check(config: Config) -> None:
         value = attrgetter(key)(config)
         if value is not None and value not in choices:
             raise Refusal(f"{key}={value} is not valid. {suggest(value, choices)}")
+    _check_auto(config)
     for key, (least, most) in _RANGES.items():
         value = attrgetter(key)(config)
-        if value is not None and not least <= value <= (most or value):
+        if value not in (None, "auto") and not least <= value <= (most or value):
             allowed = f"from {least} to {most}" if most else f"{least} or more"
             raise Refusal(f"{key}={value} is out of range. Make it {allowed}.")
     if config.train.clip_norm is not None and not config.train.clip_norm > 0:
         raise Refusal("train.clip_norm must be above 0, or null for no clipping.")
+    if config.train.ema is not None and not 0 < config.train.ema < 1:
+        raise Refusal("train.ema is a decay between 0 and 1, such as 0.999, or null for none.")
+    for name, node in config.callbacks.items():
+        if node is not None and not (isinstance(node, dict) and "_target_" in node):
+            raise Refusal(
+                f"callbacks.{name} has no `_target_`. Give each callback a name, as in "
+                "`tracker: {_target_: mine.Tracker}`."
+            )
     for key in ("task", "model", "optimizer", "scheduler"):
         if "_target_" not in getattr(config, key):
             raise Refusal(f"the {key} config has no `_target_`. Name the class to build there.")
-    if config.mode == "eval" and config.resume is None:
+    if config.mode == "eval" and config.resume is None and config.init is None:
         raise Refusal("mode=eval needs weights to score. Name a run with resume=PATH.")
     if config.mode == "verify" and config.nodes > 1:
         raise Refusal("mode=verify runs on one node. Add nodes=1.")
@@ -65,6 +76,18 @@ def ranks_asked(config: Config) -> int | None:
     if config.devices == "auto":
         return None
     return len(config.devices) if isinstance(config.devices, list) else int(config.devices)
+
+
+def _check_auto(config: Config) -> None:
+    for key in MEASURABLE:
+        if isinstance(value := getattr(config.dataloader, key), str) and value != "auto":
+            raise Refusal(f"dataloader.{key}={value} is not valid. Give a count, or auto.")
+    if config.exact and config.dataloader.micro_batch_size == "auto":
+        raise Refusal(
+            "exact=true cannot run with dataloader.micro_batch_size=auto: the size decides the "
+            "bits, and would follow the memory at hand. Give a count; mode=tune without "
+            "exact=true finds one that fits."
+        )
 
 
 def _check_devices(config: Config) -> None:

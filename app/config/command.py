@@ -12,6 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from app.config.schema import MODES
 from app.errors import Refusal
 
 # A wheel holds conf/ inside the package; a checkout holds it beside.
@@ -72,7 +73,7 @@ class Command:
 def parse_override(word: str) -> Override:
     key, is_assigned, value = word.partition("=")
     if not is_assigned and not word.startswith("~"):
-        example = f"mode={word}" if word in ("train", "eval", "verify") else "train.epochs=2"
+        example = f"mode={word}" if word in MODES else "train.epochs=2"
         raise Refusal(f"cannot read '{word}'. Settings are written key=value, as in {example}.")
     # Hydra's grammar takes letters outside ASCII only in quotes.
     if not value.isascii() and not re.search(r"""[][{}()'"]""", value):

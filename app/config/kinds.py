@@ -39,6 +39,9 @@ _LISTED = {
         "train.checkpoint_every",
         "train.log_every",
         "debug.anomaly",
+        "callbacks",
+        "tune",
+        "profile",
     ],
 }
 MICRO_BATCH = "dataloader.micro_batch_size"

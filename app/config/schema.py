@@ -1,12 +1,15 @@
 """Every key and its type. conf/ says what each one means."""
 
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
 from app.errors import Refusal, suggest
 
 # A `_target_` with its arguments, which only that target can judge.
 Component = dict[str, Any]
+MODES = ("train", "eval", "verify", "tune", "profile")
+# The keys of `dataloader` that take `auto`.
+MEASURABLE = ("micro_batch_size", "eval_batch_size", "num_workers")
 
 
 @dataclass
@@ -29,13 +32,18 @@ class Cudnn:
 @dataclass
 class Loading:
     batch_size: int = 64
-    micro_batch_size: int | None = None
-    eval_batch_size: int | None = None
+    micro_batch_size: int | str | None = None
+    eval_batch_size: int | str | None = None
     drop_last: bool = False
-    num_workers: int = 0
+    num_workers: int | str = 0
     pin_memory: bool = True
     prefetch_factor: int | None = 2
     persistent_workers: bool = True
+
+    @property
+    def workers(self) -> int:
+        """0 until `auto` has been measured."""
+        return self.num_workers if isinstance(self.num_workers, int) else 0
 
 
 @dataclass
@@ -44,6 +52,7 @@ class Train:
     max_steps: int | None = None
     clip_norm: float | None = None
     patience: int | None = None
+    ema: float | None = None
     validate_every: int | None = None
     checkpoint_every: int | None = None
     log_every: int = 20
@@ -60,10 +69,21 @@ class Debug:
 
 
 @dataclass
+class Tune:
+    seconds: float = 60
+
+
+@dataclass
+class Profile:
+    steps: int = 3
+
+
+@dataclass
 class Config:
     mode: str = "train"
     name: str | None = None
     resume: str | None = None
+    init: str | None = None
     seed: int = 0
     exact: bool = False
     objective: str = "val/loss"
@@ -82,6 +102,8 @@ class Config:
     dataloader: Loading = field(default_factory=Loading)
     train: Train = field(default_factory=Train)
     debug: Debug = field(default_factory=Debug)
+    tune: Tune = field(default_factory=Tune)
+    profile: Profile = field(default_factory=Profile)
     paths: dict[str, Any] = field(default_factory=dict)
 
     task: Component = field(default_factory=dict)
@@ -90,11 +112,12 @@ class Config:
     optimizer: Component = field(default_factory=dict)
     parameter_groups: Any = None
     scheduler: Component = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
 
     def micro_batch_size(self, ranks: int) -> int:
         """The most samples that one forward pass may hold."""
         batch_size, asked = self.dataloader.batch_size, self.dataloader.micro_batch_size
-        if asked is not None:
+        if isinstance(asked, int):
             return min(asked, batch_size)
         if not self.exact:
             return -(-batch_size // ranks)
@@ -102,10 +125,26 @@ class Config:
         pieces = 8 if batch_size >= 128 else 4
         return min(batch_size, max(2, -(-batch_size // pieces)))
 
+    def micro_batches(self, ranks: int) -> int:
+        """In a full batch, over all ranks."""
+        return -(-self.dataloader.batch_size // self.micro_batch_size(ranks))
+
+    def eval_batch_size(self, ranks: int) -> int:
+        asked = self.dataloader.eval_batch_size
+        return asked if isinstance(asked, int) else self.micro_batch_size(ranks)
+
+    def loading(self, **settings: Any) -> "Config":
+        """A copy with other keys of `dataloader`."""
+        return replace(self, dataloader=replace(self.dataloader, **settings))
+
 
 def typed(tree: dict[str, Any]) -> Config:
     """A config from nested dicts. A key that they lack takes its default."""
     config: Config = _filled(Config(), tree, "")
+    for key in MEASURABLE:
+        # OmegaConf converts nothing for a union, and ${oc.env:...} gives text.
+        if isinstance(value := getattr(config.dataloader, key), str) and value.isdecimal():
+            setattr(config.dataloader, key, int(value))
     return config
 
 

@@ -17,6 +17,8 @@ Examples (`samerun` does the same as `python -m app`):
   python -m app -m hydra/launcher=slurm seed=0,1,2    the same on SLURM
   python -m app mode=eval resume=outputs/first        score its weights
   python -m app mode=verify                           is this experiment reproducible?
+  python -m app mode=tune                             find faster settings, by timing them
+  python -m app mode=profile                          where does a step's time go?
   python -m app report PATH...                        compare runs and sweeps
   python -m app diff RUN_A RUN_B                      why do two runs differ?
 """

@@ -7,18 +7,19 @@ from typing import Any
 from app.config.job import Job
 from app.errors import Refusal
 from app.records.folder import RunFolder
-from app.records.logs import storable
-from app.records.sources import checkpoint_at
-from app.runtime.hardware import peak_memory
+from app.records.logs import numbers, storable
+from app.records.sources import checkpoint_at, initial_weights
 from app.runtime.launch import launch
+from app.runtime.memory import MemoryGauge
 from app.runtime.plain import Runtime
 from app.runtime.ranks import Ranks
 from app.runtime.signals import Stop
 from app.training import weights
 from app.training.checkpoint import Stored
 from app.training.evaluation import evaluate
+from app.training.opening import open_job
 from app.training.recorder import begin_run
-from app.training.session import Session, open_session
+from app.training.session import Session
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
@@ -26,15 +27,20 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _score(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
-    with open_session(job, runtime) as session:
+    config = job.config
+    path = Path(config.resume).expanduser() if config.resume else initial_weights(str(config.init))
+    with open_job(job, runtime) as session:
         if not session.sizes.keys() & {"val", "test"}:
             raise Refusal("the data has neither `val` nor `test` to score. Give it one of them.")
-        step, notices = _load(Path(str(job.config.resume)).expanduser(), session)
+        memory = MemoryGauge(runtime)
+        step, notices = _load(path, session)
+        session.notices += notices
         if runtime.ranks.leads:
-            begin_run(job, session, [*session.notices, *notices], objective=job.config.objective)
-        metrics = evaluate(session, "val") | evaluate(session, "test")
-        scored = weights.sha256(weights.gather_weights(session.module.model, runtime))
-        fields = {"step": step, "weights_sha256": scored, "memory": peak_memory(runtime)}
+            begin_run(job, session, objective=config.objective)
+        metrics = numbers(evaluate(session, "val") | evaluate(session, "test"))
+        with session.average.applied():
+            scored = weights.sha256(weights.gather_weights(session.module.model, runtime))
+        fields = {"step": step, "weights_sha256": scored, "memory": memory.read()}
     result = {}
     if runtime.ranks.leads:
         folder = RunFolder(job.folder)
@@ -51,11 +57,14 @@ def _load(path: Path, session: Session) -> tuple[int, list[str]]:
         stored = Stored(checkpoint)
         stored.load_module(session, "model")
         stored.load_module(session, "task")
+        stored.load_average(session)
         return stored.state["standing"]["step"], [*notices, f"scoring {checkpoint}"]
 
-    state, notices = weights.read(path), [f"scoring {path}"]
-    weights.load_into(session.module.model, state, state.__getitem__, session.runtime)
-    if any(name.startswith("task.") for name in session.module.state_dict()):
+    notices = [f"scoring {path}"]
+    weights.load_file(path, session.module.model, session.runtime)
+    if session.config.resume and any(
+        name.startswith("task.") for name in session.module.state_dict()
+    ):
         # A weights file holds the model alone.
         checkpoint, damaged = checkpoint_at(path.parent)
         Stored(checkpoint).load_module(session, "task")

@@ -9,7 +9,7 @@ from typing import Any
 
 from app import terminal
 from app.config.job import Job
-from app.config.schema import Config
+from app.config.schema import MEASURABLE, Config
 from app.errors import Refusal
 from app.records.continuing import Start, find_start
 from app.records.environment import environment
@@ -83,22 +83,23 @@ class _Trials:
         self.execution: dict[str, Any] = {}
         self._base = base = copy.deepcopy(job.config)
         base.mode, base.resume, base.debug.eval_batches = "train", None, 1
+        base.callbacks = {}  # a tracker should not hear of these trials
+        base.init = None if job.config.resume else base.init
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
         self._rounding = 5e-2 if base.precision.name != "32-true" else 1e-3
-        # Two ranks need two micro-batches, and one rank must cut the batch alike.
-        half = -(-base.dataloader.batch_size // 2)
-        self._pinned = min(half, base.micro_batch_size(place(base).world_size))
         self._two_gpus = base.accelerator != "cpu" and visible_gpus() > 1
 
     def check_all(self) -> dict[str, _Difference | None]:
         base = self._base
         first = self._run("first", base)
-        workers = replace(base.dataloader, num_workers=0 if base.dataloader.num_workers else 2)
+        # What `auto` found holds for the other trials.
+        for key in MEASURABLE:
+            if getattr(base.dataloader, key) == "auto":
+                setattr(base.dataloader, key, self.execution[key])
+        workers = base.loading(num_workers=0 if base.dataloader.workers else 2)
         found = {
             "repeat": first_difference(first, self._run("second", base)),
-            "workers": first_difference(
-                first, self._run("workers", replace(base, dataloader=workers))
-            ),
+            "workers": first_difference(first, self._run("workers", workers)),
             "resume": first_difference(
                 first, self._run("resume", base, STEPS // 2) | self._run("resume", base)
             ),
@@ -110,6 +111,12 @@ class _Trials:
             else None
             for check, where in found.items()
         }
+
+    @property
+    def _pinned(self) -> int:
+        """Two ranks need two micro-batches, and one rank must cut the batch alike."""
+        half = -(-self._base.dataloader.batch_size // 2)
+        return min(half, self._base.micro_batch_size(self.execution["world_size"]))
 
     def depends_on_micro_batch(self) -> bool:
         other = self._pinned // 2 if self._pinned > 3 else 2 * self._pinned

@@ -10,12 +10,13 @@ from app.errors import Refusal
 from app.records import checkpoints
 from app.records.folder import RunFolder
 from app.records.logs import read_metrics
-from app.records.sources import checkpoint_at, stored_config
+from app.records.sources import checkpoint_at, initial_weights, stored_config
 
 
 @dataclass(frozen=True)
 class Start:
     checkpoint: Path | None = None
+    weights: Path | None = None  # of `init`, for a run that has no checkpoint yet
     # Whether the checkpoint is the job's own, so that its logs go on.
     in_place: bool = False
     # From the checkpoint's config to the job's.
@@ -67,9 +68,14 @@ def holds_work(folder: RunFolder) -> bool:
 
 def _first_start(job: Job, notices: list[str]) -> Start:
     if job.config.resume is None:
-        return Start(notices=notices)
+        if job.config.init is None:
+            return Start(notices=notices)
+        weights = initial_weights(job.config.init)
+        return Start(weights=weights, notices=[*notices, f"starting from the weights {weights}"])
     checkpoint, damaged = checkpoint_at(Path(job.config.resume).expanduser())
     changed = changes(stored_config(checkpoint), job.portable)
+    if job.config.init is not None and any(change.key == "init" for change in changed):
+        raise Refusal("resume= and init= both name weights to start from. Give one of them.")
     notices += [*damaged, f"starting from checkpoint {checkpoint}"]
     notices += [f"changed {c}" for c in changed if c.key not in ("name", "resume")]
     return Start(checkpoint, changes=changed, notices=notices)

@@ -3,13 +3,14 @@
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config, flatten
+from app.errors import Refusal
 
 _METRICS = "metrics.jsonl"
 
@@ -52,11 +53,23 @@ class Logs:
         for part in summary.hparams(settings, dict.fromkeys([config.objective, "train/loss"], 0)):
             self._board.file_writer.add_summary(part)
 
-    def write(self, step: int, scalars: dict[str, float]) -> None:
-        line = json.dumps({"step": step} | storable(scalars)) + "\n"
-        self._lines.write(line.encode())
-        for name, value in scalars.items():
-            self._board.add_scalar(name, value, step)
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        """Numbers go to both logs, and text and matplotlib figures to TensorBoard."""
+        if scalars := numbers(values):
+            line = json.dumps({"step": step} | storable(scalars)) + "\n"
+            self._lines.write(line.encode())
+        self.chart(step, values)
+
+    def chart(self, step: int, values: dict[str, Any]) -> None:
+        """To TensorBoard alone."""
+        for name, value in values.items():
+            if isinstance(value, str):
+                # TensorBoard reads Markdown, in which what is indented stays as it is.
+                self._board.add_text(name, "    " + "\n    ".join(value.splitlines()), step)
+            elif hasattr(value, "savefig"):
+                self._board.add_figure(name, value, step)
+            else:
+                self._board.add_scalar(name, value, step)
 
     def settle(self) -> dict[str, int]:
         """Put all that was logged on disk, and return each file's size."""
@@ -71,6 +84,27 @@ class Logs:
     def _sizes(self) -> dict[str, int]:
         files = [*self._folder.glob(_METRICS), *self._folder.glob("tensorboard/events.out.*")]
         return {str(file.relative_to(self._folder)): file.stat().st_size for file in files}
+
+
+def loggable(values: object, source: str) -> dict[str, Any]:
+    """What the user's code wants logged, with its numbers as floats."""
+    if not isinstance(values, Mapping) or "step" in values:
+        raise Refusal(f"{source} must give a dict of names and values, with no name 'step'.")
+    checked = {}
+    for name, value in values.items():
+        try:
+            is_shown = isinstance(value, str) or hasattr(value, "savefig")
+            checked[str(name)] = value if is_shown else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise Refusal(
+                f"{source} gave a {type(value).__name__} for `{name}`. Give one number, a text "
+                "or a matplotlib figure."
+            ) from None
+    return checked
+
+
+def numbers(values: dict[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
 def storable(scalars: dict[str, float]) -> dict[str, float | None]:

@@ -1,4 +1,4 @@
-"""What `resume=PATH` can name: a run folder, one of its checkpoints, or its weights."""
+"""What `resume=` and `init=` can name: a run folder, one of its checkpoints, or weights."""
 
 from pathlib import Path
 
@@ -24,10 +24,19 @@ def checkpoint_at(path: Path) -> tuple[Path, list[str]]:
     if path.is_file():
         raise Refusal(
             f"resume={path} holds weights alone, which only mode=eval takes. To train on, name "
-            f"the run: resume={path.parent}"
+            f"the run: resume={path.parent}. To start from them at step 0, use init={path}"
         )
     if (path / "result.json").exists():
         return checkpoints.newest_whole(RunFolder(path).checkpoints)
     if fault := checkpoints.damage(path):
         raise Refusal(f"checkpoint {path} is damaged ({fault}). Name its run to use an older one.")
     return path, []
+
+
+def initial_weights(init: str) -> Path:
+    path = Path(init).expanduser()
+    file = RunFolder(path).weights if path.is_dir() else path
+    if not file.is_file():
+        problem = "holds no weights.pt" if path.is_dir() else "does not exist"
+        raise Refusal(f"init={path} {problem}. Name a weights file, or a run that has stored one.")
+    return file

@@ -16,7 +16,7 @@ from contextlib import suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import psutil
 
@@ -176,6 +176,7 @@ def _rank(
     reports: Connection,
 ) -> None:
     signals.exit_with_parent()
+    launcher = cast(int, cast(BaseProcess, multiprocessing.parent_process()).pid)
     os.environ.clear()  # a fork server's is that of the sweep's first job
     os.environ.update(environment)
     with signals.catching_signals(announce=False) as stop:
@@ -186,6 +187,7 @@ def _rank(
                 from app.runtime.process_group import ProcessGroup
 
                 ranks = ProcessGroup(placement, own, f"{meeting}/store")
+            ranks.started_by = tuple({launcher, os.getppid()})
             outcome = _work_here(work, config, placement, ranks, stop)
         except (Refusal, KeyboardInterrupt) as error:
             outcome = error
@@ -199,6 +201,7 @@ def _rank(
 
 
 def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop) -> T:
+    from app.runtime.memory import release_memory
     from app.runtime.numerics import numerics
     from app.runtime.plain import Runtime
 
@@ -212,5 +215,5 @@ def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks
         with numerics(config, placement):
             return work(kind(config, placement, ranks), stop)
     finally:
-        gc.collect()  # files that the user's objects hold are flushed before a rank is killed
+        release_memory()  # this also flushes the user's files before a rank is killed
         gc.unfreeze()

@@ -49,7 +49,7 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
             "or start the ranks on each node with srun or torchrun."
         )
     else:
-        ranks, nodes = ranks_asked(config) or _ranks_by_default(asked, gpu_count), 1
+        ranks, nodes = ranks_asked(config) or ranks_by_default(config, gpu_count), 1
     gpus = _choose_gpus(config, ranks, gpu_count)
     strategy = "ddp" if asked == "auto" else asked
     if ranks * nodes == 1 and not config.strategy.force:
@@ -64,10 +64,11 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
     return Placement(strategy, ranks, nodes, gpus, notices)
 
 
-def _ranks_by_default(strategy: str, gpu_count: int) -> int:
-    if strategy == "none":
+def ranks_by_default(config: Config, gpus_a_node: int) -> int:
+    """What devices=auto means on a node."""
+    if config.strategy.name == "none":
         return 1
-    return gpu_count or (1 if strategy == "auto" else 2)
+    return gpus_a_node or (2 if config.strategy.name != "auto" and config.nodes == 1 else 1)
 
 
 def _choose_gpus(config: Config, ranks: int, gpu_count: int) -> list[int]:
@@ -108,7 +109,7 @@ def _check_allocation(config: Config, started: Allocation) -> None:
 
 def _check_every_rank_has_work(config: Config, world_size: int) -> None:
     batch_size, size = config.dataloader.batch_size, config.micro_batch_size(world_size)
-    pieces = -(-batch_size // size)
+    pieces = config.micro_batches(world_size)
     if pieces < world_size:
         raise Refusal(
             f"exact=true cuts the batch of {batch_size} into {pieces} micro-batches of at most "

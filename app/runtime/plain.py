@@ -14,6 +14,9 @@ from app.runtime.ranks import Ranks
 class Runtime:
     """One device in the calling process. app/runtime/fabric.py has the other forms."""
 
+    # A strategy is left in mid-communication by a pass that fails.
+    survives_a_failed_pass = True
+
     def __init__(self, config: Config, placement: Placement, ranks: Ranks) -> None:
         self.config = config
         self.placement = placement
@@ -22,9 +25,23 @@ class Runtime:
         if placement.gpus:
             self.device = torch.device("cuda", placement.gpus[ranks.local_rank])
             torch.cuda.set_device(self.device)
-            torch.cuda.reset_peak_memory_stats()
         self.precision = Precision(config.precision.name, self.device)
         self.notices = [*placement.notices, *self.precision.notices()]
+
+    def rehearsal(self) -> "Runtime":
+        """For throwaway steps that need this runtime's memory, but talk to no other rank.
+
+        One rank can then run out of memory without hanging the others.
+        """
+        alone = Ranks()
+        alone.local_rank = self.ranks.local_rank
+        runtime = self._rehearses_as()(self.config, self.placement, alone)
+        # Loss scaling could skip the step that makes the optimizer's state.
+        runtime.precision.scaler = torch.amp.GradScaler(self.device.type, enabled=False)
+        return runtime
+
+    def _rehearses_as(self) -> type["Runtime"]:
+        return Runtime
 
     def prepare(self, module: nn.Module) -> nn.Module:
         """Put a module in place, and return what to call instead of it."""
@@ -46,8 +63,16 @@ class Runtime:
     def average_gradients(self) -> None:
         """After a step's last pass, leave the mean of the ranks' gradients in `.grad`."""
 
+    def wait(self) -> None:
+        """Until the device has done all that it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
     def is_whole_on_every_rank(self) -> bool:
         return True
+
+    def drop_gathered(self) -> None:
+        """After passes with no backward, which leave whole copies of some sharded weights."""
 
     def own_rows(self, tensor: Tensor) -> Tensor | None:
         """This rank's rows of a tensor that is sharded by rows; None for any other."""

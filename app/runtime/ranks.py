@@ -14,6 +14,7 @@ class Ranks:
     rank = 0
     local_rank = 0  # within its node
     size = 1
+    started_by: tuple[int, ...] = ()  # ids of the run's own processes that start its ranks
 
     @property
     def leads(self) -> bool:

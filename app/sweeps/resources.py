@@ -7,7 +7,9 @@ from app.config.checks import ranks_asked
 from app.config.schema import Config
 from app.errors import Refusal
 from app.runtime.allocation import Allocation
-from app.runtime.placement import resolve
+from app.runtime.placement import ranks_by_default, resolve
+
+_CPUS_TO_CHOOSE_FROM = 4
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shap
             "hydra.launcher.partition=NAME."
         )
     on_gpus = bool(gpus_a_node) and config.accelerator != "cpu"
-    tasks = ranks_asked(config) or _tasks_by_default(config, gpus_a_node if on_gpus else 0)
+    tasks = ranks_asked(config) or ranks_by_default(config, gpus_a_node if on_gpus else 0)
     for key, derived, source in [
         ("nodes", config.nodes, "nodes"),
         ("tasks_per_node", tasks, "devices"),
@@ -53,7 +55,7 @@ def request(shape: Shape, configs: list[Config], settings: dict[str, Any]) -> di
     """The launcher's settings, with what the user left open filled in."""
     derived: dict[str, Any] = {"nodes": shape.nodes, "tasks_per_node": shape.tasks_a_node}
     if not (settings["cpus_per_task"] or settings["cpus_per_gpu"]):
-        derived["cpus_per_task"] = max((c.threads or 1) + c.dataloader.num_workers for c in configs)
+        derived["cpus_per_task"] = max((c.threads or 1) + _worker_cpus(c) for c in configs)
     if shape.gpus_a_node and not (settings["gpus_per_node"] or settings["gres"]):
         derived["gpus_per_node"] = shape.gpus_a_node
     # A warning that comes before the job has started to train would requeue it for ever.
@@ -61,8 +63,6 @@ def request(shape: Shape, configs: list[Config], settings: dict[str, Any]) -> di
     return settings | derived
 
 
-def _tasks_by_default(config: Config, gpus_a_node: int) -> int:
-    if config.strategy.name == "none":
-        return 1
-    several_processes = config.strategy.name != "auto" and config.nodes == 1
-    return gpus_a_node or (2 if several_processes else 1)
+def _worker_cpus(config: Config) -> int:
+    is_measured = config.dataloader.num_workers == "auto" or config.mode == "tune"
+    return max(config.dataloader.workers, _CPUS_TO_CHOOSE_FROM if is_measured else 0)

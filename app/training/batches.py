@@ -77,13 +77,11 @@ class Epochs:
         self._dataset = dataset
         self._sampler = sampler
         self._size = size = config.dataloader.batch_size
-        self._length = len(self._indices(0))
-        self.steps = (
-            self._length // size if config.dataloader.drop_last else -(-self._length // size)
-        )
+        self.length = len(self._indices(0))
+        self.steps = self.length // size if config.dataloader.drop_last else -(-self.length // size)
         if not self.steps:
             raise Refusal(
-                f"dataloader.drop_last=true leaves no batch of {size} in {self._length} samples. "
+                f"dataloader.drop_last=true leaves no batch of {size} in {self.length} samples. "
                 "Lower dataloader.batch_size."
             )
         if config.debug.overfit:
@@ -93,9 +91,9 @@ class Epochs:
         """The global batches from `step` on. Earlier ones are skipped by arithmetic."""
         epoch, first = (0, 0) if self._config.debug.overfit else divmod(step, self.steps)
         order = seeded(self._indices(epoch), self._config.seed, "train", epoch)
-        if len(order) != self._length:
+        if len(order) != self.length:
             raise Refusal(
-                f"the sampler gave {self._length} indices for epoch 0, but {len(order)} for epoch "
+                f"the sampler gave {self.length} indices for epoch 0, but {len(order)} for epoch "
                 f"{epoch}. Make it give one length for all epochs."
             )
         for number in range(first, self.steps):

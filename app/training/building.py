@@ -11,7 +11,7 @@ from app.config.schema import Config, flatten
 from app.errors import Failure, Refusal, causes, describe, in_users_code
 from app.runtime.seeding import seed_host
 
-_COMPONENTS = ("task", "data", "model", "optimizer", "parameter_groups", "scheduler")
+_COMPONENTS = ("task", "data", "model", "optimizer", "parameter_groups", "scheduler", "callbacks")
 
 
 def import_targets(config: Config, workdir: Path) -> None:

@@ -24,13 +24,19 @@ from app.training.step import Stepper
 
 
 def save(
-    job: Job, session: Session, stepper: Stepper, standing: Standing, logs: dict[str, int]
+    job: Job,
+    session: Session,
+    stepper: Stepper,
+    standing: Standing,
+    callbacks: dict[str, Any],
+    logs: dict[str, int],
 ) -> Path | None:
     """Every rank must ask. Rank 0 gets the checkpoint's path once all have written."""
     runtime, ranks, folder = session.runtime, session.runtime.ranks, RunFolder(job.folder)
     values = {f"module/{name}": value for name, value in session.module.state_dict().items()}
     for name, state in stepper.optimizer.state_by_name().items():
         values |= {f"optimizer/{name}/{key}": value for key, value in state.items()}
+    values |= {f"average/{name}": value for name, value in session.average.by_name().items()}
     whole, rows = {}, {}
     for key, value in values.items():
         if isinstance(value, Tensor) and (own := runtime.own_rows(value)) is not None:
@@ -51,6 +57,8 @@ def save(
             "weight_unit": stepper.weight_unit,
             "standing": asdict(standing),
             "data_sizes": session.sizes,
+            "found_sizes": session.found_sizes(),
+            "callbacks": callbacks,
         }
         written.append(_write(staging / "state.pt", state))
         written.append(staging / "portable.yaml")
@@ -87,9 +95,19 @@ class Stored:
             names = self.names(prefix)
             weights.load_into(module, names, lambda name: self[prefix + name], session.runtime)
 
+    def load_average(self, session: Session) -> None:
+        session.average.load(self.names("average/"), lambda name: self[f"average/{name}"])
+
+
+def noted(start: Start, key: str) -> dict[str, Any]:
+    """A part of the state that not every checkpoint has."""
+    return weights.read(start.checkpoint / "state.pt").get(key, {}) if start.checkpoint else {}
+
 
 def restore(start: Start, session: Session, stepper: Stepper) -> Standing:
     """Load all that the changes since the checkpoint leave valid. Writes nothing."""
+    if start.weights:
+        weights.load_file(start.weights, session.module.model, session.runtime)
     if start.checkpoint is None:
         return Standing()
     stored = Stored(start.checkpoint)
@@ -100,6 +118,7 @@ def restore(start: Start, session: Session, stepper: Stepper) -> Standing:
             "see other samples. Restore the data, or start a run under another name."
         )
     stored.load_module(session, "model")
+    stored.load_average(session)
     if start.changed("task._target_"):
         session.notices.append("the task is another one, and starts afresh")
     else:
@@ -113,7 +132,7 @@ def restore(start: Start, session: Session, stepper: Stepper) -> Standing:
         session.runtime.precision.scaler.load_state_dict(stored.state["scaler"])
 
     standing = Standing(**stored.state["standing"])
-    if start.changed("objective", "goal", "task", "data", "debug"):
+    if start.changed("objective", "goal", "task", "data", "debug", "train.ema"):
         session.notices.append("validation is not comparable, so the best weights start afresh")
         return Standing(standing.step)
     if not start.in_place:
@@ -151,8 +170,8 @@ def _write(path: Path, content: dict[str, Any]) -> Path:
     weights.write(path, content)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
         raise Refusal(
-            f"the state of the model, task or optimizer holds {unsafe[0]}, which could not be "
-            "loaded without running code. Keep to tensors and plain Python values."
+            f"the state of the model, task, optimizer or a callback holds {unsafe[0]}, which could "
+            "not be loaded without running code. Keep to tensors and plain Python values."
         )
     return path
 

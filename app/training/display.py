@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_FRAMES = 0.2
 
 
-def announce(session: Session, notices: list[str]) -> None:
+def announce(session: Session) -> None:
     ran, batch_size = session.execution(), session.config.dataloader.batch_size
     ranks, size, passes = ran["world_size"], ran["micro_batch_size"], ran["accumulation"]
     devices = f"cuda:{','.join(map(str, ran['gpus']))}" if ran["gpus"] else "cpu"
@@ -28,7 +28,7 @@ def announce(session: Session, notices: list[str]) -> None:
         f"× {passes} accumulation",
     ]
     terminal.say(" | ".join(parts), "bold")
-    for text in notices:
+    for text in session.notices:
         terminal.notice(text)
 
 

@@ -1,12 +1,11 @@
 """Reading micro-batches, with the same bits whether workers do it or the rank itself."""
 
-import dataclasses
 import itertools
 import multiprocessing
 import os
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,10 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from app.config.schema import Config
+from app.errors import Refusal
 from app.runtime import signals
 from app.runtime.numerics import one_thread
 from app.runtime.seeding import derive, seed_all, seed_host
 from app.training.batches import MicroBatch, Share
+from app.training.nested import map_tensors
 
 
 class Reader(Dataset[Any]):
@@ -29,7 +30,8 @@ class Reader(Dataset[Any]):
         self._device = torch.device("cpu")
 
     def keep_on(self, device: torch.device) -> None:
-        self.dataset.to(device)
+        if device != self._device:
+            self.dataset.to(device)
         self._device = device
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
@@ -38,10 +40,12 @@ class Reader(Dataset[Any]):
             if self._collate is None and hasattr(type(self.dataset), "get_batch"):
                 seed_all(derive(micro_batch.seed, "collate"), self._device)
                 return self.dataset.get_batch(torch.from_numpy(indices), torch.from_numpy(seeds))
-            samples = []
+            samples, takes_seed = [], hasattr(type(self.dataset), "get_sample")
             for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
                 seed_host(seed)
-                samples.append(self.dataset[index])
+                samples.append(
+                    self.dataset.get_sample(index, seed) if takes_seed else self.dataset[index]
+                )
             seed_host(derive(micro_batch.seed, "collate"))
             return (self._collate or default_collate)(samples)
 
@@ -51,11 +55,10 @@ class Loader:
 
     def __init__(self, reader: Reader, config: Config, device: torch.device) -> None:
         self._reader = reader
-        self._settings = config.dataloader
         self._channels_last = config.channels_last
         self._device = device
         self._pin = config.dataloader.pin_memory and device.type == "cuda"
-        self._workers = _Workers(reader, config, self._pin) if self._settings.num_workers else None
+        self._workers = _Workers(reader, config, self._pin) if config.dataloader.workers else None
 
     def serve(self, shares: Iterable[Share]) -> Iterator[tuple[Share, Iterator[Any]]]:
         """Each share with its batches, which must be used up before the next is taken."""
@@ -92,11 +95,11 @@ class _Workers:
         # The user chose the count, and workers that mostly wait do pay beyond the cores.
         warnings.filterwarnings("ignore", "This DataLoader will create")
         self._loader: Any = DataLoader(
-            reader,
+            _InWorker(reader),
             batch_size=None,
             sampler=self._wanted,
             collate_fn=lambda batch: batch,
-            num_workers=settings.num_workers,
+            num_workers=settings.workers,
             pin_memory=pin,
             prefetch_factor=settings.prefetch_factor,
             persistent_workers=settings.persistent_workers,
@@ -108,12 +111,30 @@ class _Workers:
     def read(self, wanted: Iterator[MicroBatch]) -> Iterator[Any]:
         self._wanted.micro_batches = wanted
         with signals.signals_held():
-            batches: Iterator[Any] = iter(self._loader)
-        return batches
+            return map(_raise_if_refused, iter(self._loader))
 
     def close(self) -> None:
         self._closed.value = True
         self._loader = None  # torch stops the workers when their iterator is collected
+
+
+class _InWorker(Dataset[Any]):
+    """Hands a refusal over as a value. torch would put a traceback into its message."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def __getitem__(self, micro_batch: MicroBatch) -> Any:
+        try:
+            return self._reader[micro_batch]
+        except Refusal as refusal:
+            return refusal
+
+
+def _raise_if_refused(batch: Any) -> Any:
+    if isinstance(batch, Refusal):
+        raise batch
+    return batch
 
 
 class _Wanted:
@@ -133,24 +154,3 @@ def _start_worker(closed: Any) -> None:
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)
     signals.release_signals()
     signals.exit_with_parent()
-
-
-def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
-    """A batch of the same structure, with `function` applied to each tensor in it."""
-    if isinstance(batch, Tensor):
-        return function(batch)
-    if isinstance(batch, torch.nn.utils.rnn.PackedSequence):
-        # Its batch sizes must stay on the host.
-        data, sizes, *orders = batch
-        return type(batch)(function(data), sizes, *map_tensors(function, orders))
-    if isinstance(batch, Mapping):
-        items = {key: map_tensors(function, value) for key, value in batch.items()}
-        return items if isinstance(batch, dict) else type(batch)(items)  # type: ignore[call-arg]
-    if isinstance(batch, tuple | list):
-        values = [map_tensors(function, value) for value in batch]
-        return type(batch)(*values) if hasattr(batch, "_fields") else type(batch)(values)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        names = [field.name for field in dataclasses.fields(batch) if field.init]
-        mapped = {name: map_tensors(function, getattr(batch, name)) for name in names}
-        return dataclasses.replace(batch, **mapped)
-    return batch

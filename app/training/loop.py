@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import itertools
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -10,16 +9,18 @@ from app.config.job import Job
 from app.errors import Refusal, suggest
 from app.records.continuing import Start
 from app.records.folder import RunFolder
+from app.records.logs import numbers
 from app.runtime.plain import Runtime
-from app.runtime.seeding import derive
 from app.runtime.signals import Stop
 from app.training import checkpoint
-from app.training.batches import Share, deal
+from app.training.batches import Share
+from app.training.callbacks import Callbacks
 from app.training.evaluation import evaluate
+from app.training.gauges import Gauges
 from app.training.metrics import Ledger, StepReadings, require_finite, weighted_means
-from app.training.optimizer import ScheduledOptimizer
+from app.training.opening import open_job
 from app.training.recorder import Recorder, begin_run
-from app.training.session import Session, open_session
+from app.training.session import Session
 from app.training.step import Stepper
 from app.training.stopwatch import Stopwatch
 from app.training.watcher import Watcher
@@ -29,7 +30,8 @@ _SECONDS_BETWEEN_CHECKPOINTS = 300
 
 def train(job: Job, start: Start, watcher: Watcher, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     """Train on this rank, and return the result as it is stored."""
-    with open_session(job, runtime) as session, closing(Recorder(job, session)) as recorder:
+    kept = checkpoint.noted(start, "found_sizes")
+    with open_job(job, runtime, kept) as session, closing(Recorder(job, session)) as recorder:
         training = _Training(job, start, session, recorder, watcher)
         if runtime.ranks.leads:
             training.open_folder(start)
@@ -44,22 +46,29 @@ class _Training:
         self.config, self.ranks = job.config, session.runtime.ranks
         self.total_steps = self.config.train.total_steps(session.epochs.steps)
         self.objective = _objective(session)
-        self.stepper = Stepper(session, ScheduledOptimizer(self.config, session.module), watcher)
+        self.stepper = Stepper(session, watcher)
         self.standing = checkpoint.restore(start, session, self.stepper)
         self.ledger = Ledger(session.runtime.device, self.standing.step)
+        self.callbacks = Callbacks(
+            job, session, recorder, self.total_steps, checkpoint.noted(start, "callbacks")
+        )
         self.stopwatch = Stopwatch()
+        self.gauges = Gauges(session.runtime, self.stopwatch, recorder)
         self.saved_at = time.monotonic()
 
     def run(self, stop: Stop) -> dict[str, Any]:
         standing, settings = self.standing, self.config.train
         self.watcher.before_training(self.session, standing.step)
+        self.callbacks.call("on_start", standing.step)
         self.stopwatch.skip_time()
-        for share, batches in self.remaining_batches():
-            self.take_step(share, batches)
+        for _ in self.take_steps():
             # The ranks agree on what only some of them may have seen.
-            signal, save_is_due, behind = self.ranks.highest(
-                [stop.signal, self.save_is_due(), standing.step - self.ledger.newest_landed()]
+            behind = standing.step - self.ledger.newest_landed()
+            signal, save_is_due, gauges_are_due, behind = self.ranks.highest(
+                [stop.signal, self.save_is_due(), self.gauges.are_due(), behind]
             )
+            if gauges_are_due:
+                self.gauges.log(standing.step - behind)
             validate = standing.step % (settings.validate_every or self.session.epochs.steps) == 0
             if not (validate or signal or save_is_due or self.is_over()):
                 self.log(up_to=standing.step - behind)
@@ -83,29 +92,31 @@ class _Training:
             self.score_test()
         return self.conclude("finished", None)
 
-    def remaining_batches(self) -> Iterator[tuple[Share, Iterator[Any]]]:
-        session, seed = self.session, self.config.seed
+    def take_steps(self) -> Iterator[None]:
         while not self.is_over():
-            first = self.standing.step
-            batches = itertools.islice(
-                session.epochs.rest_of_epoch(first), self.total_steps - first
-            )
-            yield from session.loaders["train"].serve(
-                deal(batch, session.micro_batch_size, self.ranks, derive(seed, "step", step))
-                for step, batch in enumerate(batches, first)
-            )
+            for share, batches in self.session.serve_steps(self.standing.step, self.total_steps):
+                if not self.take_step(share, batches):
+                    break  # and serve that step again, in smaller pieces
+                yield
 
-    def take_step(self, share: Share, batches: Iterator[Any]) -> None:
+    def take_step(self, share: Share, batches: Iterator[Any]) -> bool:
         standing, optimizer = self.standing, self.stepper.optimizer
         self.stopwatch.begin_step()
         optimizer.set_rates(standing.step, self.total_steps)
         readings = self.stepper.step(standing.step, share, self.stopwatch.waiting_for(batches))
+        if readings is None:
+            return False
         standing.step += 1
         standing.metrics = {}
         self.ledger.add(StepReadings(standing.step, optimizer.rate, readings))
         self.stopwatch.end_step(share.batch_size)
         self.recorder.advance(standing.step)
         self.watcher.after_step(self.session, standing.step, readings)
+        if self.callbacks.have("on_step"):
+            self.ledger.newest_landed(wait=True)
+            means = weighted_means(readings, self.ranks, "train")
+            self.callbacks.call("on_step", standing.step, means | {"train/lr": optimizer.rate})
+        return True
 
     def is_over(self) -> bool:
         return self.standing.step >= self.total_steps or self.standing.is_out_of_patience(
@@ -138,7 +149,7 @@ class _Training:
         standing = self.standing
         scores = evaluate(self.session, "val")
         require_finite(scores.get("val/loss", 0), "validation loss", standing.step)
-        standing.metrics |= scores
+        standing.metrics |= numbers(scores)
         split = self.objective.partition("/")[0]
         if self.has_scores(split) and self.objective not in standing.metrics:
             hint = suggest(self.objective, standing.metrics)
@@ -147,31 +158,34 @@ class _Training:
         is_best = value is not None and standing.judge(value, self.config)
         # The closing summary shows the last scores.
         self.recorder.scored(standing.step, scores, is_best, show=not self.is_over())
+        if scores:
+            self.callbacks.call("on_validation", standing.step, standing.metrics)
 
     def score_test(self) -> None:
         scores = evaluate(self.session, "test")
-        self.standing.metrics |= scores
+        self.standing.metrics |= numbers(scores)
         self.recorder.scored(self.standing.step, scores, is_best=False, show=False)
 
     def save(self) -> None:
-        logs = self.recorder.log_sizes()
-        path = checkpoint.save(self.job, self.session, self.stepper, self.standing, logs)
-        self.recorder.update(
-            self.standing, checkpoint=path and path.name, speed=self.stopwatch.speed()
-        )
+        standing, gauged = self.standing, self.gauges.log(self.standing.step)
+        callbacks, logs = self.callbacks.states(), self.recorder.log_sizes()
+        path = checkpoint.save(self.job, self.session, self.stepper, standing, callbacks, logs)
+        self.recorder.update(standing, checkpoint=path and path.name, **gauged)
         self.saved_at = time.monotonic()
 
     def conclude(self, status: str, signal: int | None) -> dict[str, Any]:
         self.save()
         stopped_early = self.standing.is_out_of_patience(self.config)
-        return self.recorder.conclude(
+        result = self.recorder.conclude(
             self.standing, status=status, signal=signal, stopped_early=stopped_early
         )
+        self.callbacks.call("on_end", self.standing.step, self.standing.metrics, status)
+        return result
 
     def open_folder(self, start: Start) -> None:
-        notices = [*self.session.notices, *start.notices]
+        self.session.notices += start.notices
         if self.is_over() and not start.in_place:
-            notices.append(
+            self.session.notices.append(
                 f"nothing is left to train: the checkpoint is at step {self.standing.step}, and "
                 f"this run has {self.total_steps} steps at {self.session.epochs.steps} an epoch; "
                 "raise train.epochs, train.max_steps or train.patience to go on"
@@ -179,7 +193,6 @@ class _Training:
         begin_run(
             self.job,
             self.session,
-            notices,
             step=self.standing.step,
             total_steps=self.total_steps,
             steps_per_epoch=self.session.epochs.steps,

@@ -1,5 +1,7 @@
 """What rank 0 writes and shows while a run trains. On the other ranks it writes nothing."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,25 +10,25 @@ from app import terminal
 from app.config.job import Job
 from app.records.environment import environment
 from app.records.folder import RunFolder
-from app.records.logs import Logs, storable
-from app.runtime.hardware import hardware, peak_memory
+from app.records.logs import Logs, numbers, storable
+from app.runtime.hardware import hardware
 from app.training import weights
 from app.training.display import Display, announce
 from app.training.session import Session
 from app.training.standing import Standing
 
 
-def begin_run(job: Job, session: Session, notices: list[str], **fields: Any) -> None:
+def begin_run(job: Job, session: Session, **fields: Any) -> None:
     """The first write to the folder, once nothing more can be refused."""
     terminal.copy_to(RunFolder(job.folder).log)
-    announce(session, notices)
+    announce(session)
     surroundings = environment(job.workdir, hardware(session.runtime), torch.get_num_threads())
     RunFolder(job.folder).begin(
         job,
         surroundings,
         execution=session.execution(),
         data_sizes=session.sizes,
-        notices=notices,
+        notices=session.notices,
         **fields,
     )
 
@@ -40,6 +42,7 @@ class Recorder:
         self._leads = session.runtime.ranks.leads
         self._logs: Logs | None = None
         self._display: Display | None = None
+        self.listener: Callable[[int, dict[str, Any]], None] | None = None
 
     def open(self, step: int, total_steps: int, log_sizes: dict[str, int]) -> None:
         self._logs = Logs(self._folder.path, self._session.config, step, log_sizes)
@@ -49,41 +52,48 @@ class Recorder:
         if self._display:
             self._display.advance(step)
 
-    def trained(self, step: int, scalars: dict[str, float], speed: float | None) -> None:
-        if self._logs and self._display:
-            self._logs.write(step, scalars)
-            if "train/loss" in scalars:
-                self._display.trained(step, scalars, speed)
+    def write(self, step: int, values: dict[str, Any], repeatable: bool = True) -> None:
+        """metrics.jsonl takes only what a repeat of the run would log too."""
+        if self._logs and values:
+            (self._logs.write if repeatable else self._logs.chart)(step, values)
+            if self.listener:
+                self.listener(step, values)
 
-    def scored(self, step: int, metrics: dict[str, float], is_best: bool, show: bool) -> None:
+    def trained(self, step: int, scalars: dict[str, float], speed: float | None) -> None:
+        self.write(step, scalars)
+        if self._display and "train/loss" in scalars:
+            self._display.trained(step, scalars, speed)
+
+    def scored(self, step: int, values: dict[str, Any], is_best: bool, show: bool) -> None:
         if is_best:
-            best = weights.gather_weights(self._session.module.model, self._session.runtime)
-            if self._leads:
-                weights.write(self._folder.best, best)
-        if self._logs and self._display and metrics:
-            self._logs.write(step, metrics)
-            if show:
-                self._display.validated(step, metrics, is_best)
+            self._store_weights(self._folder.best)
+        self.write(step, values)
+        if self._display and values and show:
+            self._display.validated(step, numbers(values), is_best)
 
     def log_sizes(self) -> dict[str, int]:
         return self._logs.settle() if self._logs else {}
 
     def update(self, standing: Standing, **fields: Any) -> dict[str, Any]:
-        memory = peak_memory(self._session.runtime)
         if not self._leads:
             return {}
         best = {"step": standing.best_step, "value": standing.best} if standing.best_step else None
-        return self._folder.update_result(step=standing.step, best=best, memory=memory, **fields)
+        fields |= {"execution": self._session.execution(), "notices": self._session.notices}
+        return self._folder.update_result(step=standing.step, best=best, **fields)
 
     def conclude(self, standing: Standing, **fields: Any) -> dict[str, Any]:
-        last = weights.gather_weights(self._session.module.model, self._session.runtime)
-        if self._leads:
-            weights.write(self._folder.weights, last)
+        stored = self._store_weights(self._folder.weights)
         metrics = storable(standing.metrics)
-        result = self.update(
-            standing, weights_sha256=weights.sha256(last), metrics=metrics, **fields
-        )
+        result = self.update(standing, weights_sha256=stored, metrics=metrics, **fields)
         return self._session.runtime.ranks.broadcast(result)
+
+    def _store_weights(self, path: Path) -> str:
+        """Returns their hash."""
+        with self._session.average.applied():
+            gathered = weights.gather_weights(self._session.module.model, self._session.runtime)
+            if self._leads:
+                weights.write(path, gathered)
+            return weights.sha256(gathered)
 
     def close(self) -> None:
         if self._logs and self._display:

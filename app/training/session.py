@@ -3,41 +3,79 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from app.config.job import Job
+from app import terminal
 from app.config.schema import Config
 from app.errors import Refusal
+from app.runtime.memory import is_out_of_memory
 from app.runtime.numerics import cudnn_mode
 from app.runtime.plain import Runtime
 from app.runtime.seeding import derive, seed_all
-from app.training.batches import Epochs, MicroBatch
+from app.training.average import Average
+from app.training.batches import Epochs, MicroBatch, Share, deal
 from app.training.buffers import Buffers
-from app.training.building import build, build_callable, import_targets
+from app.training.building import build, build_callable
 from app.training.loading import Loader
 from app.training.splits import Splits
 from app.training.task_module import Outcome, TaskModule
 
 
-@dataclass
 class Session:
-    config: Config
-    runtime: Runtime
-    sizes: dict[str, int]  # of the splits
-    epochs: Epochs
-    loaders: dict[str, Loader]
-    module: TaskModule
-    wrapped: nn.Module  # the module within its strategy
-    buffers: Buffers
-    notices: list[str]
+    def __init__(self, config: Config, runtime: Runtime, splits: Splits) -> None:
+        self.runtime, self.splits, self.sizes = runtime, splits, splits.sizes()
+        self.module = module = _build_module(config, splits, runtime.device)
+        self.buffers = Buffers(module)
+        module.tolerates_constant_loss = runtime.is_whole_on_every_rank()
+        if config.compile:
+            module.use_compiler()
+        self.wrapped = runtime.prepare(module)  # the module within its strategy
+        self.average = Average(config.train.ema, module.model, runtime)
+        # The sizes that were `auto`, and those of them that shrink when memory runs out.
+        self.found: list[str] = []
+        self.may_shrink: list[str] = []
+        self.loaders: dict[str, Loader] = {}
+        self.load_as(config)
+        self.notices = [
+            *splits.notices,
+            *runtime.notices,
+            *runtime.precision.accommodate(module),
+            *_layout_notices(config, runtime, splits),
+        ]
 
-    @property
-    def micro_batch_size(self) -> int:
-        return self.config.micro_batch_size(self.runtime.ranks.size)
+    def load_as(self, config: Config) -> None:
+        """Take on a config that differs under `dataloader` alone."""
+        self.close()
+        device, readers = self.runtime.device, self.splits.readers
+        self.config = config
+        self.epochs = Epochs(config, readers["train"].dataset, self.splits.sampler)
+        for reader in self.splits.willing_to_move():
+            reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
+        self.loaders = {name: Loader(reader, config, device) for name, reader in readers.items()}
+
+    def close(self) -> None:
+        for loader in self.loaders.values():
+            loader.close()
+
+    def serve_steps(self, first: int, end: int) -> Iterator[tuple[Share, Iterator[Any]]]:
+        """This rank's shares of those steps, with their batches."""
+        config, ranks, steps = self.config, self.runtime.ranks, self.epochs.steps
+        size = config.micro_batch_size(ranks.size)
+
+        def shares(begin: int) -> Iterator[Share]:
+            batches = itertools.islice(self.epochs.rest_of_epoch(begin), end - begin)
+            for step, batch in enumerate(batches, begin):
+                yield deal(batch, size, ranks, derive(config.seed, "step", step))
+
+        later = range(first - first % steps + steps, end, steps)
+        epochs = map(shares, itertools.chain([first], later))
+        # Workers that stay read on into the next epoch, so that it does not begin with a wait.
+        persist = config.dataloader.persistent_workers
+        for stream in [itertools.chain.from_iterable(epochs)] if persist else epochs:
+            yield from self.loaders["train"].serve(stream)
 
     def forward(self, micro_batch: MicroBatch, batch: Any) -> tuple[Outcome, float]:
         """One pass, and how much it counts."""
@@ -48,11 +86,36 @@ class Session:
             return outcome, 0
         return outcome, len(micro_batch.samples) if outcome.weight is None else outcome.weight
 
+    @contextmanager
+    def scoring(self) -> Iterator[list[torch.Tensor]]:
+        """The model as it is validated and stored. Yields its buffers, which are put back."""
+        buffers = self.buffers.copy()
+        self.module.eval()
+        with torch.no_grad(), self.average.applied():
+            yield buffers
+        self.buffers.restore(buffers)
+        self.module.train()
+
+    def shrinks_after(self, error: Exception, key: str, share: Share) -> bool:
+        """Halve a size that was `auto` if memory ran out, and say whether to try again."""
+        failed = max(len(micro_batch.samples) for micro_batch in share.micro_batches)
+        if not (key in self.may_shrink and is_out_of_memory(error) and failed > 1):
+            return False
+        self.config = self.config.loading(**{key: -(-failed // 2)})
+        self.notices.append(
+            f"a pass of {failed} samples ran out of memory, and is done again with "
+            f"dataloader.{key}={-(-failed // 2)}"
+        )
+        terminal.notice(self.notices[-1])
+        return True
+
+    def found_sizes(self) -> dict[str, int]:
+        return {key: getattr(self.config.dataloader, key) for key in self.found}
+
     def execution(self) -> dict[str, Any]:
         """What really runs."""
-        placement = self.runtime.placement
-        batch_size = self.config.dataloader.batch_size
-        pieces = -(-batch_size // self.micro_batch_size)
+        config, placement = self.config, self.runtime.placement
+        pieces = config.micro_batches(placement.world_size)
         return {
             "backend": placement.backend,
             "strategy": placement.strategy,
@@ -60,42 +123,14 @@ class Session:
             "nodes": placement.nodes,
             "device": self.runtime.device.type,
             "gpus": placement.gpus,
-            "precision": self.config.precision.name,
-            "cudnn": cudnn_mode(self.config),
+            "precision": config.precision.name,
+            "cudnn": cudnn_mode(config),
             "threads": torch.get_num_threads(),
-            "micro_batch_size": -(-batch_size // pieces),
+            "micro_batch_size": -(-config.dataloader.batch_size // pieces),
             "accumulation": -(-pieces // placement.world_size),
-            "num_workers": self.config.dataloader.num_workers,
+            "eval_batch_size": config.eval_batch_size(placement.world_size),
+            "num_workers": config.dataloader.workers,
         }
-
-
-@contextmanager
-def open_session(job: Job, runtime: Runtime) -> Iterator[Session]:
-    config, device = job.config, runtime.device
-    import_targets(config, job.workdir)
-    seed_all(derive(config.seed, "data"), device)
-    splits = Splits.build(config.data)
-    epochs = Epochs(config, splits.readers["train"].dataset, splits.sampler)
-    module = _build_module(config, splits, device)
-    buffers = Buffers(module)
-    module.tolerates_constant_loss = runtime.is_whole_on_every_rank()
-    if config.compile:
-        module.use_compiler()
-    wrapped = runtime.prepare(module)
-    notices = [
-        *runtime.notices,
-        *runtime.precision.accommodate(module),
-        *_keep_data_on_device(splits, config, device),
-        *_layout_notices(config, runtime),
-    ]
-    loaders = {name: Loader(reader, config, device) for name, reader in splits.readers.items()}
-    try:
-        yield Session(
-            config, runtime, splits.sizes(), epochs, loaders, module, wrapped, buffers, notices
-        )
-    finally:
-        for loader in loaders.values():
-            loader.close()
 
 
 def _build_module(config: Config, splits: Splits, device: torch.device) -> TaskModule:
@@ -109,6 +144,7 @@ def _build_module(config: Config, splits: Splits, device: torch.device) -> TaskM
         raise Refusal(f"the model config built a {type(model).__name__}. Build an nn.Module.")
     module = TaskModule(model, task)
     if any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))):
+        splits.readers["train"].keep_on(torch.device("cpu"))  # where the model still is
         example = splits.example()
         seed_all(derive(config.seed, "lazy modules"), device)
         with torch.no_grad():
@@ -118,23 +154,13 @@ def _build_module(config: Config, splits: Splits, device: torch.device) -> TaskM
     return module.train()
 
 
-def _keep_data_on_device(splits: Splits, config: Config, device: torch.device) -> list[str]:
-    willing = [r for r in splits.readers.values() if getattr(r.dataset, "on_device", False)]
-    if device.type == "cpu" or not willing:
-        return []
-    if config.dataloader.num_workers:
-        return ["workers cannot read from a GPU, so the data stays on the host"]
-    for reader in willing:
-        reader.keep_on(device)
-    return []
-
-
-def _layout_notices(config: Config, runtime: Runtime) -> list[str]:
+def _layout_notices(config: Config, runtime: Runtime, splits: Splits) -> list[str]:
     notices, ranks = [], runtime.ranks.size
+    if runtime.device.type != "cpu" and config.dataloader.workers and splits.willing_to_move():
+        notices.append("workers cannot read from a GPU, so the data stays on the host")
     if cudnn_mode(config) != config.cudnn.name:
         notices.append("exact=true implies cudnn=deterministic")
-    pieces = -(-config.dataloader.batch_size // config.micro_batch_size(ranks))
-    if pieces < ranks:
+    if (pieces := config.micro_batches(ranks)) < ranks:
         notices.append(
             f"a batch has {pieces} micro-batches, so {ranks - pieces} of {ranks} ranks add nothing"
         )

@@ -1,5 +1,6 @@
 """The `data` config built and checked, and the sizes that a model can learn from it."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ _PARTS = (*_SPLITS, "collate", "sampler")
 class Splits:
     readers: dict[str, Reader]
     sampler: Callable[..., Any] | None
+    notices: list[str]
 
     @classmethod
     def build(cls, node: Component) -> "Splits":
@@ -48,10 +50,14 @@ class Splits:
             name: _checked(name, parts[name]) for name in _SPLITS if parts[name] is not None
         }
         readers = {name: Reader(dataset, parts["collate"]) for name, dataset in datasets.items()}
-        return cls(readers, parts["sampler"])
+        return cls(readers, parts["sampler"], list(getattr(built, "notices", [])))
 
     def sizes(self) -> dict[str, int]:
         return {name: len(reader.dataset) for name, reader in self.readers.items()}
+
+    def willing_to_move(self) -> list[Reader]:
+        """Those whose dataset asks to be kept on the device."""
+        return [r for r in self.readers.values() if getattr(r.dataset, "on_device", False)]
 
     def example(self, start: int = 0, count: int = 2) -> Any:
         """A batch of consecutive training samples."""
@@ -65,6 +71,14 @@ class Splits:
             learned["input_shape"] = list(_pair(self.example())[0].shape[1:])
         if model.get("outputs") == "from_data":
             learned["outputs"] = self._outputs(task)
+        dataset = self.readers["train"].dataset
+        for key in [k for k, value in model.items() if value == "from_data" and k not in learned]:
+            if not hasattr(dataset, key):
+                raise Refusal(
+                    f"model.{key} is `from_data`, but data.train has no attribute `{key}`. Give a "
+                    "value, or choose the data that goes with this model."
+                )
+            learned[key] = getattr(dataset, key)
         return model | learned
 
     def _outputs(self, task: object) -> int:
@@ -73,12 +87,16 @@ class Splits:
             return targets[0].numel()
         if classes := getattr(self.readers["train"].dataset, "classes", None):
             return len(classes)
+        return self._labels_seen
+
+    @functools.cached_property
+    def _labels_seen(self) -> int:
         starts = range(0, self.sizes()["train"], 256)
         return 1 + max(int(_pair(self.example(start, 256))[1].max()) for start in starts)
 
 
 def _checked(name: str, dataset: Any) -> Any:
-    indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "get_batch")
+    indexed = any(hasattr(dataset, name) for name in ("__getitem__", "get_sample", "get_batch"))
     if isinstance(dataset, IterableDataset):
         raise Refusal(
             f"data.{name} is an IterableDataset, whose order would follow the workers and ranks. "

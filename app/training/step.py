@@ -18,28 +18,46 @@ from app.training.watcher import Watcher
 
 
 class Stepper:
-    def __init__(self, session: Session, optimizer: ScheduledOptimizer, watcher: Watcher) -> None:
+    def __init__(self, session: Session, watcher: Watcher) -> None:
         self._session = session
         self._runtime = runtime = session.runtime
         self._scaler = runtime.precision.scaler
         self._watcher = watcher
-        self.optimizer = optimizer
-        self._parameters = list(optimizer.parameters.values())
+        self.optimizer = ScheduledOptimizer(session.config, session.module)
+        self._parameters = list(self.optimizer.parameters.values())
         exact = session.config.exact
         self._sum = PairwiseSum(runtime, self._parameters) if exact else RunningSum(runtime)
         # About the task's weight for one sample; see `_expected_weight`.
         self.weight_unit: float | None = None
         self._is_weighted: bool | None = None
 
-    def step(self, step: int, share: Share, batches: Iterator[Any]) -> list[Reading]:
-        readings = self._passes(share, batches)
-        factor: float = self._sum.finish(share.pieces)
-        total = self._total_weight(readings, share) if self._is_weighted else share.batch_size
-        if total:
-            self._update(step, factor * share.batch_size * (self.weight_unit or 1) / total)
+    def step(self, step: int, share: Share, batches: Iterator[Any]) -> list[Reading] | None:
+        """None if the session's micro-batch has shrunk, and the step must be done again."""
+        session, phase = self._session, self._watcher.phase
+        before = session.buffers.copy() if "micro_batch_size" in session.may_shrink else []
+        try:
+            readings = self._passes(share, batches)
+        except Exception as error:
+            self._clear_gradients()
+            if not session.shrinks_after(error, "micro_batch_size", share):
+                raise
+            session.buffers.restore(before)
+            return None
+        with phase("communication"):
+            if session.buffers:
+                self._runtime.ranks.broadcast_into(session.buffers.tensors())
+            factor: float = self._sum.finish(share.pieces)
+            total = self._total_weight(readings, share) if self._is_weighted else share.batch_size
+        with phase("optimizer"):
+            if total:
+                self._update(step, factor * share.batch_size * (self.weight_unit or 1) / total)
+            self._clear_gradients()
+            session.average.update()
+        return readings
+
+    def _clear_gradients(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
-        return readings
 
     def _passes(self, share: Share, batches: Iterator[Any]) -> list[Reading]:
         session, buffers = self._session, self._session.buffers
@@ -57,11 +75,13 @@ class Stepper:
                 buffers.restore(initial)
             self._watcher.before_pass(micro_batch, batch)
             with self._runtime.accumulating(self._sum.strategy_waits(number == passes - 1)):
-                outcome, weight = session.forward(micro_batch, batch)
+                with self._watcher.phase("forward"):
+                    outcome, weight = session.forward(micro_batch, batch)
                 self._check_weighting(outcome.weight is not None)
                 if self.weight_unit is None:
                     self.weight_unit = self._expected_weight(weight / len(micro_batch.samples))
-                self._backward(outcome.loss, weight / (share.batch_size * self.weight_unit))
+                with self._watcher.phase("backward"):
+                    self._backward(outcome.loss, weight / (share.batch_size * self.weight_unit))
             self._sum.add(micro_batch)
             if weight:
                 readings.append((weight, outcome.scalars))
@@ -69,8 +89,6 @@ class Stepper:
                 buffers.restore(initial)  # what weighs nothing may hold NaN
         if passes > 1:
             buffers.restore(after_first)
-        if buffers:
-            self._runtime.ranks.broadcast_into(buffers.tensors())
         return readings
 
     def _check_weighting(self, is_weighted: bool) -> None:

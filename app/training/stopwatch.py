@@ -12,6 +12,7 @@ class Stopwatch:
         self._mark = time.perf_counter()
         self._steps = self._samples = 0
         self._seconds = self._waited = 0.0
+        self._lap = (0, 0.0, 0.0)
 
     def waiting_for(self, items: Iterator[T]) -> Iterator[T]:
         while True:
@@ -25,7 +26,7 @@ class Stopwatch:
 
     def begin_step(self) -> None:
         if self._steps == 1:
-            self._samples, self._seconds, self._waited = 0, 0.0, 0.0
+            self._samples, self._seconds, self._waited = self._lap = (0, 0.0, 0.0)
 
     def end_step(self, samples: int) -> None:
         self._steps += 1
@@ -41,9 +42,18 @@ class Stopwatch:
         self._mark = time.perf_counter()
 
     def speed(self) -> dict[str, float | None]:
-        if not self._samples:
-            return {"samples_per_second": None, "data_wait_fraction": None}
-        return {
-            "samples_per_second": self._samples / self._seconds,
-            "data_wait_fraction": self._waited / self._seconds,
-        }
+        return _speed(self._samples, self._seconds, self._waited)
+
+    def lap(self) -> dict[str, float | None]:
+        """The speed since this was last asked."""
+        (samples, seconds, waited), self._lap = (
+            self._lap,
+            (self._samples, self._seconds, self._waited),
+        )
+        return _speed(self._samples - samples, self._seconds - seconds, self._waited - waited)
+
+
+def _speed(samples: int, seconds: float, waited: float) -> dict[str, float | None]:
+    if not samples:
+        return {"samples_per_second": None, "data_wait_fraction": None}
+    return {"samples_per_second": samples / seconds, "data_wait_fraction": waited / seconds}

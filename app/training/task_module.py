@@ -15,6 +15,8 @@ class Outcome(NamedTuple):
     # Each a float, or a tensor on its way from the device to the host. The loss is among them.
     scalars: dict[str, Any]
     weight: float | None
+    # For the task's `score_split`, on their way to the host. Empty in training.
+    outputs: dict[str, Tensor]
 
 
 class TaskModule(nn.Module):
@@ -30,7 +32,11 @@ class TaskModule(nn.Module):
         # of a step would depend on the steps before it.
         self._run = torch.compile(_run, dynamic=False)
 
-    def forward(self, batch: Any) -> Outcome:
+    def forward(self, batch: Any, function: Callable[[nn.Module], Any] | None = None) -> Any:
+        """A `function` runs in the task's place, since a strategy acts only around this method."""
+        return self._outcome(batch) if function is None else function(self.model)
+
+    def _outcome(self, batch: Any) -> Outcome:
         returned = self._run(self.task, self.model, batch)
         if not isinstance(returned, Mapping) or "loss" not in returned:
             found = list(returned) if isinstance(returned, Mapping) else type(returned).__name__
@@ -38,6 +44,11 @@ class TaskModule(nn.Module):
                 f"the task returned no `loss` (it returned {found}). "
                 'Return a dict such as {"loss": loss}.'
             )
+        outputs = {}
+        if "outputs" in returned and hasattr(self.task, "score_split"):
+            returned = dict(returned)
+            given = returned.pop("outputs")
+            outputs = {} if self.training else _outputs(given)
         scalars = {name: _scalar(name, value) for name, value in returned.items()}
         weight = _weight(returned["weight"]) if "weight" in returned else None
         scalars.pop("weight", None)
@@ -45,7 +56,7 @@ class TaskModule(nn.Module):
         if torch.is_grad_enabled() and not loss.requires_grad:
             loss = self._stand_in_for_constant_loss(weight)
         # The sum of its one value has no dimensions and, as FSDP wants, is no view.
-        return Outcome(loss.sum(), scalars, weight)
+        return Outcome(loss.sum(), scalars, weight, outputs)
 
     def _stand_in_for_constant_loss(self, weight: float | None) -> Tensor:
         """A task may return early from a batch of weight 0, but the ranks need its backward."""
@@ -71,7 +82,23 @@ def _scalar(name: str, value: Any) -> Any:
             return float(value)
         except (TypeError, ValueError):
             found = f"a {type(value).__name__}"
-    raise Refusal(f"the task's `{name}` is {found}. Return one number, a mean over the batch.")
+    fix = "Return one number, a mean over the batch"
+    if name == "outputs":
+        fix += ", or give the task a method score_split(outputs)"
+    raise Refusal(f"the task's `{name}` is {found}. {fix}.")
+
+
+def _outputs(given: Any) -> dict[str, Tensor]:
+    if not (
+        isinstance(given, Mapping)
+        and all(isinstance(value, Tensor) and value.ndim for value in given.values())
+    ):
+        raise Refusal("the task's `outputs` must be a dict of tensors, with a row for each sample.")
+    # NumPy has no bf16, and a sum over a whole split would overflow fp16.
+    halves = (torch.float16, torch.bfloat16)
+    widened = {name: t.float() if t.dtype in halves else t for name, t in given.items()}
+    # Copies, because a view would keep all of its batch alive.
+    return {name: t.to("cpu", non_blocking=True, copy=True) for name, t in widened.items()}
 
 
 def _weight(value: Any) -> float:

@@ -14,8 +14,8 @@ from torch import Tensor
 from app.runtime.signals import Stop
 from app.training import weights
 from app.training.batches import MicroBatch
-from app.training.loading import map_tensors
 from app.training.metrics import Reading, weighted_means
+from app.training.nested import map_tensors
 from app.training.session import Session
 from app.training.watcher import Watcher
 

@@ -55,7 +55,14 @@ def read(path: Path) -> dict[str, Any]:
     except (RuntimeError, OSError) as error:
         reason = str(error).split(". ")[0]
         raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} holds a {type(content).__name__}. Save the model's state_dict().")
     return content
+
+
+def load_file(path: Path, model: nn.Module, runtime: Runtime) -> None:
+    state = read(path)
+    load_into(model, state, state.__getitem__, runtime)
 
 
 def load_into(

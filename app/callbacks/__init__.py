@@ -1,0 +1,1 @@
+"""Built-in callbacks, reached only through `_target_`."""

@@ -1,0 +1,127 @@
+"""The files of CAMELS-US: Newman et al. 2015, doi:10.5194/hess-19-209-2015."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from app.data.text_files import read_text
+from app.errors import Refusal, suggest
+
+WEATHER = ("prcp", "srad", "tmax", "tmin", "vp")
+_DATE = ("year", "mnth", "day")
+_MILLIMETRES_A_DAY = 0.3048**3 * 86_400 * 1000  # of a cubic foot a second, over a square metre
+
+
+@dataclass(frozen=True)
+class Basin:
+    source: Path  # of the weather
+    first_day: np.datetime64
+    weather: NDArray[np.float32]  # a row a day
+    flow: NDArray[np.float32]  # on the same days, in mm a day; NaN where it is missing
+
+
+class Camels:
+    """A folder in the data set's own layout, whose basins lie in region folders."""
+
+    def __init__(self, root: Path, forcing: str) -> None:
+        self._folders = root / "basin_mean_forcing" / forcing, root / "usgs_streamflow"
+        self._weather = _by_basin(self._folders[0], "_forcing_leap.txt")
+        self._flow = _by_basin(self._folders[1], "_streamflow_qc.txt")
+
+    def basins(self) -> list[str]:
+        """Those with both files."""
+        return sorted(self._weather.keys() & self._flow.keys())
+
+    def incomplete(self) -> list[str]:
+        return sorted(self._weather.keys() ^ self._flow.keys())
+
+    def read(self, basin: str) -> Basin:
+        for files, folder in zip((self._weather, self._flow), self._folders, strict=True):
+            if basin not in files:
+                hint = suggest(basin, files) if len(files) < 20 else "Check data.basins."
+                raise Refusal(f"basin {basin} has no file in {folder}. {hint}")
+        area, days, weather = _read_weather(self._weather[basin])
+        gauged, cubic_feet = _read_flow(self._flow[basin])
+        flow = np.full(len(days), np.nan, np.float32)
+        is_used = (gauged >= days[0]) & (gauged <= days[-1]) & (cubic_feet >= 0)
+        flow[(gauged - days[0]).astype(int)[is_used]] = cubic_feet[is_used] * _MILLIMETRES_A_DAY / area
+        return Basin(self._weather[basin], days[0], weather.astype(np.float32), flow)
+
+
+def _by_basin(folder: Path, ending: str) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in sorted(folder.rglob(f"[0-9]*{ending}")):
+        if (first := found.setdefault(path.name.partition("_")[0], path)) != path:
+            raise Refusal(f"{first} and {path} are of the same basin. Remove one of them.")
+    if not found:
+        raise Refusal(
+            f"{folder} holds no file *{ending}. Set data.root to the folder of CAMELS-US that has "
+            "basin_mean_forcing/ and usgs_streamflow/, and data.forcing to a folder in the first."
+        )
+    return found
+
+
+def _read_weather(path: Path) -> tuple[float, NDArray[Any], NDArray[np.float64]]:
+    lines = _lines(path)
+    names = [word.partition("(")[0].lower() for word in "".join(t for _, t in lines[3:4]).split()]
+    if missing := [name for name in (*_DATE, *WEATHER) if name not in names]:
+        raise Refusal(
+            f"{path} has no column {missing[0]} in its fourth line. It must begin with the "
+            "latitude, the height, the area and the names of the columns, a line each."
+        )
+    (area,) = _numbers(path, lines[2:3], [0], width=1)[0]
+    if not area > 0:
+        raise Refusal(f"{path}, line {lines[2][0]}: the area is {area}. Give it in square metres.")
+    rows = _numbers(path, lines[4:], [names.index(n) for n in (*_DATE, *WEATHER)], len(names))
+    return area, _days(path, lines[4:], rows[:, :3]), rows[:, 3:]
+
+
+def _read_flow(path: Path) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    lines = _lines(path)
+    rows = _numbers(path, lines, [1, 2, 3, 4], width=None)  # a flag may follow
+    return _days(path, lines, rows[:, :3]), rows[:, 3]
+
+
+def _lines(path: Path) -> list[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    return [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+
+
+def _numbers(
+    path: Path, lines: list[tuple[int, str]], columns: list[int], width: int | None
+) -> NDArray[np.float64]:
+    rows = []
+    for number, line in lines:
+        words = line.split()
+        try:
+            rows.append([float(words[column]) for column in columns])
+            # With a value left out, the others would move into its column.
+            is_sound = width in (None, len(words)) and math.isfinite(sum(rows[-1]))
+        except (ValueError, IndexError):
+            is_sound = False
+        if not is_sound:
+            wanted = f"{width} numbers" if width else "a basin, year, month, day and flow"
+            raise Refusal(
+                f"{path}, line {number}: expected {wanted} between spaces or tabs, and found "
+                f"{line.strip()[:80]!r}. Mend that line."
+            )
+    if not rows:
+        raise Refusal(f"{path} holds no days. Restore it.")
+    return np.array(rows)
+
+
+def _days(path: Path, lines: list[tuple[int, str]], dates: NDArray[np.float64]) -> NDArray[Any]:
+    year, month, day = dates.astype(int).T
+    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
+    days: NDArray[Any] = months.astype("datetime64[D]") + (day - 1)
+    for place in np.flatnonzero(np.diff(days).astype(int) != 1):
+        fault = "a gap in the dates" if days[place + 1] > days[place] else "dates out of order"
+        raise Refusal(
+            f"{path}, line {lines[place + 1][0]}: {fault}, as {days[place + 1]} follows "
+            f"{days[place]}. Give each day one line; a missing flow is written as -999."
+        )
+    return days

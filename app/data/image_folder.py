@@ -1,0 +1,179 @@
+"""A folder of class subfolders, decoded one image at a time."""
+
+import hashlib
+import math
+import os
+import random
+import unicodedata
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from app.errors import Refusal, suggest
+
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+# ImageNet's, which pretrained weights expect.
+_MEAN = 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
+_SPREAD = 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+_SPLITS = ("train", "val", "test")
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+ByClass = dict[str, list[Path]]
+
+
+class ImageFolder:
+    def __init__(
+        self,
+        root: str,
+        size: int = 224,
+        least_crop: float = 0.35,
+        flip: bool = True,
+        val_fraction: float = 0.1,
+        split_seed: int = 0,
+        sampler: Callable[..., Any] | None = None,
+    ) -> None:
+        if not 0 <= val_fraction < 1:
+            raise Refusal(f"data.val_fraction={val_fraction} is out of range. Give 0 to below 1.")
+        if not (1 <= size <= 4096 and 0 < least_crop <= 1):
+            raise Refusal("data.size must be from 1 to 4096, and data.least_crop above 0 and up to 1.")
+        self.notices: list[str] = []
+        splits = self._find(Path(root).expanduser())
+        classes = list(splits["train"])
+        for name, by_class in splits.items():
+            for stranger in sorted(by_class.keys() - classes):
+                hint = suggest(stranger, classes) if len(classes) < 20 else "Add it there."
+                raise Refusal(f"{root}/{name} has the class '{stranger}', but training has not. {hint}")
+        if "val" not in splits and val_fraction:
+            splits["val"] = _held_out(splits["train"], val_fraction, split_seed)
+        self.train = Images(splits["train"], classes, size, least_crop, flip)
+        self.val, self.test = (
+            Images(splits[name], classes, size) if any(splits.get(name, {}).values()) else None
+            for name in ("val", "test")
+        )
+        self.sampler = sampler
+
+    def _find(self, root: Path) -> dict[str, ByClass]:
+        if not root.is_dir():
+            raise Refusal(f"data.root={root} is not a folder. Name one with a subfolder a class.")
+        inside = {path.name: path for path in _entries(root) if path.is_dir()}
+        folders = {name.lower(): inside.pop(name) for name in list(inside) if name.lower() in _SPLITS}
+        members = {name: _entries(folder) for name, folder in folders.items()}
+        others = [path for path in _entries(root) if path not in folders.values()]
+        passed_over = [] if members.setdefault("train", others) is others else others
+        splits: dict[str, ByClass] = {}
+        for split, paths in members.items():
+            splits[split] = {}
+            for path in paths:
+                files = _files(path)
+                images = [f for f in files if f != path and f.suffix.lower() in SUFFIXES]
+                passed_over += sorted(set(files) - set(images))
+                if images:
+                    splits[split][_name(path)] = images
+            if not splits[split]:
+                raise Refusal(
+                    f"{folders.get(split, root)} has no subfolder with images. Put each class in a "
+                    "subfolder of its own, as in cats/1.jpg."
+                )
+        if passed_over:
+            self.notices.append(
+                f"{len(passed_over)} entries are not images in a class's folder, and are left out, "
+                f"such as {passed_over[0]}"
+            )
+        return splits
+
+
+class Images:
+    """Cropped at random if `least_crop` is given, and otherwise to the central square."""
+
+    def __init__(
+        self,
+        by_class: ByClass,
+        classes: list[str],
+        size: int,
+        least_crop: float | None = None,
+        flip: bool = False,
+    ) -> None:
+        self.classes = classes
+        # Arrays, because each worker would end up with a copy of a list's pages.
+        self.labels = np.array([classes.index(name) for name in by_class]).repeat(
+            [len(paths) for paths in by_class.values()]
+        )
+        self._paths = np.array([bytes(path) for paths in by_class.values() for path in paths])
+        self._size, self._least_crop, self._flip = size, least_crop, flip
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def get_sample(self, index: int, seed: int) -> tuple[Tensor, int]:
+        chance, shape = random.Random(seed), (self._size, self._size)
+        image = _decode(Path(os.fsdecode(self._paths[index])), 2 * self._size)
+        if self._least_crop is None:
+            image = ImageOps.fit(image, shape, Image.Resampling.BILINEAR)
+        else:
+            box = _random_box(*image.size, self._least_crop, chance)
+            image = image.resize(shape, Image.Resampling.BILINEAR, box)
+        if self._flip and chance.random() < 0.5:
+            image = ImageOps.mirror(image)
+        pixels = torch.from_numpy(np.array(image).transpose(2, 0, 1).astype(np.float32, order="C"))
+        return pixels.sub_(_MEAN).div_(_SPREAD), int(self.labels[index])
+
+
+def _decode(path: Path, enough: int) -> Image.Image:
+    """In RGB, as a viewer shows it: upright, and on white where it is transparent."""
+    try:
+        with Image.open(path) as file:
+            file.draft(None, (enough, enough))  # a large JPEG decodes faster at a smaller scale
+            image = ImageOps.exif_transpose(file)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise Refusal(f"{path} is damaged ({reason}). Replace or remove it.") from None
+    if image.mode.startswith("I"):  # 16 bits of grey, which convert() would clip to white
+        image = Image.fromarray((np.array(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _random_box(
+    width: int, height: int, least: float, chance: random.Random
+) -> tuple[float, float, float, float]:
+    """About square, with between `least` and all of the largest square's area."""
+    side = min(width, height) * math.sqrt(chance.uniform(least, 1))
+    stretch = (4 / 3) ** chance.uniform(-0.5, 0.5)
+    across, down = min(width, side * stretch), min(height, side / stretch)
+    left, top = chance.uniform(0, width - across), chance.uniform(0, height - down)
+    return left, top, min(width, left + across), min(height, top + down)
+
+
+def _held_out(train: ByClass, fraction: float, seed: int) -> ByClass:
+    """Takes the same share out of each class, but never its last image."""
+
+    def lot(path: Path) -> bytes:
+        return hashlib.sha256(os.fsencode(f"{seed}/{_name(path.parent)}/{_name(path)}")).digest()
+
+    held = {}
+    for name, paths in train.items():
+        count = min(len(paths) - 1, max(1, round(fraction * len(paths))))
+        chosen = set(sorted(paths, key=lot)[:count])
+        held[name] = [path for path in paths if path in chosen]
+        train[name] = [path for path in paths if path not in chosen]
+    return held
+
+
+def _files(path: Path) -> list[Path]:
+    return [file for entry in _entries(path) for file in _files(entry)] if path.is_dir() else [path]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """In the same order on every system, and without what the system itself put there."""
+    paths = (p for p in folder.iterdir() if not p.name.startswith("."))
+    return sorted((p for p in paths if p.name.lower() not in _SYSTEM_FILES), key=_name)
+
+
+def _name(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.name)  # macOS may store é as e and an accent

@@ -1,0 +1,13 @@
+"""Built-in parameter groups, reached only through `_target_`: (model) -> groups."""
+
+from typing import Any
+
+from torch import nn
+
+
+def decay_matrices_only(model: nn.Module) -> list[dict[str, Any]]:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [
+        {"params": [p for p in trainable if p.ndim > 1]},
+        {"params": [p for p in trainable if p.ndim <= 1], "weight_decay": 0.0},
+    ]

@@ -1,0 +1,56 @@
+"""The cores and the memory that this process may really use."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from app.runtime.allocation import allocation
+
+_ROOT = Path("/")
+
+
+def cores_a_rank(ranks_a_node: int, root: Path = _ROOT) -> int:
+    own = psutil.Process()
+    allowed = len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else os.cpu_count() or 1
+    cores, started = min([allowed, *_cpu_quotas(root)]), allocation()
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
+    # Where each rank is a task of SLURM's, the grant and the affinity are already its share.
+    is_task = started and started.starter == "SLURM" and "SLURM_CPUS_PER_TASK" in os.environ
+    return max(1, int(min(cores, int(granted or cores)) // (1 if is_task else ranks_a_node)))
+
+
+def free_bytes(root: Path = _ROOT) -> int:
+    """Cached files count as free, as the kernel drops them on demand."""
+    free = [psutil.virtual_memory().available]
+    for group in _cgroups(root):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit != ["max"]:
+            words = _words(group / "memory.stat")
+            held = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            names = ("anon", "shmem") if "anon" in held else ("total_rss", "total_shmem")
+            free.append(int(limit[0]) - sum(held.get(name, 0) for name in names))
+    return max(0, min(free))
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups(root):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota, period = _words(group / "cpu.max") or version_1 or ("max", "")
+        if quota not in ("max", "-1"):
+            yield int(quota) / int(period)
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """This process's control groups, of version 1 or 2, and those that hold them."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for part in (group, *group.parents):
+            yield root / "sys/fs/cgroup" / controllers / part
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if os.access(path, os.R_OK) else []

@@ -1,0 +1,147 @@
+"""How much memory a run holds, and what happens where it ends."""
+
+import gc
+import multiprocessing
+import os
+import resource
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from app.runtime.machine import free_bytes
+from app.runtime.plain import Runtime
+
+# The share of a device's memory that a probe leaves for fragmentation and for NCCL's buffers.
+_MARGIN = 0.05
+_OF_THE_ALLOCATOR = {
+    "allocated_bytes": "allocated_bytes.all.current",
+    "allocated_peak_bytes": "allocated_bytes.all.peak",
+    "reserved_bytes": "reserved_bytes.all.current",
+    "reserved_peak_bytes": "reserved_bytes.all.peak",
+    "allocator_retries": "num_alloc_retries",
+}
+
+
+class MemoryGauge:
+    """Of the fullest node and the fullest GPU, from now on."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._host_peak = 0
+        self._on_gpu = runtime.device.type == "cuda"
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            torch.cuda.reset_accumulated_memory_stats()
+
+    def read(self) -> dict[str, int | None]:
+        """Every rank must ask."""
+        ranks = self._runtime.ranks
+        pids = [os.getpid(), *worker_pids(), *(ranks.started_by if ranks.leads else ())]
+        stats = torch.cuda.memory_stats() if self._on_gpu else {}
+        device = {name: stats.get(key, 0) for name, key in _OF_THE_ALLOCATOR.items()}
+        nodes: Counter[int] = Counter()
+        gathered = ranks.gather((held_bytes(pids), device))
+        for rank, (host, _) in enumerate(gathered):
+            nodes[rank // self._runtime.placement.ranks_a_node] += host
+        self._host_peak = max(self._host_peak, *nodes.values())
+        return {"host_bytes": max(nodes.values()), "host_peak_bytes": self._host_peak} | {
+            name: max(of_rank[name] for _, of_rank in gathered) if self._on_gpu else None
+            for name in device
+        }
+
+
+def worker_pids() -> list[int]:
+    return [child.pid for child in multiprocessing.active_children() if child.pid]
+
+
+def held_bytes(pids: list[int], alone: bool = False) -> int:
+    """A page that n processes share counts 1/n for each, or not at all if `alone`."""
+    total = 0
+    for pid in pids:
+        with suppress(psutil.Error):
+            memory: Any = psutil.Process(pid).memory_full_info()
+            total += memory.uss if alone else getattr(memory, "pss", memory.uss)
+    return total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On a CPU, and in some of CUDA's libraries, torch raises a plain RuntimeError.
+    symptoms = ("DefaultCPUAllocator", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in symptoms)
+    )
+
+
+def figures(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"this rank holds {_size(held_bytes([os.getpid()]))}; {_size(free_bytes())} is free"
+    free, total = torch.cuda.mem_get_info()
+    return (
+        f"at the peak {_size(torch.cuda.max_memory_allocated())} was allocated and "
+        f"{_size(torch.cuda.max_memory_reserved())} reserved; {_size(free)} of the GPU's "
+        f"{_size(total)} is free"
+    )
+
+
+@contextmanager
+def with_margin(runtime: Runtime) -> Iterator[None]:
+    """Within, allocations fail a little before the memory is really gone."""
+    if runtime.device.type == "cuda":
+        size = int(_MARGIN * torch.cuda.mem_get_info()[1])
+        ballast = torch.empty(size, dtype=torch.uint8, device=runtime.device)
+        try:
+            yield
+        finally:
+            del ballast
+    elif sys.platform == "linux":
+        # Linux would grant the allocation, and kill the process once it is used.
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        share = (1 - _MARGIN) * free_bytes() / runtime.placement.ranks_a_node
+        limit = psutil.Process().memory_info().data + int(share)
+        lowest = min(value for value in (limit, *before) if value != resource.RLIM_INFINITY)
+        resource.setrlimit(resource.RLIMIT_DATA, (lowest, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+    else:
+        yield
+
+
+def release_memory() -> None:
+    """Between trials and jobs, so that each starts as the first did."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def allocator_history(runtime: Runtime) -> Iterator[None]:
+    """A snapshot taken within also shows when each block was allocated, and by which line."""
+    if runtime.device.type != "cuda":
+        yield
+        return
+    # torch documents these two functions, in spite of their underscores.
+    torch.cuda.memory._record_memory_history(max_entries=100_000, stacks="python")
+    try:
+        yield
+    finally:
+        torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def write_snapshot(runtime: Runtime, folder: Path) -> Path | None:
+    """For pytorch.org/memory_viz. There is none of a CPU."""
+    if runtime.device.type != "cuda":
+        return None
+    path = folder / f"memory-rank{runtime.ranks.rank}.pickle"
+    torch.cuda.memory._dump_snapshot(str(path))
+    return path
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB"

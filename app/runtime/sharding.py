@@ -1,0 +1,95 @@
+"""Weights, gradients and optimizer state that FSDP2 shards by rows."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from app.runtime.blocks import clone_outputs, find_blocks
+from app.runtime.plain import Runtime
+
+
+class ShardedRuntime(Runtime):
+    """Reduces gradients in every pass, since FSDP keeps them whole while their sync is off."""
+
+    def shard(self, module: Any, mesh: DeviceMesh) -> Any:
+        # fully_shard raises on scalar parameters, so each rank keeps those whole.
+        self._scalars = [parameter for parameter in module.parameters() if parameter.ndim == 0]
+        for scalar in self._scalars:
+            scalar.data = scalar.data.to(self.device)
+        blocks = find_blocks(module, self.config.strategy.blocks)
+        if not blocks and self.config.strategy.blocks is None:
+            self.notices.append(
+                "FSDP found no blocks in a Sequential or ModuleList, so each pass gathers the "
+                "whole model; name their classes in strategy.blocks"
+            )
+        for block in blocks:
+            block.register_forward_hook(clone_outputs)
+        self._parts: list[Any] = [*blocks, module]
+        for part in self._parts:
+            fully_shard(part, mesh=mesh, ignored_params=set(self._scalars))
+        return module
+
+    def average_gradients(self) -> None:
+        if not self._scalars:
+            return
+        # A rank may have used a scalar that another has not.
+        used = self.ranks.highest([scalar.grad is not None for scalar in self._scalars])
+        for scalar in itertools.compress(self._scalars, used):
+            scalar.grad = torch.zeros_like(scalar) if scalar.grad is None else scalar.grad
+            dist.all_reduce(scalar.grad.div_(self.ranks.size))
+
+    def is_whole_on_every_rank(self) -> bool:
+        return False
+
+    def drop_gathered(self) -> None:
+        for part in self._parts:
+            part.reshard()
+
+    def own_rows(self, tensor: Tensor) -> Tensor | None:
+        if isinstance(tensor, DTensor) and tensor.placements == (Shard(0),):
+            return tensor.to_local()
+        return None
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def placed_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        if not isinstance(parameter, DTensor) or whole.ndim == 0:
+            return super().placed_like(whole, parameter)
+        by_rows = len(whole) == len(parameter)
+        placements = parameter.placements if by_rows else [Replicate()]
+        # Every rank has read the tensor, so nothing is sent. The clone lets go of the other rows.
+        shard = distribute_tensor(whole, parameter.device_mesh, placements, src_data_rank=None)
+        return shard.clone()
+
+
+class ShardedRehearsal(ShardedRuntime):
+    def prepare(self, module: nn.Module) -> nn.Module:
+        assert dist.group.WORLD is not None
+        self.shard(module, DeviceMesh.from_group(dist.group.WORLD, self.device.type))
+        for part in self._parts:
+            part.set_custom_all_gather(_Copying())
+            part.set_custom_reduce_scatter(_Copying())
+        return module
+
+    def average_gradients(self) -> None:
+        pass
+
+
+class _Copying:
+    """Stands in for both of FSDP's collectives: the same buffers, filled from this rank alone."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        length = min(len(output_tensor), len(input_tensor))
+        for part in output_tensor.split(length):
+            part.copy_(input_tensor[:length])

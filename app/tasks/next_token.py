@@ -1,0 +1,13 @@
+from typing import Any
+
+from torch import nn
+from torch.nn import functional
+
+
+class NextToken:
+    """Takes `inputs`, `targets` with -100 for padding, and `tokens`, the count of the others."""
+
+    def __call__(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+        logits = model(batch["inputs"])
+        loss = functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
+        return {"loss": loss, "weight": batch["tokens"]}

@@ -1,0 +1,1 @@
+_target_: app.tasks.next_token.NextToken # cross-entropy, weighted by tokens

@@ -1,0 +1,1 @@
+_target_: app.tasks.streamflow.Streamflow # squared error, and NSE for each basin
