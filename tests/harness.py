@@ -76,6 +76,10 @@ class Project:
         paths = os.pathsep.join([str(ROOT), str(LAB)])
         return os.environ | {"PYTHONPATH": paths} | QUIET | self.environment
 
+    def write(self, name, text):
+        (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / name).write_text(text)
+
     def folder(self, name):
         return self.path / "outputs" / name
 

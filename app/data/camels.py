@@ -48,7 +48,9 @@ class Camels:
         gauged, cubic_feet = _read_flow(self._flow[basin])
         flow = np.full(len(days), np.nan, np.float32)
         is_used = (gauged >= days[0]) & (gauged <= days[-1]) & (cubic_feet >= 0)
-        flow[(gauged - days[0]).astype(int)[is_used]] = cubic_feet[is_used] * _MILLIMETRES_A_DAY / area
+        flow[(gauged - days[0]).astype(int)[is_used]] = (
+            cubic_feet[is_used] * _MILLIMETRES_A_DAY / area
+        )
         return Basin(self._weather[basin], days[0], weather.astype(np.float32), flow)
 
 

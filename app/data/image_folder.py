@@ -16,7 +16,19 @@ from torch import Tensor
 
 from app.errors import Refusal, suggest
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".ppm",
+    ".pgm",
+}
 # ImageNet's, which pretrained weights expect.
 _MEAN = 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
 _SPREAD = 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
@@ -40,14 +52,18 @@ class ImageFolder:
         if not 0 <= val_fraction < 1:
             raise Refusal(f"data.val_fraction={val_fraction} is out of range. Give 0 to below 1.")
         if not (1 <= size <= 4096 and 0 < least_crop <= 1):
-            raise Refusal("data.size must be from 1 to 4096, and data.least_crop above 0 and up to 1.")
+            raise Refusal(
+                "data.size must be from 1 to 4096, and data.least_crop above 0 and up to 1."
+            )
         self.notices: list[str] = []
         splits = self._find(Path(root).expanduser())
         classes = list(splits["train"])
         for name, by_class in splits.items():
             for stranger in sorted(by_class.keys() - classes):
                 hint = suggest(stranger, classes) if len(classes) < 20 else "Add it there."
-                raise Refusal(f"{root}/{name} has the class '{stranger}', but training has not. {hint}")
+                raise Refusal(
+                    f"{root}/{name} has the class '{stranger}', but training has not. {hint}"
+                )
         if "val" not in splits and val_fraction:
             splits["val"] = _held_out(splits["train"], val_fraction, split_seed)
         self.train = Images(splits["train"], classes, size, least_crop, flip)
@@ -61,7 +77,9 @@ class ImageFolder:
         if not root.is_dir():
             raise Refusal(f"data.root={root} is not a folder. Name one with a subfolder a class.")
         inside = {path.name: path for path in _entries(root) if path.is_dir()}
-        folders = {name.lower(): inside.pop(name) for name in list(inside) if name.lower() in _SPLITS}
+        folders = {
+            name.lower(): inside.pop(name) for name in list(inside) if name.lower() in _SPLITS
+        }
         members = {name: _entries(folder) for name, folder in folders.items()}
         others = [path for path in _entries(root) if path not in folders.values()]
         passed_over = [] if members.setdefault("train", others) is others else others

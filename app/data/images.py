@@ -1,11 +1,16 @@
 """Grey images in memory, served and augmented a whole batch at a time."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 
 class GreyImages:
+    read_ahead = 2048
+
     def __init__(
         self,
         pixels: Tensor,
@@ -20,11 +25,14 @@ class GreyImages:
         """`pixels` are bytes of [count, height, width]; `mean` and `std` are in their units."""
         self.classes = range(10)
         self.on_device = on_device
-        self._pixels = functional.pad(pixels, [pad] * 4)
+        padded = functional.pad(pixels, [pad] * 4)
+        # With a mirrored copy, all augmentation is one lookup.
+        self._pixels = torch.stack([padded, padded.flip(2)] if flip else [padded])
         self._labels = labels.long()
         self._height, self._width = pixels.shape[1:]
         self._mean, self._std = mean, std
-        self._shifts, self._flip = 2 * pad + 1, flip
+        self._shifts, self._flip = 2 * pad + 1, int(flip)
+        self.to(pixels.device)
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -35,19 +43,22 @@ class GreyImages:
 
     def to(self, device: torch.device) -> None:
         self._pixels, self._labels = self._pixels.to(device), self._labels.to(device)
+        self._crops = self._pixels.unfold(2, self._height, 1).unfold(3, self._width, 1)
 
     def get_batch(self, indices: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
         """A sample's crop and flip come from its own seed, whatever batch it is in."""
-        indices = indices.to(self._pixels.device, non_blocking=True)
-        seeds = seeds.to(self._pixels.device, non_blocking=True)
-        crops = self._pixels.unfold(1, self._height, 1).unfold(2, self._width, 1)
-        corners = indices, (seeds >> 1) % self._shifts, (seeds >> 32) % self._shifts
-        if crops.is_cpu:  # NumPy copies whole rows, in a quarter of torch's time
-            images = torch.from_numpy(crops.numpy()[tuple(part.numpy() for part in corners)])
-        else:
-            images = crops[corners]
-        if self._flip:
-            # Bytes wrap around, so this is exact. torch.where takes ten times as long.
-            images += (images.flip(2) - images) * (seeds & 1).byte().view(-1, 1, 1)
-        images = images.float().sub_(self._mean).mul_(1 / self._std)
-        return images.unsqueeze(1), self._labels[indices]
+        if not self._pixels.is_cpu:
+            both = torch.stack([indices, seeds]).to(self._pixels.device, non_blocking=True)
+            crops = self._crops[self._places(*both)].unsqueeze(1)
+            return crops.float().sub_(self._mean).mul_(1 / self._std), self._labels[both[0]]
+        # NumPy takes a third of torch's time, with each row of pixels as one element.
+        rows = self._crops.numpy().view(f"V{self._width}")
+        chosen = rows[self._places(indices.numpy(), seeds.numpy())].view(np.uint8)
+        images = chosen.astype(np.float32).reshape(-1, 1, self._height, self._width)
+        images -= self._mean
+        images *= 1 / self._std
+        return torch.from_numpy(images), torch.from_numpy(self._labels.numpy()[indices.numpy()])
+
+    def _places(self, indices: Any, seeds: Any) -> tuple[Any, ...]:
+        mirrored, top, left = seeds & self._flip, (seeds >> 1) % self._shifts, seeds >> 32
+        return mirrored, indices, top, abs(mirrored * (self._shifts - 1) - left % self._shifts)

@@ -50,8 +50,9 @@ class Logs:
         }
         # add_hparams would log each metric a second time, in a run of its own.
         assert self._board.file_writer is not None
+        self._events = self._board.file_writer
         for part in summary.hparams(settings, dict.fromkeys([config.objective, "train/loss"], 0)):
-            self._board.file_writer.add_summary(part)
+            self._events.add_summary(part)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         """Numbers go to both logs, and text and matplotlib figures to TensorBoard."""
@@ -62,14 +63,17 @@ class Logs:
 
     def chart(self, step: int, values: dict[str, Any]) -> None:
         """To TensorBoard alone."""
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
         for name, value in values.items():
             if isinstance(value, str):
                 # TensorBoard reads Markdown, in which what is indented stays as it is.
                 self._board.add_text(name, "    " + "\n    ".join(value.splitlines()), step)
             elif hasattr(value, "savefig"):
                 self._board.add_figure(name, value, step)
-            else:
-                self._board.add_scalar(name, value, step)
+        # One event for all numbers, since each event costs a tenth of a millisecond to write.
+        if scalars := [Summary.Value(tag=n, simple_value=v) for n, v in numbers(values).items()]:
+            self._events.add_summary(Summary(value=scalars), step)
 
     def settle(self) -> dict[str, int]:
         """Put all that was logged on disk, and return each file's size."""

@@ -28,7 +28,8 @@ def summarize(result: dict[str, Any], job: Job) -> None:
     if best := result.get("best"):
         terminal.say(f"  best {result['objective']} {best['value']:.4g} at step {best['step']}")
     terminal.say(f"  {terminal.short(job.folder)}")
-    if (waited := result["speed"].get("data_wait_fraction") or 0) > 0.5:
+    waited = result["speed"].get("data_wait_fraction") or 0
+    if waited > 0.5 and job.config.mode == "train":
         was_measured = job.config.dataloader.num_workers == "auto"
         advice = "mode=profile" if was_measured else "dataloader.num_workers=auto"
         terminal.notice(f"{waited:.0%} of the training time went to waiting for data; try {advice}")

@@ -25,6 +25,13 @@ def seed_host(seed: int) -> None:
     random.seed(seed)
 
 
+def only_torch_drew(seed: int) -> bool:
+    """Whether NumPy and `random` are as `seed_host(seed)` left them. Asking moves all three."""
+    drawn = np.random.random(), random.random()
+    seed_host(seed)
+    return drawn == (np.random.random(), random.random())
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type == "cuda":

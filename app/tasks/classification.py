@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,5 +14,5 @@ class Classification:
         logits = model(inputs)
         return {
             "loss": functional.cross_entropy(logits, labels, label_smoothing=self.label_smoothing),
-            "accuracy": (logits.argmax(dim=1) == labels).float().mean(),
+            "accuracy": (logits.argmax(dim=1) == labels).mean(dtype=torch.float32),
         }

@@ -26,7 +26,9 @@ class Streamflow:
             f"{gauge:08d}": {name: values[own] for name, values in outputs.items()}
             for gauge, own in zip(gauges.tolist(), rows, strict=True)
         }
-        scores = {name: _efficiency(days["flow"], days["simulated"]) for name, days in basins.items()}
+        scores = {
+            name: _efficiency(days["flow"], days["simulated"]) for name, days in basins.items()
+        }
         defined = [score for score in scores.values() if not math.isnan(score)] or [math.nan]
         return {
             "nse_mean": statistics.fmean(defined),

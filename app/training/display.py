@@ -4,7 +4,14 @@ import time
 from datetime import timedelta
 from typing import Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    ProgressColumn,
+    TextColumn,
+    TimeRemainingColumn,
+)
 
 from app import terminal
 from app.training.session import Session
@@ -39,19 +46,8 @@ class Display:
         self._first_step, self._total_steps = step, total_steps
         self._began = time.monotonic()
         self._last_shown = float("-inf")
-        self._bar = Progress(
-            BarColumn(),
-            MofNCompleteColumn(),
-            TextColumn("{task.description}", markup=False),
-            TimeRemainingColumn(),
-            console=terminal.console,
-            transient=True,
-            # A thread that redraws would write over the prompt of breakpoint().
-            auto_refresh=False,
-            # Redirecting would take line editing away from breakpoint().
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        status = TextColumn("{task.description}", markup=False)
+        self._bar = _bar(MofNCompleteColumn(), status, TimeRemainingColumn())
         self._task = self._bar.add_task("", total=total_steps, completed=step)
         self._is_live = terminal.console.is_interactive
         if self._is_live:
@@ -83,3 +79,41 @@ class Display:
 
     def _position(self, step: int) -> str:
         return f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
+
+
+class Countdown:
+    """How much of a budget of time the trials have used."""
+
+    def __init__(self, budget: float) -> None:
+        self._budget, self._trials, self._last_line = budget, 0, 0.0
+        self._bar = _bar(TextColumn("{task.description}"))
+        self._task = self._bar.add_task("", total=budget)
+        if terminal.console.is_interactive:
+            self._bar.start()
+
+    def advance(self, spent: float) -> None:
+        self._trials += 1
+        status = f"trial {self._trials}, {spent:.0f} of at most {self._budget:g} s"
+        if terminal.console.is_interactive:
+            self._bar.update(self._task, completed=spent, description=status, refresh=True)
+        elif spent - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = spent
+            terminal.say(status)
+
+    def close(self) -> None:
+        if terminal.console.is_interactive:
+            self._bar.stop()
+
+
+def _bar(*columns: ProgressColumn) -> Progress:
+    return Progress(
+        BarColumn(),
+        *columns,
+        console=terminal.console,
+        transient=True,
+        # A thread that redraws would write over the prompt of breakpoint().
+        auto_refresh=False,
+        # Redirecting would take line editing away from breakpoint().
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

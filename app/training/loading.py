@@ -1,53 +1,24 @@
-"""Reading micro-batches, with the same bits whether workers do it or the rank itself."""
+"""Serving micro-batches, with the same bits whether workers do it or the rank itself."""
 
 import itertools
 import multiprocessing
 import os
 import signal
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from app.config.schema import Config
 from app.errors import Refusal
 from app.runtime import signals
 from app.runtime.numerics import one_thread
-from app.runtime.seeding import derive, seed_all, seed_host
 from app.training.batches import MicroBatch, Share
 from app.training.nested import map_tensors
-
-
-class Reader(Dataset[Any]):
-    """Turns a `MicroBatch` into the batch that the task is given."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any] | None) -> None:
-        self.dataset = dataset
-        self._collate = collate
-        self._device = torch.device("cpu")
-
-    def keep_on(self, device: torch.device) -> None:
-        if device != self._device:
-            self.dataset.to(device)
-        self._device = device
-
-    def __getitem__(self, micro_batch: MicroBatch) -> Any:
-        indices, seeds = micro_batch.samples.indices, micro_batch.samples.seeds
-        with one_thread():
-            if self._collate is None and hasattr(type(self.dataset), "get_batch"):
-                seed_all(derive(micro_batch.seed, "collate"), self._device)
-                return self.dataset.get_batch(torch.from_numpy(indices), torch.from_numpy(seeds))
-            samples, takes_seed = [], hasattr(type(self.dataset), "get_sample")
-            for index, seed in zip(indices.tolist(), seeds.tolist(), strict=True):
-                seed_host(seed)
-                samples.append(
-                    self.dataset.get_sample(index, seed) if takes_seed else self.dataset[index]
-                )
-            seed_host(derive(micro_batch.seed, "collate"))
-            return (self._collate or default_collate)(samples)
+from app.training.reader import Reader
 
 
 class Loader:
@@ -64,7 +35,7 @@ class Loader:
         """Each share with its batches, which must be used up before the next is taken."""
         shares, ahead = itertools.tee(shares)
         wanted = (micro_batch for share in ahead for micro_batch in share.micro_batches)
-        batches = self._workers.read(wanted) if self._workers else map(self._read_here, wanted)
+        batches = self._workers.read(wanted) if self._workers else self._read_here(wanted)
         if self._device.type != "cpu" or self._channels_last:
             batches = (map_tensors(self._to_device, batch) for batch in batches)
         for share in shares:
@@ -74,8 +45,15 @@ class Loader:
         if self._workers:
             self._workers.close()
 
-    def _read_here(self, micro_batch: MicroBatch) -> Any:
-        return self._reader[micro_batch]
+    def _read_here(self, wanted: Iterator[MicroBatch]) -> Iterator[Any]:
+        """In bursts, if the dataset allows: a step in between would empty the CPU's caches."""
+        ahead = getattr(self._reader.dataset, "read_ahead", 0)
+        for first in wanted:
+            burst = [first, *itertools.islice(wanted, ahead // len(first.samples))]
+            with one_thread():
+                batches = [self._reader[micro_batch] for micro_batch in burst]
+            while batches:
+                yield batches.pop(0)
 
     def _to_device(self, tensor: Tensor) -> Tensor:
         if self._pin and tensor.is_cpu:

@@ -29,7 +29,7 @@ class Session:
         self.runtime, self.splits, self.sizes = runtime, splits, splits.sizes()
         self.module = module = _build_module(config, splits, runtime.device)
         self.buffers = Buffers(module)
-        module.tolerates_constant_loss = runtime.is_whole_on_every_rank()
+        module.is_sharded = not runtime.is_whole_on_every_rank()
         if config.compile:
             module.use_compiler()
         self.wrapped = runtime.prepare(module)  # the module within its strategy

@@ -11,9 +11,10 @@ from torch.utils.data import IterableDataset
 
 from app.config.schema import Component
 from app.errors import Refusal, suggest
+from app.runtime.numerics import one_thread
 from app.training.batches import MicroBatch, seeded
 from app.training.building import build
-from app.training.loading import Reader
+from app.training.reader import Reader
 
 _SPLITS = ("train", "val", "test")
 _PARTS = (*_SPLITS, "collate", "sampler")
@@ -62,7 +63,8 @@ class Splits:
     def example(self, start: int = 0, count: int = 2) -> Any:
         """A batch of consecutive training samples."""
         indices = np.arange(start, min(start + count, self.sizes()["train"]))
-        return self.readers["train"][MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
+        with one_thread():
+            return self.readers["train"][MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
 
     def with_learned_sizes(self, model: Component, task: object) -> Component:
         """The model's arguments, with `from_data` replaced by what the data shows."""

@@ -132,8 +132,9 @@ class Stepper:
         if config.train.clip_norm is not None:
             self._scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(self._parameters, config.train.clip_norm)
-        # For optimizers that draw noise: the ranks' last passes left their generators apart.
-        seed_all(derive(config.seed, "update", step), self._runtime.device)
+        # Another optimizer may draw noise, and the ranks' last passes left their generators apart.
+        if not type(optimizer).__module__.startswith("torch.optim."):
+            seed_all(derive(config.seed, "update", step), self._runtime.device)
         self._scaler.step(optimizer)
         self._scaler.update()
 

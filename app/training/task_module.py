@@ -24,7 +24,7 @@ class TaskModule(nn.Module):
         super().__init__()
         self.model = model
         self.task = task
-        self.tolerates_constant_loss = True
+        self.is_sharded = False
         self._run = _run
 
     def use_compiler(self) -> None:
@@ -55,12 +55,13 @@ class TaskModule(nn.Module):
         loss = torch.as_tensor(returned["loss"])
         if torch.is_grad_enabled() and not loss.requires_grad:
             loss = self._stand_in_for_constant_loss(weight)
-        # The sum of its one value has no dimensions and, as FSDP wants, is no view.
-        return Outcome(loss.sum(), scalars, weight, outputs)
+        if loss.ndim or self.is_sharded:
+            loss = loss.sum()  # which has no dimensions and, as FSDP wants, is no view
+        return Outcome(loss, scalars, weight, outputs)
 
     def _stand_in_for_constant_loss(self, weight: float | None) -> Tensor:
         """A task may return early from a batch of weight 0, but the ranks need its backward."""
-        if weight != 0 or not self.tolerates_constant_loss:
+        if weight != 0 or self.is_sharded:
             raise Refusal(
                 "the task's `loss` has no gradient. Compute it from the model's output, without "
                 ".item(), .detach() or no_grad(), and under FSDP also where `weight` is 0."

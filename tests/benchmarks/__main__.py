@@ -1,33 +1,39 @@
-"""python -m tests.benchmarks --data FOLDER [PART ...] prints the table in docs/speed.md."""
+"""python -m tests.benchmarks --data FOLDER [PART ...] prints the tables in docs/results.md."""
 
 import argparse
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import throughput, waiting
+from tests.benchmarks import growth, throughput, tuning, waiting
 from tests.benchmarks.measuring import Bench
 
-PARTS = {
+PARTS = throughput.MODELS | {
     part.__name__: part
     for part in (
-        throughput.peers,
-        throughput.exact,
-        waiting.commands,
-        waiting.report,
-        waiting.resume,
-        waiting.memory,
+        *(throughput.strategies, throughput.exact, throughput.rounding),
+        *(tuning.tuning, tuning.verdicts),
+        *(growth.sharding, growth.more_data, growth.more_steps),
+        *(waiting.commands, waiting.report, waiting.resume),
     )
 }
+GROUPS = {"peers": list(throughput.MODELS), "gpu": [*throughput.MODELS, "rounding"]}
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; default: all")
-parser.add_argument("--data", type=Path, default="data/fashion_mnist", help="the four .gz files")
-parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these")
+names = ", ".join([*PARTS, *GROUPS])
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {names}; default: all")
+parser.add_argument("--data", type=Path, default="data", help="as paths.data, with all three sets")
+parser.add_argument("--rounds", type=int, default=3, help="how often each figure is taken")
 options = parser.parse_args()
-if unknown := set(options.parts) - PARTS.keys():
+parts = [part for name in options.parts or PARTS for part in GROUPS.get(name, [name])]
+if unknown := set(parts) - PARTS.keys():
     parser.error(f"no such part: {', '.join(unknown)}")
 
 print("| samerun | | Against | | Ratio |\n| --- | --: | --- | --: | --: |")
-for name in options.parts or PARTS:
+for name in parts:
     with tempfile.TemporaryDirectory() as folder:
-        PARTS[name](Bench(Path(folder)), str(options.data.resolve()), options.rounds)
+        bench = Bench(Path(folder))
+        (bench.path / "conf").mkdir()
+        try:
+            PARTS[name](bench, options.data.resolve(), options.rounds)
+        finally:
+            bench.clean_up()

@@ -1,10 +1,11 @@
+import os
 import statistics
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 
-from tests.harness import Project
+from tests.harness import QUIET, Project
 
 
 @dataclass
@@ -13,8 +14,10 @@ class Bench(Project):
 
     def variables(self):
         variables = super().variables()
-        del variables["OMP_WAIT_POLICY"]  # nothing else is running
-        return variables
+        # Nothing else is running, and a GPU is welcome.
+        return {name: value for name, value in variables.items() if name not in QUIET} | {
+            name: os.environ[name] for name in QUIET if name in os.environ
+        }
 
     def seconds(self, command, **options):
         began = time.perf_counter()

@@ -1,151 +1,167 @@
-"""The loops that a researcher would write instead. Run as a module, it times one of them."""
+"""The loops that a researcher would write instead. Each runs until its clock ends it."""
 
 import ctypes
-import functools
-import json
+import itertools
 import logging
-import sys
-import time
+import os
 import warnings
-from pathlib import Path
 
+import lightning
 import torch
-from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
+from accelerate import Accelerator
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
 
-from app.data.fashion_mnist import FashionMNIST
-from app.data.idx import read_idx
-from app.models.cnn import CNN
-from app.models.mlp import MLP
+from tests.benchmarks.turns import Clock
+from tests.benchmarks.workloads import WORKLOADS
 
-BATCH = 128
-WARM_UP = 10
-MODELS = {"mlp": MLP, "cnn": CNN}
-STEPS = {"mlp": 400, "cnn": 50}
-WORKERS = (0, 1, 2)
+RATE = 1e-3
 
 
-class PerSample(Dataset):
-    """Fashion-MNIST with a pad-2 crop and a flip, one image at a time."""
-
-    classes = range(10)
-
-    def __init__(self, root):
-        self.images = read_idx(Path(root) / "train-images-idx3-ubyte.gz", 3)
-        self.labels = read_idx(Path(root) / "train-labels-idx1-ubyte.gz", 1).tolist()
-
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, index):
-        top, left = torch.randint(5, (2,)).tolist()
-        image = functional.pad(self.images[index], (2, 2, 2, 2))[top : top + 28, left : left + 28]
-        if torch.rand(()) < 0.5:
-            image = image.flip(1)
-        return (image[None].float() - 72.9) / 90.0, self.labels[index]
+def _device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-class Clock:
-    def __init__(self, steps):
-        self.steps, self.done = steps, 0
-
-    def tick(self):
-        """After each step. True once enough of them have been timed."""
-        self.done += 1
-        if self.done == WARM_UP:
-            self.began = time.perf_counter()
-        if self.done == WARM_UP + self.steps:
-            self.speed = self.steps * BATCH / (time.perf_counter() - self.began)
-        return self.done >= WARM_UP + self.steps
+def _loop(work, model, optimizer, batches, clock, backward=torch.Tensor.backward):
+    while True:
+        for batch in batches:
+            clock.tick()
+            backward(work.loss_of(model, batch))
+            if work.clip:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), work.clip)
+            optimizer.step()
+            optimizer.zero_grad()
 
 
-def loop(model, optimizer, batches, clock, backward=torch.Tensor.backward):
-    for images, labels in batches:
-        backward(functional.cross_entropy(model(images), labels))
-        optimizer.step()
-        optimizer.zero_grad()
-        if clock.tick():
-            return
+def _plain(work, model, optimizer, loader, clock):
+    device = _device()
+    batches = (
+        [part.to(device, non_blocking=True) for part in batch]
+        for _ in itertools.count()
+        for batch in loader
+    )
+    _loop(work, model, optimizer, batches, clock)
 
 
-def fabric(model, optimizer, loader, clock):
-    from lightning.fabric import Fabric
-
-    runner = Fabric(accelerator="cpu", devices=1)
+def _fabric(work, model, optimizer, loader, clock):
+    runner = lightning.Fabric(accelerator=_device(), devices=1)
     model, optimizer = runner.setup(model, optimizer)
-    loop(model, optimizer, runner.setup_dataloaders(loader), clock, runner.backward)
+    _loop(work, model, optimizer, runner.setup_dataloaders(loader), clock, runner.backward)
 
 
-def accelerate(model, optimizer, loader, clock):
-    from accelerate import Accelerator
-
-    runner = Accelerator(cpu=True)
-    loop(*runner.prepare(model, optimizer, loader), clock, runner.backward)
+def _accelerate(work, model, optimizer, loader, clock):
+    runner = Accelerator(cpu=_device() == "cpu")
+    _loop(work, *runner.prepare(model, optimizer, loader), clock, runner.backward)
 
 
-def trainer(model, optimizer, loader, clock):
-    import lightning
-
+def _trainer(work, model, optimizer, loader, clock):
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
             self.model = model
 
         def training_step(self, batch):
-            return functional.cross_entropy(self.model(batch[0]), batch[1])
-
-        def on_train_batch_end(self, *_):
             clock.tick()
+            return work.loss_of(self.model, batch)
 
         def configure_optimizers(self):
             return optimizer
 
     # barebones turns off logging, checkpoints and the progress bar.
-    steps = WARM_UP + clock.steps
-    lightning.Trainer(accelerator="cpu", barebones=True, max_steps=steps).fit(Module(), loader)
-
-
-def per_sample(peer, root):
-    dataset = PerSample(root)
-    for name, build in MODELS.items():
-        for workers in WORKERS:
-            model, clock = build([1, 28, 28], 10), Clock(STEPS[name])
-            loader = DataLoader(dataset, BATCH, shuffle=True, num_workers=workers)
-            peer(model, torch.optim.AdamW(model.parameters(), 3e-3), loader, clock)
-            yield f"{name} {workers}", clock.speed
-
-
-def tuned(root):
-    """samerun's pipeline by hand: whole batches, channels_last, fused AdamW, a tuned malloc."""
-    for parameter in (-1, -3):
-        ctypes.CDLL(None).mallopt(parameter, 1 << 30)
-    data = FashionMNIST(root).train
-
-    def batches():
-        while True:
-            for indices in torch.randperm(len(data))[: len(data) // BATCH * BATCH].split(BATCH):
-                yield data.get_batch(indices, torch.randint(2**62, (BATCH,)))
-
-    for name, build in MODELS.items():
-        model = build([1, 28, 28], 10).to(memory_format=torch.channels_last)
-        clock = Clock(tuned_steps(name))
-        loop(model, torch.optim.AdamW(model.parameters(), 3e-3, fused=True), batches(), clock)
-        yield f"{name} 0", clock.speed
-
-
-def tuned_steps(model):
-    return STEPS[model] * (5 if model == "mlp" else 2)
+    lightning.Trainer(
+        accelerator=_device(), devices=1, barebones=True, max_epochs=-1, gradient_clip_val=work.clip
+    ).fit(Module(), loader)
 
 
 PEERS = {
-    "plain torch": functools.partial(per_sample, loop),
-    "Fabric": functools.partial(per_sample, fabric),
-    "Lightning Trainer": functools.partial(per_sample, trainer),
-    "Accelerate": functools.partial(per_sample, accelerate),
-    "tuned plain torch": tuned,
+    "plain torch": _plain,
+    "Fabric": _fabric,
+    "Lightning Trainer": _trainer,
+    "Accelerate": _accelerate,
 }
 
-if __name__ == "__main__":
+
+def per_sample(address, workload, root, peer, workers):
+    work = _begin(workload)
+    model = work.model().to(_device())
+    loader = DataLoader(
+        work.per_sample(root),
+        work.batch,
+        shuffle=True,
+        drop_last=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=_device() == "cuda",
+        multiprocessing_context="fork" if workers else None,
+    )
+    PEERS[peer](work, model, torch.optim.AdamW(model.parameters(), RATE), loader, Clock(address))
+
+
+def tuned(address, workload, root, loads=True):
+    """samerun's pipeline by hand: whole batches, channels_last, fused AdamW, a tuned malloc."""
+    work = _begin(workload)
+    model = work.model().to(_device(), memory_format=torch.channels_last)
+    batches = _whole_batches(work, root, work.batch, _device())
+    batches = batches if loads else itertools.repeat(next(batches))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    _loop(work, model, optimizer, batches, Clock(address))
+
+
+def on_two_ranks(address, workload, root, strategy, rank):
+    """That pipeline under Fabric, with DDP or FSDP as their manuals set them up."""
+    work = _begin(workload)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    threads = max(1, torch.get_num_threads() // 2)
+    backend = "nccl" if _device() == "cuda" else "gloo"
+    torch.distributed.init_process_group(
+        backend, f"file://{address}.store", world_size=2, rank=rank
+    )
+
+    def shard(model, meshes):
+        for part in [*getattr(model, "blocks", model), model]:
+            if list(part.parameters()):
+                fully_shard(part, mesh=meshes["data_parallel"])
+        return model
+
+    runner = lightning.Fabric(
+        accelerator=_device(),
+        devices=2,
+        strategy=DDPStrategy(gradient_as_bucket_view=True)
+        if strategy == "ddp"
+        else ModelParallelStrategy(shard, data_parallel_size=2, tensor_parallel_size=1),
+        plugins=TorchElasticEnvironment(),
+    )
+    runner.launch()
+    torch.set_num_threads(threads)
+    model = work.model()
+    # FSDP refuses weights in that order.
+    model = model.to(memory_format=torch.channels_last) if strategy == "ddp" else model
+    model = runner.setup_module(model)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    batches = _whole_batches(work, root, work.batch // 2, runner.device)
+    _loop(work, model, optimizer, batches, Clock(address), runner.backward)
+
+
+def _begin(workload):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print(json.dumps(dict(PEERS[sys.argv[1]](sys.argv[2]))))
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False  # samerun's 32-true has it off
+    return WORKLOADS[workload]
+
+
+def _whole_batches(work, root, size, device):
+    for parameter in (-1, -3):
+        ctypes.CDLL(None).mallopt(parameter, 1 << 30)
+    data = work.whole_batches(root)
+    if hasattr(data, "to"):
+        data.to(device)
+    while True:
+        for indices in torch.randperm(len(data))[: len(data) // size * size].split(size):
+            batch = work.as_tuple(data.get_batch(indices, torch.randint(2**62, (size,))))
+            batch = [part.to(device, non_blocking=True) for part in batch]
+            if batch[0].ndim == 4:
+                batch[0] = batch[0].to(memory_format=torch.channels_last)
+            yield batch

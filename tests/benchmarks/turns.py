@@ -1,0 +1,98 @@
+"""Training loops that take short turns, so that a slow spell touches them all alike.
+
+On a shared machine the same loop runs at half its speed a minute later. So all contenders are
+started first, and each then waits in `Clock.tick` until it is told how many steps to take.
+"""
+
+import os
+import time
+from multiprocessing.connection import Client, Listener
+
+from hydra.utils import instantiate
+
+_TURN_SECONDS = 0.15
+# Not timed: they use up what the workers loaded while the loop waited, and warm the caches.
+_LEAD_IN = 2
+
+
+class Clock:
+    """In the contender's process, once for each rank."""
+
+    def __init__(self, address):
+        self._address, self._line = address, None
+        self._left = self._timed = self._began = 0
+
+    def tick(self):
+        """Once a step."""
+        self._left -= 1
+        if self._left == self._timed:
+            self._began = time.perf_counter()
+        if self._left <= 0:
+            seconds = time.perf_counter() - self._began
+            self._line = self._line or Client(self._address)
+            self._line.send(seconds)
+            try:
+                lead_in, self._timed = self._line.recv()
+            except EOFError:
+                os._exit(0)
+            self._left = lead_in + self._timed
+
+
+class Ticking:
+    """A task for samerun that ticks, and otherwise is `task`."""
+
+    def __init__(self, address, task):
+        self._clock, self._task = Clock(address), instantiate({"_target_": task})
+
+    def __call__(self, model, batch):
+        self._clock.tick()
+        return self._task(model, batch)
+
+
+class Contender:
+    def __init__(self, folder, name, start, workers=0, ranks=1):
+        """`start(address)` starts its processes."""
+        self.name, self.workers = name, workers
+        address = str(folder / f"{time.monotonic_ns()}")
+        with Listener(address) as listener:
+            start(address)
+            self._lines = [listener.accept() for _ in range(ranks)]
+        for line in self._lines:
+            line.recv()
+        self._steps, self.turns = 3, []
+        for _ in range(2):
+            self.take_turn()
+        self.turns.clear()
+
+    def take_turn(self):
+        for line in self._lines:
+            line.send((_LEAD_IN + 2 * self.workers, self._steps))
+        seconds = max([line.recv() for line in self._lines])
+        self.turns.append(seconds / self._steps)
+        self._steps = max(3, round(_TURN_SECONDS / self.turns[-1]))
+
+    def steps_a_second(self):
+        return len(self.turns) / sum(self.turns)
+
+    def leave(self):
+        for line in self._lines:
+            line.close()
+
+
+def race(contenders, rounds):
+    """Each name at its best number of workers, after `rounds` turns at that number."""
+    best = {}
+    for name in dict.fromkeys(contender.name for contender in contenders):
+        entrants = [contender for contender in contenders if contender.name == name]
+        for _ in range(5 if len(entrants) > 1 else 0):
+            for entrant in entrants:
+                entrant.take_turn()
+        winner = min(entrants, key=lambda entrant: sum(entrant.turns))
+        winner.turns.clear()
+        best[winner.name] = winner
+    for _ in range(rounds):
+        for contender in best.values():
+            contender.take_turn()
+    for contender in contenders:
+        contender.leave()
+    return best
