@@ -3,6 +3,8 @@ from hypothesis import settings
 
 from tests.harness import Project
 
+pytest.register_assert_rewrite("tests.reference")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

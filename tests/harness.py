@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.warm import WarmCommand
 
@@ -80,6 +81,10 @@ class Project:
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
         (self.path / name).write_text(text)
 
+    def notes(self, kind):
+        """What lab.note has left."""
+        return list(map(json.loads, (self.path / f"{kind}.jsonl").read_text().splitlines()))
+
     def folder(self, name):
         return self.path / "outputs" / name
 
@@ -133,6 +138,11 @@ def metrics_of(folder):
     path = folder / "metrics.jsonl"
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [json.loads(line) for line in lines if line.endswith("\n")]
+
+
+def board_of(folder):
+    """What TensorBoard shows."""
+    return EventAccumulator(str(folder / "tensorboard")).Reload()
 
 
 def files_of(folder):

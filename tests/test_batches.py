@@ -8,9 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.config.schema import Config, Loading
+from app.runtime.ranks import Ranks
 from app.runtime.seeding import seed_host
 from app.training.batches import Epochs, deal, places_of, seeded
 from app.training.gradients import Subtrees
+from app.training.reader import Reader
+from tests.lab import lab
 
 counts = st.integers(1, 70)
 worlds = st.integers(1, 9)
@@ -89,6 +92,19 @@ def test_exact_mode_adds_along_one_pairwise_tree_on_any_number_of_ranks(pieces, 
         for subtree in own.stack:
             whole.push(*subtree)
     assert torch.equal(whole.total(), level[0])
+
+
+def test_a_dataset_that_seldom_draws_from_numpy_gets_each_samples_own_draws():
+    dataset, samples = lab.Rarely(200, noise=1), seeded(np.arange(200), 0)
+    expected = []
+    for index, seed in zip(samples.indices, samples.seeds.tolist(), strict=True):
+        seed_host(seed)
+        expected.append(dataset[index]["draw"])
+    assert expected[3] == 0 and 3 < np.count_nonzero(expected) < 30
+    reader = Reader(dataset, lambda read: [sample["draw"] for sample in read])
+    assert [
+        draw for m in deal(samples, 4, Ranks(), 0).micro_batches for draw in reader[m]
+    ] == expected
 
 
 def test_torch_and_numpy_draw_different_streams_from_one_seed():

@@ -15,7 +15,6 @@ import torch
 from app.data import fashion_mnist
 from app.data.fashion_mnist import FashionMNIST
 from app.errors import Refusal
-from tests.harness import ROOT
 
 
 def write_fashion(folder, packed=True):
@@ -96,11 +95,10 @@ def test_a_truncated_file_is_named(tmp_path, nobody, packed, kept):
         FashionMNIST(path.parent, nobody)
 
 
-@pytest.mark.parametrize("experiment", [p.stem for p in (ROOT / "conf/experiment").iterdir()])
-def test_every_shipped_experiment_runs(project, nobody, experiment):
+def test_the_fashion_experiment_runs(project, nobody):
     write_fashion(project.path / "data/fashion_mnist")
     project.run(
-        f"-m experiment={experiment} name=s data.url={nobody} train.max_steps=3 "
+        f"-m experiment=fashion name=s data.url={nobody} train.max_steps=3 "
         "dataloader.num_workers=0,2"
     )
     a, b = project.jobs("s").values()

@@ -12,7 +12,7 @@ from tests.harness import ROOT
 # A part may import only parts that come after it, and itself.
 LAYERS = ["cli", "resuming", "sweeps", "runner", "modes", "training", "runtime", "records"]
 LAYERS += ["config", "terminal", "errors"]
-BUILT_INS = {"tasks", "models", "data", "schedules"}
+BUILT_INS = {"tasks", "models", "data", "callbacks", "schedules", "parameter_groups"}
 
 
 def imports():

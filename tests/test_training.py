@@ -11,11 +11,10 @@ from contextlib import suppress
 import pytest
 import torch
 import yaml
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from app.data.digits import Digits
 from app.models.mlp import MLP
-from tests.harness import APP, metrics_of
+from tests.harness import APP, board_of, metrics_of
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +60,14 @@ def test_the_run_folder(shared, output):
 
 
 def test_tensorboard_has_the_scalars_and_the_hyper_parameters(shared, output):
-    events = EventAccumulator(str(shared.folder("first") / "tensorboard")).Reload()
+    events = board_of(shared.folder("first"))
     rows = [row for row in metrics_of(shared.folder("first")) if "val/loss" in row]
     assert [event.step for event in events.Scalars("val/loss")] == list(range(20, 401, 20))
     assert [e.value for e in events.Scalars("val/loss")] == pytest.approx(
         [r["val/loss"] for r in rows]
     )
+    gauges = {"speed/samples_per_second", "speed/data_wait_fraction", "memory/host_bytes"}
+    assert gauges <= set(events.Tags()["scalars"])
     assert b"optimizer.lr" in b"".join(events.PluginTagToContent("hparams").values())
 
 

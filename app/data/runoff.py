@@ -142,7 +142,7 @@ def _periods(typed: dict[str, Sequence[str] | None]) -> dict[str, Period]:
             first, last = (np.datetime64(datetime.date.fromisoformat(str(d))) for d in days or ())
         except (ValueError, TypeError):
             raise Refusal(
-                f"data.{name}_period={days} is not valid. Give two days, as [1999-10-01,2006-09-30]."
+                f"data.{name}_period={days} is not two days. Give them as [1999-10-01,2006-09-30]."
             ) from None
         if last < first:
             raise Refusal(f"data.{name}_period ends before it begins. Swap its days.")

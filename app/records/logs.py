@@ -50,7 +50,7 @@ class Logs:
         }
         # add_hparams would log each metric a second time, in a run of its own.
         assert self._board.file_writer is not None
-        self._events = self._board.file_writer
+        self._events: Any = self._board.file_writer
         for part in summary.hparams(settings, dict.fromkeys([config.objective, "train/loss"], 0)):
             self._events.add_summary(part)
 

@@ -39,6 +39,7 @@ Work = Callable[["Runtime", Stop], T]
 _ENVIRONMENT = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # lets cuBLAS be deterministic
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever it finds no unused parameters
+    "KINETO_LOG_LEVEL": "6",  # the profiler announces each start and stop
 }
 _PRELOADED = ["hydra.utils", "rich.progress", "torch._dynamo", "torch.utils.tensorboard"]
 _FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]

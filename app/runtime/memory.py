@@ -19,6 +19,8 @@ from app.runtime.plain import Runtime
 
 # The share of a device's memory that a probe leaves for fragmentation and for NCCL's buffers.
 _MARGIN = 0.05
+# The host's free memory also serves the loading workers, the file cache and other programs.
+_SHARE_OF_THE_HOST = 0.75
 _OF_THE_ALLOCATOR = {
     "allocated_bytes": "allocated_bytes.all.current",
     "allocated_peak_bytes": "allocated_bytes.all.peak",
@@ -102,7 +104,7 @@ def with_margin(runtime: Runtime) -> Iterator[None]:
     elif sys.platform == "linux":
         # Linux would grant the allocation, and kill the process once it is used.
         before = resource.getrlimit(resource.RLIMIT_DATA)
-        share = (1 - _MARGIN) * free_bytes() / runtime.placement.ranks_a_node
+        share = _SHARE_OF_THE_HOST * free_bytes() / runtime.placement.ranks_a_node
         limit = psutil.Process().memory_info().data + int(share)
         lowest = min(value for value in (limit, *before) if value != resource.RLIM_INFINITY)
         resource.setrlimit(resource.RLIMIT_DATA, (lowest, before[1]))

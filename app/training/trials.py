@@ -18,9 +18,9 @@ from app.training.splits import Splits
 from app.training.timing import Timer, Timing
 
 OUT_OF_MEMORY = "out of memory"
-_TRIALS_IN_A_BUDGET = 150
+_TRIALS_IN_A_BUDGET = 240
 # A step cannot be interrupted, so what may be slow starts only with this much time left.
-_SECONDS_TO_COMPILE = 30
+_SECONDS_TO_COMPILE = 20
 _STEPS_FOR_HALVES_ON_A_CPU = 100
 
 

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from torch import nn
 from torch.nn import functional
@@ -250,3 +251,160 @@ class Recurrent(nn.Module):
 
 def broken_model(**arguments):
     return {}["planted in the constructor"]
+
+
+class Cramped:
+    """`fit`, which runs out of memory on more samples than LAB_ROOM allows.
+
+    That is "where:most:rank:step": in the forward or backward pass, on that rank or any, and from
+    the step on that `Steps` has announced.
+    """
+
+    step = 0
+
+    def __call__(self, model, batch):
+        where, most, only, step = os.environ.get("LAB_ROOM", "nowhere:0:any:0").split(":")
+        # Made first, so its backward comes last, when the other gradients have been added.
+        late = RunsOut.apply(model.scale)
+        outcome = fit(model, batch, weighted=True)
+        is_tight = len(batch["x"]) > int(most) and only in ("any", str(rank()))
+        if is_tight and Cramped.step >= int(step):
+            if where == "forward" or (where == "evaluation" and not model.training):
+                run_out()
+            if where == "backward" and model.training:
+                outcome["loss"] = outcome["loss"] + 0 * late
+        return outcome
+
+
+def run_out():
+    raise torch.OutOfMemoryError("planted out of memory")
+
+
+class RunsOut(Unsteady):
+    @staticmethod
+    def backward(context, gradient):
+        run_out()
+
+
+class Steps:
+    every_rank = True
+
+    def on_step(self, run):
+        Cramped.step = run.step
+
+
+class Greedy(Net):
+    """Really asks for 8 MiB a sample, on a machine that reports 256 MiB as free."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        small = psutil.virtual_memory()._replace(available=2**28)
+        psutil.virtual_memory = lambda: small
+
+    def predict(self, x):
+        torch.empty(len(x), 2**23, dtype=torch.uint8)
+        return super().predict(x)
+
+
+class Slow(Points):
+    """Waits for each sample, as for a disk, or works for it, as in decoding."""
+
+    def __init__(self, size=4000, wait=0.0, work=0.0, held=0, **arguments):
+        super().__init__(size, **arguments)
+        self.wait, self.work, self.held, self.ballast = wait, work, held, None
+
+    def __getitem__(self, index):
+        time.sleep(self.wait)
+        until = time.thread_time() + self.work
+        while time.thread_time() < until:
+            pass
+        if self.held and self.ballast is None and torch.utils.data.get_worker_info():
+            self.ballast = np.ones(self.held, np.uint8)
+        return super().__getitem__(index)
+
+
+class Seeded(Points):
+    """Has a generator of its own, as albumentations does."""
+
+    def get_sample(self, index, seed):
+        sample = self[index]
+        return sample | {"x": sample["x"] + np.random.default_rng(seed).normal()}
+
+
+class Rarely(Points):
+    def draw(self):
+        return np.random.rand() + random.random() if torch.rand(()) < 0.05 else 0.0
+
+
+class Ranked:
+    """With metrics that are no means over batches, one of them from torchmetrics."""
+
+    def __call__(self, model, batch):
+        outputs = {"index": batch["index"], "score": model.predict(batch["x"])[:, 0]}
+        return fit(model, batch) | {"outputs": outputs | {"target": batch["y"][0][:, 0]}}
+
+    def score_split(self, outputs):
+        from torchmetrics.classification import BinaryAUROC
+
+        auroc = BinaryAUROC()
+        auroc.update(outputs["score"].sigmoid(), outputs["target"] > 0)
+        in_order = torch.equal(outputs["index"], torch.arange(13))
+        return {"auroc": auroc.compute(), "median": outputs["score"].median(), "whole": in_order}
+
+
+class Diary:
+    """A callback with state, which notes each call."""
+
+    def __init__(self):
+        self.losses = []
+
+    def on_start(self, run):
+        note("calls", method="start", step=run.step, known=len(self.losses))
+
+    def on_step(self, run):
+        self.losses.append(run.metrics["train/loss"])
+        torch.rand(3)  # must disturb nothing
+        run.log({"mean_loss": sum(self.losses) / len(self.losses)})
+
+    def on_validation(self, run):
+        from matplotlib.figure import Figure
+
+        run.log({"remark": f"**{run.metrics['val/loss']:.2f}**", "drawing": Figure((1, 1))})
+
+    def on_log(self, run):
+        note("tracked", step=run.step, names=list(run.metrics))
+
+    def on_end(self, run):
+        has_weights = (run.folder / "weights.pt").exists()
+        note("calls", method=run.status, step=run.step, known=len(self.losses) * has_weights)
+
+    def state_dict(self):
+        return {"losses": self.losses}
+
+    def load_state_dict(self, state):
+        self.losses = state["losses"]
+
+
+class Prober:
+    def __init__(self, every_rank=True):
+        self.every_rank = every_rank
+
+    def on_validation(self, run):
+        run.log({"probe": run.with_model(lambda model: model.predict(torch.ones(1, 4)).sum())})
+
+
+class Misspelt:
+    def on_validaton(self, run):
+        pass
+
+
+class Wordy(Net):
+    """Has a large table, of which a step uses one row."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.table = nn.Parameter(torch.zeros(500_000, 4))
+        self.register_buffer("statistics", torch.zeros(10_000_000))
+
+    def predict(self, x):
+        return super().predict(x + self.table[0])

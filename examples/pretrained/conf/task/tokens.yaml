@@ -1,0 +1,2 @@
+_target_: finetune.next_token
+_partial_: true

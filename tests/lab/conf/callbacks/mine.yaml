@@ -1,0 +1,2 @@
+diary: {_target_: lab.Diary}
+prober: {_target_: lab.Prober}

@@ -1,0 +1,1 @@
+steps: {_target_: lab.Steps}

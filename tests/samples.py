@@ -1,0 +1,73 @@
+"""Small data in the formats that users bring."""
+
+import datetime
+
+import numpy as np
+from PIL import Image
+
+BASINS = {"01022500": 5e8, "02064000": 2e8}  # and their areas
+FIRST_DAY, DAYS = datetime.date(1999, 12, 1), 150
+PERIODS = {
+    "train_period": ["2000-01-01", "2000-02-29"],
+    "val_period": ["2000-03-01", "2000-03-20"],
+    "test_period": ["2000-03-21", "2000-04-20"],
+}
+TEXT = "".join(f"{n} bottles of crème on the wall,\n\ttake {n % 7} down.\n\n" for n in range(60))
+
+
+def write_camels(root):
+    """Returns each basin's weather, and its flow in mm a day. Every ninth flow is missing."""
+    written = {}
+    for basin, area in BASINS.items():
+        weather = np.random.default_rng(int(basin)).uniform(0, 9, (DAYS, 7)).round(2)
+        cubic_feet = (50 + 30 * np.convolve(weather[:, 1], [1, 0.5, 0.2])[:DAYS]).round(2)
+        cubic_feet[::9] = -999
+        forcing = [" 44.82", " 133.00", f" {area:.0f}"]
+        forcing += [
+            "Year\tMnth\tDay\tHr\tdayl(s)\tprcp(mm/day)\tsrad(W/m2)\tswe(mm)\ttmax(C)\ttmin(C)\tvp(Pa)"
+        ]
+        flow = []
+        for number in range(DAYS):
+            day = FIRST_DAY + datetime.timedelta(number)
+            forcing.append(
+                "\t".join(map(str, [day.year, day.month, day.day, 12, *weather[number]]))
+            )
+            flow.append(f"{basin} {day:%Y %m %d} {cubic_feet[number]:8.2f} A")
+        for name, lines in [
+            (
+                f"basin_mean_forcing/maurer_extended/0{len(written)}/{basin}_lump_maurer_forcing_leap.txt",
+                forcing,
+            ),
+            (f"usgs_streamflow/09/{basin}_streamflow_qc.txt", flow),
+        ]:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text("\n".join(lines) + "\n")
+        millimetres = cubic_feet * 28.316846592 * 86400 / area
+        written[basin] = weather[:, [1, 2, 4, 5, 6]], np.where(cubic_feet < 0, np.nan, millimetres)
+    return written
+
+
+def write_images(root, classes=("cats", "chiens à poil"), count=10):
+    random = np.random.default_rng(0)
+    for label, name in enumerate(classes):
+        (root / name).mkdir(parents=True)
+        for number in range(count):
+            pixels = random.integers(0, 120, (40, 50, 3), np.uint8)
+            pixels[..., label % 3] += 120
+            Image.fromarray(pixels).save(root / name / f"{number}.png")
+    return root
+
+
+def write_workloads(data):
+    """Each experiment, with the overrides that make it small."""
+    write_camels(data / "camels_us")
+    write_images(data / "images")
+    (data / "tinyshakespeare.txt").write_text(TEXT)
+    periods = " ".join(f"data.{key}=[{','.join(days)}]" for key, days in PERIODS.items())
+    text = "data.context=8 model.width=12 model.layers=2 callbacks.sample.length=5"
+    return {
+        "runoff": f"{periods} data.window=10 model.hidden=4",
+        "shakespeare": text,
+        "shakespeare_large": text,
+        "images": "data.size=40 model.width=2 dataloader.batch_size=6 dataloader.num_workers=1",
+    }

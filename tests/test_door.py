@@ -1,0 +1,113 @@
+"""Callbacks, EMA, init, whole-split metrics and seeded samples, on every strategy and resumed."""
+
+import pytest
+import torch
+
+from tests.harness import board_of, commands_in, metrics_of
+from tests.lab import lab
+from tests.reference import assert_matches_reference
+
+EVERYWHERE = "strategy=auto,ddp,fsdp"
+
+
+def test_the_average_is_what_is_validated_and_stored_from_given_weights(project):
+    torch.manual_seed(5)
+    torch.save(lab.Net().state_dict(), init := project.path / "start.pt")
+    project.run(f"-m experiment=plain name=s train.ema=0.7 init={init} {EVERYWHERE}")
+    for name, result in project.jobs("s").items():
+        assert_matches_reference(project.folder("s") / name, result, False, ema=0.7, init=init)
+
+    run = project.folder("s/strategy-fsdp")
+    project.run(f"mode=eval name=a resume={run}/checkpoints/step-00000009 strategy=none")
+    project.run(f"mode=eval name=b experiment=plain init={run}")
+    assert project.sha("a") == project.sha("b") == project.sha("s/strategy-fsdp")
+    project.refused(f"experiment=plain init={run} model.width=8", "another model")
+    project.refused(f"resume={run} init={run}", "Give one of them")
+    torch.save(torch.ones(1), init)
+    project.refused(f"experiment=plain init={init}", "state_dict")
+
+
+@pytest.mark.parametrize("strategy", ["none", "ddp", "fsdp"])
+def test_all_of_them_through_a_stop_and_resume(project, strategy):
+    torch.save(lab.Net(norm=True).state_dict(), init := project.path / "start.pt")
+    run = (
+        f"experiment=noisy strategy={strategy} train.ema=0.8 init={init} "
+        "data.train._target_=lab.Seeded train.epochs=3"
+    )
+    project.run(f"{run} name=without dataloader.num_workers=1")
+    project.run(f"{run} name=a callbacks=mine", status=143, env={"LAB_TROUBLE": "SIGTERM:6:0"})
+    init.unlink()  # it is needed at step 0 alone
+    project.run(f"{run} name=a callbacks=mine")
+    assert project.sha("a") == project.sha("without")
+
+    calls = [(n["rank"], n["method"], n["step"], n["known"]) for n in project.notes("calls")]
+    stages = [("start", 0), ("interrupted", 6), ("start", 6), ("finished", 12)]
+    assert calls == [(0, method, step, step) for method, step in stages]
+    rows = metrics_of(project.folder("a"))
+    losses = [row["train/loss"] for row in rows if "train/loss" in row]
+    means = [row["mean_loss"] for row in rows if "mean_loss" in row]
+    assert means == pytest.approx([sum(losses[:step]) / step for step in range(1, 13)])
+    tracked = {name for note in project.notes("tracked") for name in note["names"]}
+    assert {"train/loss", "val/loss", "memory/host_bytes", "mean_loss", "drawing"} <= tracked
+
+    model = lab.Net(norm=True).eval()
+    model.load_state_dict(torch.load(project.folder("a") / "weights.pt"))
+    probes = [row["probe"] for row in rows if "probe" in row]
+    assert probes[2:] == pytest.approx([model.predict(torch.ones(1, 4)).sum().item()], rel=1e-5)
+    board = board_of(project.folder("a"))
+    assert [image.step for image in board.Images("drawing")] == [4, 8, 12]
+    assert board.Tensors("remark/text_summary")[0].tensor_proto.string_val[0].startswith(b"    **")
+
+
+def test_a_seeded_dataset_gets_a_new_seed_for_each_sample_whatever_the_layout(project):
+    project.run(
+        "-m experiment=plain name=s strategy=ddp data.train._target_=lab.Points,lab.Seeded "
+        "devices=1,3 exact=true"
+    )
+    hashes = [job["weights_sha256"] for job in project.jobs("s").values()]
+    assert hashes[0] == hashes[1] != hashes[2] == hashes[3]
+
+
+def test_metrics_over_a_whole_split(project):
+    project.run(
+        "-m experiment=plain task=ranked name=s strategy=ddp,fsdp devices=1,3 "
+        "dataloader.eval_batch_size=2 objective=val/auroc goal=max"
+    )
+    val, model = lab.Points(13, offset=1), lab.Net()
+    for name, result in project.jobs("s").items():
+        model.load_state_dict(torch.load(project.folder("s") / name / "weights.pt"))
+        scores, is_positive = model.predict(val.inputs)[:, 0], val.targets[:, 0] > 0
+        auroc = (scores[is_positive, None] > scores[None, ~is_positive]).float().mean()
+        found = [result["metrics"][f"val/{metric}"] for metric in ("auroc", "median", "whole")]
+        assert found == pytest.approx([auroc.item(), scores.median().item(), 1], abs=1e-5)
+        assert result["best"]["value"] >= found[0]
+
+
+@pytest.mark.parametrize(
+    ("callback", "words"),
+    [
+        ("{_target_:lab.Misspelt}", "Did you mean 'on_validation'?"),
+        ("{_target_:lab.Tempered}", "none of the methods"),
+        ("{_target_:lab.Prober,every_rank:false}", "every_rank = True"),
+    ],
+)
+def test_a_callback_that_cannot_work_is_refused(project, callback, words):
+    project.refused(f"experiment=plain '+callbacks.mine={callback}'", words)
+
+
+def test_the_examples_on_the_page_of_callbacks(project):
+    # A stand-in for the tracker's client, which would need its server.
+    project.write(
+        "wandb.py",
+        "from lab import note\n"
+        "def init(**given): note('wandb', call='init', id=given['id'])\n"
+        "def log(values): note('wandb', call='log', names=list(values))\n"
+        "def define_metric(*names, **options): pass\n"
+        "def finish(): note('wandb', call='finish')\n",
+    )
+    for command in commands_in("callbacks.md", project):
+        project.run(command)
+    calls = project.notes("wandb")
+    first, second = (call["id"] for call in calls if call["call"] == "init")
+    assert first == second and calls[-1]["call"] == "finish"
+    assert any("val/accuracy" in call.get("names", []) for call in calls)

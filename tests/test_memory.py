@@ -1,0 +1,167 @@
+"""Batches that find their size, and running out of memory, planted and real."""
+
+import time
+
+import psutil
+import pytest
+
+from app.records import checkpoints
+from app.runtime.machine import cores_a_rank, free_bytes
+from tests.harness import descendants, finish
+from tests.reference import assert_matches_reference
+
+RUN = "experiment=plain task=cramped callbacks=steps"
+AUTO = "dataloader.micro_batch_size=auto"
+
+
+@pytest.mark.parametrize("room", ["forward:3:any:0", "backward:3:any:0"])
+def test_the_probe_finds_what_fits_and_the_weights_are_those_of_a_plain_loop(project, room):
+    project.run(f"-m {RUN} {AUTO} name=s strategy=auto,ddp,fsdp", env={"LAB_ROOM": room})
+    for name, result in project.jobs("s").items():
+        assert result["execution"]["micro_batch_size"] == 3
+        assert_matches_reference(project.folder("s") / name, result, weighted=True)
+
+
+@pytest.mark.parametrize("room", ["forward:3:1:0", "backward:3:1:0"])
+def test_ranks_agree_when_only_one_runs_out(project, room):
+    project.run(f"-m {RUN} {AUTO} name=s strategy=ddp,fsdp", env={"LAB_ROOM": room})
+    for name, result in project.jobs("s").items():
+        assert result["execution"]["micro_batch_size"] == 3
+        assert_matches_reference(project.folder("s") / name, result, weighted=True)
+
+
+def test_probes_and_trials_leave_no_trace_in_weights_buffers_or_the_task(project):
+    run = "experiment=noisy task=tempered train.ema=0.9 'dataloader.prefetch_factor=2'"
+    auto = f"{AUTO} dataloader.eval_batch_size=auto dataloader.num_workers=auto"
+    project.run(f"-m {run} strategy=auto,fsdp name=auto {auto}")
+    project.run(f"-m {run} strategy=auto,fsdp name=fixed")
+    for job in ("strategy-auto", "strategy-fsdp"):
+        assert project.sha(f"auto/{job}") == project.sha(f"fixed/{job}")
+
+
+@pytest.mark.parametrize(("where", "workers"), [("forward", 0), ("backward", 2)])
+def test_one_rank_does_a_step_again_in_smaller_pieces(project, where, workers):
+    output = project.run(
+        f"{RUN} {AUTO} name=a dataloader.num_workers={workers}",
+        env={"LAB_ROOM": f"{where}:4:any:4"},
+    )
+    result = project.result("a")
+    assert "a pass of 11 samples ran out" in output and "a pass of 6 samples ran out" in output
+    assert result["execution"]["micro_batch_size"] == 3
+    assert_matches_reference(project.folder("a"), result, weighted=True)
+
+
+def test_a_failed_pass_leaves_batch_norm_alone(project):
+    run = f"{RUN} model.norm=true dataloader.batch_size=12 train.max_steps=3"
+    project.run(f"{run} {AUTO} name=a", env={"LAB_ROOM": "backward:6:any:1"})
+    project.run(f"{run} name=b train.max_steps=1 scheduler=constant")
+    project.run(f"{run} name=b dataloader.micro_batch_size=6 scheduler=constant")
+    assert project.sha("a") == project.sha("b")
+
+
+def test_a_continued_run_keeps_its_size_where_it_still_fits(project):
+    sizes = []
+    for epochs, most in enumerate([4, 99, 2], 1):
+        run = f"{RUN} {AUTO} name=a train.epochs={epochs}"
+        project.run(run, env={"LAB_ROOM": f"forward:{most}:any:0"})
+        sizes.append(project.result("a")["execution"]["micro_batch_size"])
+    assert sizes == [4, 4, 2]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_on_several_ranks_it_ends_the_run_with_its_checkpoint_whole(project, strategy):
+    run = f"{RUN} {AUTO} name=a strategy={strategy} train.checkpoint_every=2"
+    output = project.run(run, status=1, env={"LAB_ROOM": "backward:3:1:4"})
+    assert time.time() - (project.folder("a") / "metrics.jsonl").stat().st_mtime < 20
+    assert "rank 1 ran out of memory" in output and "Traceback" not in output
+    assert checkpoints.damage(project.folder("a") / "checkpoints/step-00000004") is None
+    project.run(run, env={"LAB_ROOM": "backward:3:1:0"})
+    assert_matches_reference(project.folder("a"), project.result("a"), weighted=True)
+
+
+@pytest.mark.parametrize(
+    ("where", "key"), [("forward", "micro_batch_size"), ("evaluation", "eval_batch_size")]
+)
+def test_without_auto_the_message_has_figures_and_overrides(project, where, key):
+    output = project.run(RUN, status=1, env={"LAB_ROOM": f"{where}:3:any:0"})
+    message = output[output.index("error: out of memory") :]
+    assert "GiB" in message and f"dataloader.{key}=auto or dataloader.{key}=6" in message
+    assert len(message) < 500 and "Traceback" not in output
+
+
+def test_the_evaluation_batch_finds_its_size_and_shrinks(project):
+    run = f"{RUN} dataloader.micro_batch_size=2 dataloader.eval_batch_size=auto"
+    project.run(f"{run} name=a", env={"LAB_ROOM": "evaluation:5:any:0"})
+    project.run(f"{run} name=b", env={"LAB_ROOM": "evaluation:1:any:5"})
+    for name, sizes in [("a", (2, 4)), ("b", (1,))]:
+        assert project.result(name)["execution"]["eval_batch_size"] in sizes
+        assert_matches_reference(project.folder(name), project.result(name), weighted=True)
+    project.run("debug=quick dataloader.batch_size=4 dataloader.eval_batch_size=auto name=c")
+    assert project.result("c")["execution"]["eval_batch_size"] > 4
+
+
+def test_on_a_cpu_the_probe_stays_within_the_free_memory(project):
+    """Linux grants much more than it has, for as long as nothing is written to it."""
+    run = "experiment=noisy model._target_=lab.Greedy data.train.size=64 train.max_steps=1"
+    project.run(f"{run} {AUTO} name=a dataloader.batch_size=64")
+    assert 8 <= project.result("a")["execution"]["micro_batch_size"] < 32
+
+
+def test_host_memory_has_the_workers_and_counts_shared_pages_once(project):
+    (project.path / "hold").touch()
+    process = project.start(
+        "experiment=slow task=troubled name=a dataloader.num_workers=3 +data.train.held=200000000 "
+        "train.log_every=1"
+    )
+    project.wait_for_step("a", 3, process)
+    family = [
+        member.memory_full_info() for member in (psutil.Process(process.pid), *descendants(process))
+    ]
+    (project.path / "hold").unlink()
+    finish(process)
+    peak = project.result("a")["memory"]["host_peak_bytes"]
+    assert 3 * 200e6 < peak < 0.85 * sum(member.rss for member in family)
+
+
+@pytest.mark.parametrize(
+    ("listing", "files"),
+    [
+        (
+            "0::/job/step",
+            {
+                "job/cpu.max": "100000 100000",
+                "job/step/cpu.max": "max 100000",
+                "job/step/memory.max": "max",
+                "job/memory.max": "5000",
+                "job/memory.stat": "anon 1000\nfile 3000\nshmem 500",
+            },
+        ),
+        (
+            "4:memory:/job\n2:cpu,cpuacct:/job",
+            {
+                "cpu,cpuacct/job/cpu.cfs_quota_us": "150000",
+                "cpu,cpuacct/job/cpu.cfs_period_us": "100000",
+                "memory/job/memory.limit_in_bytes": "5000",
+                "memory/job/memory.stat": "total_rss 1000\ntotal_cache 3000\ntotal_shmem 500",
+            },
+        ),
+    ],
+)
+def test_control_groups_limit_cores_and_memory(project, listing, files):
+    project.write("proc/self/cgroup", listing)
+    for name, text in files.items():
+        project.write(f"sys/fs/cgroup/{name}", text)
+    assert (cores_a_rank(1, project.path), free_bytes(project.path)) == (1, 3500)
+
+
+def test_affinity_slurm_and_other_ranks_limit_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: list(range(12)))
+    assert [cores_a_rank(ranks, tmp_path) for ranks in (1, 4, 16)] == [12, 3, 1]
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
+    assert cores_a_rank(2, tmp_path) == 3
+    step = {"NUM_TASKS": "2", "NUM_NODES": "1", "TASKS_PER_NODE": "2", "NODELIST": "a"}
+    for name, value in {f"STEP_{k}": v for k, v in step.items()}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    for name in ("SLURM_PROCID", "SLURM_LOCALID"):
+        monkeypatch.setenv(name, "0")
+    assert cores_a_rank(2, tmp_path) == 6
