@@ -103,7 +103,8 @@ def test_the_evaluation_batch_finds_its_size_and_shrinks(project):
 def test_on_a_cpu_the_probe_stays_within_the_free_memory(project):
     """Linux grants much more than it has, for as long as nothing is written to it."""
     run = "experiment=noisy model._target_=lab.Greedy data.train.size=64 train.max_steps=1"
-    project.run(f"{run} {AUTO} name=a dataloader.batch_size=64")
+    small = "data.train._target_=lab.on_a_small_machine"
+    project.run(f"{run} {small} {AUTO} name=a dataloader.batch_size=64")
     assert 8 <= project.result("a")["execution"]["micro_batch_size"] < 32
 
 

@@ -32,10 +32,9 @@ def test_every_shipped_experiment_is_tested(small):
 @pytest.mark.parametrize("experiment", ["runoff", "shakespeare", "images"])
 def test_every_strategy_and_precision(shared, small, experiment):
     run = f"-m experiment={experiment} {small[experiment]} name={experiment} train.max_steps=2"
+    sizes = "dataloader.batch_size=6 dataloader.micro_batch_size=3 dataloader.eval_batch_size=32"
     for layouts in LAYOUTS:
-        shared.run(
-            f"{run} {layouts} dataloader.micro_batch_size=3 dataloader.batch_size=6 dataloader.eval_batch_size=32"
-        )
+        shared.run(f"{run} {layouts} {sizes}")
     jobs = shared.jobs(experiment)
     expected = jobs["precision-32-true"]["metrics"]["val/loss"]
     assert len(jobs) == 10

@@ -293,13 +293,15 @@ class Steps:
         Cramped.step = run.step
 
 
-class Greedy(Net):
-    """Really asks for 8 MiB a sample, on a machine that reports 256 MiB as free."""
+def on_a_small_machine(**arguments):
+    """Points, which are built before any probe. From then on 256 MiB are reported as free."""
+    small = psutil.virtual_memory()._replace(available=2**28)
+    psutil.virtual_memory = lambda: small
+    return Points(**arguments)
 
-    def __init__(self, **arguments):
-        super().__init__(**arguments)
-        small = psutil.virtual_memory()._replace(available=2**28)
-        psutil.virtual_memory = lambda: small
+
+class Greedy(Net):
+    """Really asks for 8 MiB a sample."""
 
     def predict(self, x):
         torch.empty(len(x), 2**23, dtype=torch.uint8)
