@@ -69,5 +69,5 @@ def write_workloads(data):
         "runoff": f"{periods} data.window=10 model.hidden=4",
         "shakespeare": text,
         "shakespeare_large": text,
-        "images": "data.size=40 model.width=2 dataloader.batch_size=6 dataloader.num_workers=1",
+        "images": "data.size=40 model.width=16 dataloader.batch_size=6 dataloader.num_workers=1",
     }

@@ -53,6 +53,9 @@ def test_the_worked_example(project):
     # Noise of 0.1 puts the best possible mean squared error at 0.01.
     for name in ("waves", "waves-ddp"):
         assert result_of(project.folder(name))["metrics"]["val/loss"] < 0.03
+    # Between these two clouds, the best border finds 92% of the rare class if both count alike,
+    # and 74% if they count by their numbers.
+    assert project.result("rare")["metrics"]["val/recall"] > 0.85
 
 
 def test_the_commands_of_the_page_on_sweeps(project):

@@ -98,6 +98,12 @@ def test_a_damaged_image_is_named_from_a_worker(project, small):
     project.refused(f"experiment=images {small['images']}", "cats/3.png is damaged")
 
 
+def test_channels_last_is_refused_where_the_cpus_kernel_is_faulty(shared, small):
+    run = f"experiment=images {small['images']} model.width=4 train.max_steps=1"
+    shared.refused(run, "layer2.0.downsample.0", "channels_last=false")
+    shared.run(f"{run} channels_last=false")
+
+
 def test_the_pretrained_example(project):
     """On a tiny model of distilgpt2's class, so that no download is needed."""
     from tokenizers import ByteLevelBPETokenizer

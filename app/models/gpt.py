@@ -61,5 +61,5 @@ class Block(nn.Module):
         )
         stream = stream + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         widened = functional.gelu(self.mlp_in(self.mlp_norm(stream)))
-        change: Tensor = self.dropout(self.mlp_out(widened))
-        return stream + change
+        result: Tensor = stream + self.dropout(self.mlp_out(widened))
+        return result

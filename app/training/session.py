@@ -151,7 +151,20 @@ def _build_module(config: Config, splits: Splits, device: torch.device) -> TaskM
             module.eval()(example)
     if config.mode != "eval" and not any(p.requires_grad for p in module.parameters()):
         raise Refusal("the model has no trainable parameters. Leave some unfrozen.")
+    if config.channels_last and device.type == "cpu":
+        _refuse_narrow_shortcuts(model)
     return module.train()
+
+
+def _refuse_narrow_shortcuts(model: nn.Module) -> None:
+    """oneDNN writes past a buffer in their backward pass: uxlfoundation/oneDNN#6035."""
+    for name, layer in model.named_modules():
+        is_pointwise = isinstance(layer, nn.Conv2d) and layer.kernel_size == (1, 1)
+        if is_pointwise and layer.stride != (1, 1) and layer.weight.shape[1] < 16:
+            raise Refusal(
+                f"with channels_last on a CPU, torch crashes or gives wrong gradients for {name}, "
+                "a strided 1×1 convolution of under 16 channels. Set channels_last=false."
+            )
 
 
 def _layout_notices(config: Config, runtime: Runtime, splits: Splits) -> list[str]:

@@ -1,19 +1,14 @@
-"""What a person waits for, and what must not grow with the length of a run."""
+"""What a person waits for."""
 
 import shutil
-import time
-from contextlib import suppress
-
-import psutil
 
 from tests.benchmarks.measuring import medians, row
-from tests.harness import descendants, finish
 
 TINY = "train.max_steps=3"
 EIGHT = "seed=0,1,2,3,4,5,6,7"
 
 
-def commands(bench, root, rounds):
+def commands(bench, data, rounds):
     def measure(number):
         return {
             "torch": bench.import_torch(),
@@ -34,7 +29,7 @@ def commands(bench, root, rounds):
     row("Repeating that sweep, finished", took["again"], "`import torch`", took["torch"])
 
 
-def report(bench, root, rounds):
+def report(bench, data, rounds):
     """On copies of a real run of 400 steps, each with a seed of its own."""
     bench.run("name=original")
     for count in (100, 1000):
@@ -53,7 +48,7 @@ def report(bench, root, rounds):
     row("`report` on 1,000 runs", took[1000], "`import torch`", took["torch"])
 
 
-def resume(bench, root, rounds):
+def resume(bench, data, rounds):
     """The whole command that takes a run one step further."""
     run = "scheduler=constant model.hidden=[8] train.validate_every=1000"
     for steps in (100, 100_000):
@@ -67,23 +62,3 @@ def resume(bench, root, rounds):
 
     took = medians(rounds, measure)
     row("Resuming at step 100,000", took[100_000], "at step 100", took[100])
-
-
-def memory(bench, root, rounds):
-    """The peak of all the run's processes together, with shared pages counted once."""
-
-    def peak(steps):
-        process = bench.start(
-            f"strategy=ddp dataloader.num_workers=1 train.max_steps={steps} "
-            "train.validate_every=200 train.checkpoint_every=200"
-        )
-        highest = 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [psutil.Process(process.pid), *descendants(process)]
-                highest = max(highest, sum(p.memory_full_info().pss for p in family))
-            time.sleep(0.25)
-        finish(process)
-        return highest / 1e6
-
-    row("Memory, 6,000 steps of DDP with workers", peak(6000), "600 steps", peak(600), "MB")

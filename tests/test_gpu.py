@@ -1,0 +1,115 @@
+"""What a CPU cannot show. One GPU is enough for all but the last test."""
+
+import os
+import pickle
+
+import pytest
+import torch
+
+from tests.reference import assert_matches_reference
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+ONE = "accelerator=gpu devices=1"
+FORCED = "strategy=auto,ddp,fsdp strategy.force=true"
+CNN = f"{ONE} model=cnn model.dropout=0.1 train.epochs=2"
+
+
+@pytest.fixture(autouse=True)
+def with_the_gpus(project):
+    everyone = ",".join(map(str, range(torch.cuda.device_count())))
+    project.environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", everyone)
+    project.warm = False
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype", "tolerance"),
+    [
+        ("32-true", "torch.float32", 2e-5),
+        ("tf32", "torch.float32", 1e-2),
+        ("bf16-mixed", "torch.bfloat16", 5e-2),
+        ("16-mixed", "torch.float16", None),  # loss scaling may skip the first steps
+    ],
+)
+def test_each_precision_on_plain_torch_nccl_and_fsdp(project, precision, dtype, tolerance):
+    project.run(f"-m experiment=plain task=spy {ONE} {FORCED} precision={precision} name=s")
+    assert {note["dtype"] for note in project.notes("passes")} == {dtype}
+    jobs = project.jobs("s")
+    assert [job["execution"]["strategy"] for job in jobs.values()][1:] == ["ddp", "fsdp"]
+    for name, result in jobs.items():
+        assert result["execution"]["device"].startswith("cuda")
+        expected = jobs["strategy-auto"]["metrics"]["val/loss"]
+        assert result["metrics"]["val/loss"] == pytest.approx(expected, rel=0.05)
+        if tolerance:
+            assert_matches_reference(project.folder("s") / name, result, False, tolerance)
+
+
+def test_each_cudnn_mode_learns_and_deterministic_repeats_its_bits(project):
+    project.run(f"-m {CNN} name=s cudnn=fast,default,disabled,deterministic")
+    assert all(job["metrics"]["val/accuracy"] > 0.8 for job in project.jobs("s").values())
+    project.run(f"{CNN} name=again cudnn=deterministic")
+    assert project.sha("again") == project.sha("s/cudnn-deterministic")
+
+
+def test_one_gpu_falls_back_to_plain_torch_and_keeps_its_precision(project):
+    project.environment["CUDA_VISIBLE_DEVICES"] = project.environment["CUDA_VISIBLE_DEVICES"].split(
+        ","
+    )[0]
+    output = project.run("debug=quick strategy=ddp precision=16-mixed name=a")
+    ran = project.result("a")["execution"]
+    assert (ran["backend"], ran["world_size"], ran["precision"]) == ("torch", 1, "16-mixed")
+    assert "strategy.force=true" in output
+
+
+@pytest.mark.parametrize("strategy", ["none", "ddp", "fsdp"])
+def test_a_stop_and_resume_changes_no_bit(project, strategy):
+    run = f"experiment=noisy {ONE} strategy={strategy} cudnn=deterministic precision=16-mixed"
+    run += " train.ema=0.9" + " strategy.force=true" * (strategy != "none")
+    project.run(f"{run} name=whole")
+    project.run(f"{run} name=a", status=143, env={"LAB_TROUBLE": "SIGTERM:6:0"})
+    project.run(f"{run} name=a")
+    assert project.sha("a") == project.sha("whole")
+
+
+def test_a_real_shortage_is_recovered_from_or_leaves_a_snapshot(project):
+    run = f"experiment=plain {ONE} task._target_=lab.hungry +callbacks.c._target_=lab.Crowding"
+    output = project.run(f"{run} name=a dataloader.micro_batch_size=auto")
+    assert "auto chose dataloader.micro_batch_size=11" in output
+    assert "a pass of 11 samples ran out" in output
+    assert_matches_reference(project.folder("a"), project.result("a"), weighted=False)
+
+    output = project.run(f"{run} name=b", status=1)
+    assert "reserved" in output and "dataloader.micro_batch_size=auto" in output
+    assert pickle.loads((project.folder("b") / "memory-rank0.pickle").read_bytes())["segments"]
+
+
+def test_the_allocators_figures_and_the_profiles_snapshot(project):
+    run = f"{ONE} model.hidden=[1024,1024]"
+    project.run(f"{run} name=a train.epochs=1")
+    memory = project.result("a")["memory"]
+    # A million weights, their gradients and AdamW's two moments, at four bytes each.
+    assert 16e6 < memory["allocated_peak_bytes"] <= memory["reserved_peak_bytes"]
+    assert memory["allocated_bytes"] <= memory["reserved_bytes"]
+    assert memory["allocator_retries"] == 0
+    project.run(f"{run} name=b mode=profile")
+    snapshot = pickle.loads((project.folder("b") / "memory-rank0.pickle").read_bytes())
+    assert snapshot["segments"] and any(snapshot["device_traces"])
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+def test_no_step_waits_for_the_device(project, precision):
+    project.run(
+        f"{CNN} name=a precision={precision} train.max_steps=15 train.log_every=1 "
+        "train.clip_norm=1 task._target_=lab.NeverWaits ~task.label_smoothing"
+    )
+    assert [note["mode"] for note in project.notes("waiting")] == [2, 0]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus_against_the_reference(project):
+    project.run("-m experiment=plain accelerator=gpu devices=2 strategy=ddp,fsdp name=s")
+    for name, result in project.jobs("s").items():
+        assert_matches_reference(project.folder("s") / name, result, weighted=False)
