@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 class GreyImages:
-    read_ahead = 2048
+    read_ahead = 8192
 
     def __init__(
         self,

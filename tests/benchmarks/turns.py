@@ -43,6 +43,8 @@ class Ticking:
 
     def __init__(self, address, task):
         self._clock, self._task = Clock(address), instantiate({"_target_": task})
+        if hasattr(self._task, "score_split"):
+            self.score_split = self._task.score_split
 
     def __call__(self, model, batch):
         self._clock.tick()
