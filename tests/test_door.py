@@ -1,8 +1,12 @@
 """Callbacks, EMA, init, whole-split metrics and seeded samples, on every strategy and resumed."""
 
+import numpy as np
 import pytest
 import torch
 
+from app.runtime.ranks import Ranks
+from app.training.batches import deal, seeded
+from app.training.reader import Reader
 from tests.harness import board_of, commands_in, metrics_of
 from tests.lab import lab
 from tests.reference import assert_matches_reference
@@ -23,6 +27,13 @@ def test_the_average_is_what_is_validated_and_stored_from_given_weights(project)
     assert project.sha("a") == project.sha("b") == project.sha("s/strategy-fsdp")
     project.refused(f"experiment=plain init={run} model.width=8", "another model")
     project.refused(f"resume={run} init={run}", "Give one of them")
+    project.refused(f"mode=eval resume={run} init={run}", "Give one of them")
+    torch.save(torch.load(run / "weights.pt"), init, _use_new_zipfile_serialization=False)
+    project.run(f"mode=eval name=c experiment=plain init={init}")
+    assert project.sha("c") == project.sha("b")
+    for content in (b"", b"hello", b"not weights", (run / "weights.pt").read_bytes()[:500]):
+        init.write_bytes(content)
+        project.refused(f"experiment=plain init={init}", "start.pt")
     torch.save(torch.ones(1), init)
     project.refused(f"experiment=plain init={init}", "state_dict")
 
@@ -66,6 +77,15 @@ def test_a_seeded_dataset_gets_a_new_seed_for_each_sample_whatever_the_layout(pr
     )
     hashes = [job["weights_sha256"] for job in project.jobs("s").values()]
     assert hashes[0] == hashes[1] != hashes[2] == hashes[3]
+
+
+def test_a_helper_that_is_called_get_sample_is_left_alone():
+    class Helped(list):
+        def get_sample(self, index, augment=False):
+            return -1
+
+    (micro_batch,) = deal(seeded(np.arange(3), 0), 3, Ranks(), 0).micro_batches
+    assert Reader(Helped([5, 6, 7]), list)[micro_batch] == [5, 6, 7]
 
 
 def test_metrics_over_a_whole_split(project):

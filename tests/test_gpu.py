@@ -14,7 +14,7 @@ pytestmark = [
 ]
 
 ONE = "accelerator=gpu devices=1"
-FORCED = "strategy=auto,ddp,fsdp strategy.force=true"
+FORCED = "strategy=ddp,fsdp strategy.force=true"
 CNN = f"{ONE} model=cnn model.dropout=0.1 train.epochs=2"
 
 
@@ -35,16 +35,25 @@ def with_the_gpus(project):
     ],
 )
 def test_each_precision_on_plain_torch_nccl_and_fsdp(project, precision, dtype, tolerance):
-    project.run(f"-m experiment=plain task=spy {ONE} {FORCED} precision={precision} name=s")
+    run = f"experiment=plain task=spy {ONE} precision={precision}"
+    project.run(f"-m {run} {FORCED} name=s")
+    project.run(f"{run} name=s/without")
     assert {note["dtype"] for note in project.notes("passes")} == {dtype}
     jobs = project.jobs("s")
-    assert [job["execution"]["strategy"] for job in jobs.values()][1:] == ["ddp", "fsdp"]
+    assert [job["execution"]["strategy"] for job in jobs.values()] == ["ddp", "fsdp", "none"]
     for name, result in jobs.items():
         assert result["execution"]["device"].startswith("cuda")
-        expected = jobs["strategy-auto"]["metrics"]["val/loss"]
+        expected = jobs["without"]["metrics"]["val/loss"]
         assert result["metrics"]["val/loss"] == pytest.approx(expected, rel=0.05)
         if tolerance:
             assert_matches_reference(project.folder("s") / name, result, False, tolerance)
+
+
+def test_cudnns_lstm_learns_the_same_under_fsdp(project):
+    run = f"-m experiment=plain model=recurrent ~parameter_groups {ONE} {FORCED} name=s"
+    project.run(run)
+    ddp, fsdp = (torch.load(project.folder("s") / job / "weights.pt") for job in project.jobs("s"))
+    torch.testing.assert_close(fsdp, ddp, atol=1e-4, rtol=1e-4)
 
 
 def test_each_cudnn_mode_learns_and_deterministic_repeats_its_bits(project):

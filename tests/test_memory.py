@@ -83,7 +83,8 @@ def test_on_several_ranks_it_ends_the_run_with_its_checkpoint_whole(project, str
     ("where", "key"), [("forward", "micro_batch_size"), ("evaluation", "eval_batch_size")]
 )
 def test_without_auto_the_message_has_figures_and_overrides(project, where, key):
-    output = project.run(RUN, status=1, env={"LAB_ROOM": f"{where}:3:any:0"})
+    run = f"{RUN} dataloader.num_workers=auto"
+    output = project.run(run, status=1, env={"LAB_ROOM": f"{where}:3:any:0"})
     message = output[output.index("error: out of memory") :]
     assert "GiB" in message and f"dataloader.{key}=auto or dataloader.{key}=6" in message
     assert len(message) < 500 and "Traceback" not in output
@@ -106,6 +107,9 @@ def test_on_a_cpu_the_probe_stays_within_the_free_memory(project):
     small = "data.train._target_=lab.on_a_small_machine"
     project.run(f"{run} {small} {AUTO} name=a dataloader.batch_size=64")
     assert 8 <= project.result("a")["execution"]["micro_batch_size"] < 32
+    project.run(f"{run} {small} name=b mode=tune tune.seconds=9 dataloader.batch_size=12")
+    notes = {" ".join(row["overrides"]): row["note"] for row in project.result("b")["trials"]}
+    assert notes["dataloader.batch_size=48"] == "out of memory"
 
 
 def test_host_memory_has_the_workers_and_counts_shared_pages_once(project):

@@ -56,6 +56,25 @@ def test_data_in_memory_needs_no_workers_and_no_advice(project):
     assert project.result("a")["execution"]["num_workers"] == 0 and "try" not in output
 
 
+def test_the_speed_leaves_out_validation(project):
+    """Validation takes 2.6 s, and the 16 samples after the first step then could not pass 7/s."""
+    slow = "+data.val._target_=lab.Slow +data.val.size=13 +data.val.wait=0.2"
+    project.run(f"experiment=slow data.train.wait=0 train.max_steps=3 {slow} name=a")
+    assert project.result("a")["speed"]["samples_per_second"] > 7
+
+
+def test_overfitting_validates_on_the_workers_that_train(project):
+    run = "debug=overfit train.max_steps=6 train.validate_every=2"
+    project.run(f"-m {run} name=s dataloader.num_workers=0,1")
+    assert len({job["weights_sha256"] for job in project.jobs("s").values()}) == 1
+
+
+def test_tune_gives_batch_norm_no_piece_of_one_sample(project):
+    project.run("experiment=noisy mode=tune tune.seconds=4 dataloader.batch_size=5 name=a")
+    assert "dataloader.micro_batch_size=2" not in rows_of(project.result("a"))
+    assert "dataloader.micro_batch_size=3" in rows_of(project.result("a"))
+
+
 def test_a_count_from_the_environment_is_a_count(project):
     project.run("debug=quick name=a 'dataloader.num_workers=${oc.env:N}'", env={"N": "1"})
     assert project.result("a")["execution"]["num_workers"] == 1

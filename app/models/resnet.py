@@ -1,4 +1,4 @@
-"""ResNet-18 (He et al. 2016), under the names that published weights use, so `init` takes them."""
+"""ResNet-18 (He et al. 2016), with the usual names for its weights."""
 
 from torch import Tensor, nn
 from torch.nn import functional

@@ -8,7 +8,7 @@ from app.config.job import Job
 from app.errors import Refusal
 from app.records.folder import RunFolder
 from app.records.logs import numbers, storable
-from app.records.sources import checkpoint_at, initial_weights
+from app.records.sources import checkpoint_at, initial_weights, stored_config
 from app.runtime.launch import launch
 from app.runtime.memory import MemoryGauge
 from app.runtime.plain import Runtime
@@ -29,6 +29,8 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 def _score(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     config = job.config
     path = Path(config.resume).expanduser() if config.resume else initial_weights(str(config.init))
+    if config.resume and config.init and config.init != stored_config(path).init:
+        raise Refusal("resume= and init= both name weights to score. Give one of them.")
     with open_job(job, runtime) as session:
         if not session.sizes.keys() & {"val", "test"}:
             raise Refusal("the data has neither `val` nor `test` to score. Give it one of them.")

@@ -32,6 +32,7 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         if ranks.leads:
             begin_run(job, session)
         config, splits, gauge = session.config, session.splits, MemoryGauge(runtime)
+        session.may_shrink = []  # or steps that failed would be timed
         timer = Timer(session, ranks, phases)
         seconds, served = time_phases(timer, phases, stop)
         with allocator_history(runtime):

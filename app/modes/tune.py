@@ -16,8 +16,9 @@ from app.runtime.numerics import cudnn_mode
 from app.runtime.plain import Runtime
 from app.runtime.ranks import Ranks
 from app.runtime.signals import Stop
-from app.training.opening import build_splits, measured
+from app.training.opening import build_splits, measured, notices_of
 from app.training.recorder import begin_run
+from app.training.shortage import explaining_a_shortage
 from app.training.sizing import largest_micro_batch
 from app.training.timing import Timing
 from app.training.trials import OUT_OF_MEMORY, NotTimed, Trials
@@ -50,8 +51,9 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _tune(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
-    splits = build_splits(job, runtime)
-    config, found = measured(job.config, runtime, splits, {})
+    with explaining_a_shortage(job, runtime, lambda: None):
+        splits = build_splits(job, runtime)
+        config, found = measured(job.config, runtime, splits, {})
     with closing(Trials(runtime, splits, stop, config.tune.seconds)) as trials:
         search = _Search(config, trials, runtime)
         search.begin(job, found)
@@ -92,9 +94,8 @@ class _Search:
             self.rows.append(_Row("execution", [], note=str(reason)))
             self._fit()
         if self._runtime.ranks.leads:
-            session = self._trials.session
-            session.notices += [f"auto chose dataloader.{key}={found[key]}" for key in found]
-            begin_run(job, session)
+            self._trials.session.notices += notices_of(found)
+            begin_run(job, self._trials.session)
         self._trials.show_progress()
         self._settle("execution")
 
@@ -110,13 +111,12 @@ class _Search:
                 _Row("execution", ["dataloader.pin_memory"], note="acts only on a GPU")
             )
         if not self.config.exact:
-            now, share = (
-                self.config.micro_batch_size(self._ranks),
-                -(-loading.batch_size // self._ranks),
-            )
+            now, batch = self.config.micro_batch_size(self._ranks), loading.batch_size
+            share = -(-batch // self._ranks)
             sizes = {-(-share // passes) for passes in (1, 2, 4)} | {min(share, 2 * now)}
-            # Batch norm needs two samples.
-            self._choose("dataloader.micro_batch_size", {s for s in sizes if s > 1} - {now})
+            # Batch norm needs two samples in every piece.
+            sizes = {size for size in sizes if batch // -(-batch // size) > 1}
+            self._choose("dataloader.micro_batch_size", sizes - {now})
         if self.chosen:
             self._settle("execution")
 

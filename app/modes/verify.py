@@ -60,7 +60,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
         raise Refusal("mode=verify starts ranks of its own. Run it as one process.")
     terminal.say(f"verifying {STEPS} steps of this experiment, each trial in a new process", "bold")
     with tempfile.TemporaryDirectory(dir=job.folder, prefix=".trials-") as scratch:
-        trials = _Trials(job, Path(scratch), stop)
+        trials = _ShortRuns(job, Path(scratch), stop)
         differences = trials.check_all()
         depends = None if differences["repeat"] else trials.depends_on_micro_batch()
     _show(differences, depends)
@@ -77,7 +77,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     )
 
 
-class _Trials:
+class _ShortRuns:
     def __init__(self, job: Job, scratch: Path, stop: Stop) -> None:
         self._job, self._scratch, self._stop = job, scratch, stop
         self.execution: dict[str, Any] = {}

@@ -1,8 +1,10 @@
 """How much memory a run holds, and what happens where it ends."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
+import platform
 import resource
 import sys
 from collections import Counter
@@ -21,6 +23,7 @@ from app.runtime.plain import Runtime
 _MARGIN = 0.05
 # The host's free memory also serves the loading workers, the file cache and other programs.
 _SHARE_OF_THE_HOST = 0.75
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _OF_THE_ALLOCATOR = {
     "allocated_bytes": "allocated_bytes.all.current",
     "allocated_peak_bytes": "allocated_bytes.all.peak",
@@ -74,7 +77,8 @@ def held_bytes(pids: list[int], alone: bool = False) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     # On a CPU, and in some of CUDA's libraries, torch raises a plain RuntimeError.
-    symptoms = ("DefaultCPUAllocator", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED")
+    symptoms = ["DefaultCPUAllocator", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED"]
+    symptoms += ["unable to find an engine"]  # cuDNN, when no algorithm's workspace fits
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in symptoms)
     )
@@ -116,10 +120,20 @@ def with_margin(runtime: Runtime) -> Iterator[None]:
         yield
 
 
+def keep_freed_memory() -> None:
+    """glibc would hand big activations back to the kernel, and fault them in on every step."""
+    if _GLIBC:
+        trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
+        _GLIBC.mallopt(mmap_threshold, 1 << 30)
+        _GLIBC.mallopt(trim_threshold, 1 << 30)
+
+
 def release_memory() -> None:
-    """Between trials and jobs, so that each starts as the first did."""
+    """After loading data, and between trials and jobs, so that each starts as the first did."""
     gc.collect()
     torch.cuda.empty_cache()
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 @contextmanager

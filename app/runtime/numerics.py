@@ -1,9 +1,7 @@
 """torch's process-wide switches: set in each rank for one job, and put back afterwards."""
 
-import ctypes
 import importlib
 import os
-import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,6 +10,7 @@ import torch
 
 from app.config.schema import Config
 from app.runtime.allocation import allocation
+from app.runtime.memory import keep_freed_memory
 from app.runtime.placement import Placement
 
 _MOST_SHAPES = 128
@@ -29,7 +28,7 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
     deterministic = config.exact or mode == "deterministic"
     tf32 = config.precision.name == "tf32" and bool(placement.gpus)
     cudnn = torch.backends.cudnn
-    _keep_freed_memory()
+    keep_freed_memory()
     with ExitStack() as undo:
 
         def assign(owner: Any, name: str, value: int) -> None:
@@ -44,10 +43,11 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
         undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        if deterministic:
-            was_on = torch.are_deterministic_algorithms_enabled()
+        was_on = torch.are_deterministic_algorithms_enabled()
+        if deterministic != was_on:  # setting it imports the compiler, which takes a second
             undo.callback(torch.use_deterministic_algorithms, was_on)
-            torch.use_deterministic_algorithms(True)
+            torch.use_deterministic_algorithms(deterministic)
+        if deterministic:
             # It costs a write of every new tensor, and only helps code that reads garbage.
             assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
@@ -82,12 +82,3 @@ def _threads(config: Config, placement: Placement) -> int:
     if "SLURM_CPUS_PER_TASK" in os.environ and allocation():
         return int(os.environ["SLURM_CPUS_PER_TASK"])
     return max(1, torch.get_num_threads() // placement.ranks_a_node)
-
-
-def _keep_freed_memory() -> None:
-    """glibc would hand big activations back to the kernel, and fault them in on every step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 30)
-        libc.mallopt(trim_threshold, 1 << 30)

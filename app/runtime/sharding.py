@@ -1,6 +1,7 @@
 """Weights, gradients and optimizer state that FSDP2 shards by rows."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ class ShardedRuntime(Runtime):
         self._scalars = [parameter for parameter in module.parameters() if parameter.ndim == 0]
         for scalar in self._scalars:
             scalar.data = scalar.data.to(self.device)
+        _keep_recurrent_weights_in_place(module)
         blocks = find_blocks(module, self.config.strategy.blocks)
         if not blocks and self.config.strategy.blocks is None:
             self.notices.append(
@@ -68,6 +70,14 @@ class ShardedRuntime(Runtime):
         # Every rank has read the tensor, so nothing is sent. The clone lets go of the other rows.
         shard = distribute_tensor(whole, parameter.device_mesh, placements, src_data_rank=None)
         return shard.clone()
+
+
+def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
+    """On a GPU an RNN would move them into a buffer of cuDNN's, which FSDP never fills again."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
 
 
 class ShardedRehearsal(ShardedRuntime):

@@ -11,7 +11,7 @@ from app.config.schema import Config, flatten
 from app.errors import Failure, Refusal, causes, describe, in_users_code
 from app.runtime.seeding import seed_host
 
-_COMPONENTS = ("task", "data", "model", "optimizer", "parameter_groups", "scheduler", "callbacks")
+_COMPONENTS = ("task", "data", "model", "optimizer", "parameter_groups", "scheduler")
 
 
 def import_targets(config: Config, workdir: Path) -> None:
@@ -23,7 +23,8 @@ def import_targets(config: Config, workdir: Path) -> None:
     if str(workdir) not in sys.path:
         sys.path.insert(0, str(workdir))
     seed_host(0)
-    for key, target in flatten({name: getattr(config, name) for name in _COMPONENTS}).items():
+    used = [*_COMPONENTS, *["callbacks"] * (config.mode == "train")]
+    for key, target in flatten({name: getattr(config, name) for name in used}).items():
         if key.endswith("._target_"):
             build(key.removesuffix("._target_"), {"_target_": target, "_partial_": True})
 

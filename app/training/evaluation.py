@@ -78,7 +78,7 @@ def _whole_split_scores(
             "and shapes that differ in their first dimension alone."
         ) from None
     seed_all(derive(session.config.seed, "score", split), session.runtime.device)
-    # On every rank, because a torchmetrics metric waits for the others.
+    # On every rank, or a torchmetrics metric that syncs would wait for ever.
     scores = loggable(score(outputs), "the task's score_split")
     scores |= ranks.broadcast(numbers(scores))
     return {f"{split}/{name}": value for name, value in scores.items()}

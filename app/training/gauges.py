@@ -25,7 +25,6 @@ class Gauges:
 
     def log(self, step: int) -> dict[str, Any]:
         """Every rank must ask. Returns `speed` and `memory` for the result."""
-        self._stopwatch.count_time()
         began = time.thread_time()
         lap, whole = self._slowest(self._stopwatch.lap()), self._slowest(self._stopwatch.speed())
         memory = self._memory.read()

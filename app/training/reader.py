@@ -1,5 +1,6 @@
 """From a micro-batch's indices and seeds to the batch that the task is given."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ class Reader:
         self._collate = collate
         self._device = torch.device("cpu")
         self._needs_torch_alone: bool | None = None
+        self._takes_seed = _takes_seed(dataset)
 
     def keep_on(self, device: torch.device) -> None:
         if device != self._device:
@@ -50,9 +52,16 @@ class Reader:
         return samples
 
     def _read(self, indices: list[int], seeds: list[int], seed: Callable[[int], Any]) -> list[Any]:
-        dataset, samples = self.dataset, []
-        takes_seed = hasattr(type(dataset), "get_sample")
+        dataset, takes_seed, samples = self.dataset, self._takes_seed, []
         for index, own in zip(indices, seeds, strict=True):
             seed(own)
             samples.append(dataset.get_sample(index, own) if takes_seed else dataset[index])
         return samples
+
+
+def _takes_seed(dataset: Any) -> bool:
+    """Beside `__getitem__`, a method of that name may be a helper of the dataset's own."""
+    if not (hasattr(type(dataset), "get_sample") and hasattr(dataset, "__getitem__")):
+        return hasattr(type(dataset), "get_sample")
+    after_index = list(inspect.signature(dataset.get_sample).parameters.values())[1:]
+    return [(p.name, p.default) for p in after_index] == [("seed", inspect.Parameter.empty)]

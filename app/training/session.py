@@ -73,7 +73,8 @@ class Session:
         later = range(first - first % steps + steps, end, steps)
         epochs = map(shares, itertools.chain([first], later))
         # Workers that stay read on into the next epoch, so that it does not begin with a wait.
-        persist = config.dataloader.persistent_workers
+        # Under debug=overfit, validation needs them in between.
+        persist = config.dataloader.persistent_workers and not config.debug.overfit
         for stream in [itertools.chain.from_iterable(epochs)] if persist else epochs:
             yield from self.loaders["train"].serve(stream)
 

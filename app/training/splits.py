@@ -1,8 +1,9 @@
 """The `data` config built and checked, and the sizes that a model can learn from it."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class Splits:
     readers: dict[str, Reader]
     sampler: Callable[..., Any] | None
     notices: list[str]
+    untimed_epochs: Iterator[int] = field(default_factory=itertools.count)
 
     @classmethod
     def build(cls, node: Component) -> "Splits":

@@ -41,7 +41,7 @@ class Timer:
 
     def __init__(self, session: Session, ranks: Ranks, watcher: Watcher | None = None) -> None:
         self.session, self._ranks, self._watcher = session, ranks, watcher or Watcher()
-        self._step = 0  # never reset, so that no trial reads what another has left in a cache
+        self._step = 0
         self._waited = self._busy = 0.0
         self.load_as(session.config)
 
@@ -55,7 +55,9 @@ class Timer:
         self.session.load_as(config.loading(batch_size=size, drop_last=True))
 
     def steps(self) -> Served:
-        return self.session.serve_steps(self._step, sys.maxsize)
+        """From an epoch of its own, so that no trial reads what another has left in a cache."""
+        epoch = next(self.session.splits.untimed_epochs)
+        return self.session.serve_steps(epoch * self.session.epochs.steps, sys.maxsize)
 
     def train(self, share: Share, batches: Iterator[Any]) -> bool:
         """One step, and whether it made an update."""

@@ -1,13 +1,14 @@
 """Timing one config after another on all ranks, within a budget of time."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 
 import torch
 
 from app.config.schema import Config, Loading
-from app.runtime.memory import is_out_of_memory, release_memory
+from app.errors import Refusal
+from app.runtime.memory import is_out_of_memory, release_memory, with_margin
 from app.runtime.numerics import numerics
 from app.runtime.plain import Runtime
 from app.runtime.signals import Stop
@@ -64,9 +65,12 @@ class Trials:
         if self._countdown:
             self._countdown.advance(spent)
         try:
-            timer = self._timer_for(config, evaluating)
-            seconds = max(0.1, self._budget / _TRIALS_IN_A_BUDGET)
-            timing = (timer.evaluation if evaluating else timer.training)(seconds)
+            # Sizes that a runtime would not survive are probed before they are timed.
+            survives = self._runtime.survives_a_failed_pass
+            with with_margin(self._runtime) if survives else nullcontext():
+                timer = self._timer_for(config, evaluating)
+                seconds = max(0.1, self._budget / _TRIALS_IN_A_BUDGET)
+                timing = (timer.evaluation if evaluating else timer.training)(seconds)
         except NotTimed:
             raise
         except Exception as error:
@@ -98,11 +102,13 @@ class Trials:
     def _excuse(self, error: Exception, config: Config) -> str:
         """Why a trial has no timing, for an error that the ranks can go on from."""
         assert self._first is not None
+        survives = self._runtime.survives_a_failed_pass
+        is_own_fault = survives and config != self._first and not isinstance(error, Refusal)
         if is_out_of_memory(error):
-            if self._runtime.survives_a_failed_pass:
+            if survives:
                 return OUT_OF_MEMORY
-        elif _rounding(config) != _rounding(self._first):
-            # All ranks run the same model, so all meet an operation that it cannot do.
+        # All ranks run the same model, so all meet an operation that it cannot do.
+        elif is_own_fault or _rounding(config) != _rounding(self._first):
             return f"failed: {(str(error).strip().splitlines() or [repr(error)])[0][:70]}"
         raise error
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -47,13 +48,18 @@ def write(path: Path, content: dict[str, Any]) -> None:
 def read(path: Path) -> dict[str, Any]:
     """Never runs code, and reads a tensor's bytes only when they are used."""
     try:
-        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=True)
+        is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
+        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
     except pickle.UnpicklingError:
         raise Refusal(
             f"{path} holds more than tensors and plain values. Loading it could run code."
         ) from None
-    except (RuntimeError, OSError) as error:
-        reason = str(error).split(". ")[0]
+    except (RuntimeError, OSError, EOFError, LookupError) as error:
+        reason = (
+            str(error).split(". ")[0]
+            if isinstance(error, RuntimeError | OSError)
+            else "not torch's format"
+        )
         raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
     if not isinstance(content, dict):
         raise Refusal(f"{path} holds a {type(content).__name__}. Save the model's state_dict().")

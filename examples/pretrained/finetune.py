@@ -32,7 +32,10 @@ class Paragraphs:
 
     def __init__(self, root: str, tokenizer: str, length: int, val_fraction: float) -> None:
         encoder = AutoTokenizer.from_pretrained(tokenizer)
-        text = Path(root).expanduser().read_text(encoding="utf-8-sig")
+        try:
+            text = Path(root).expanduser().read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(f"{root} is not UTF-8 text. Save it as UTF-8.") from None
         paragraphs = [part.strip() for part in text.split("\n\n") if part.strip()]
         pieces = []
         for tokens in encoder(paragraphs, verbose=False)["input_ids"]:

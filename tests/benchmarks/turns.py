@@ -4,13 +4,16 @@ On a shared machine the same loop runs at half its speed a minute later. So all 
 started first, and each then waits in `Clock.tick` until it is told how many steps to take.
 """
 
+import faulthandler
 import os
 import time
 from multiprocessing.connection import Client, Listener
 
+import torch
 from hydra.utils import instantiate
 
 _TURN_SECONDS = 0.15
+_SECONDS_TO_START = 300
 # Not timed: they use up what the workers loaded while the loop waited, and warm the caches.
 _LEAD_IN = 2
 
@@ -22,13 +25,14 @@ class Clock:
         self._address, self._line = address, None
         self._left = self._timed = self._began = 0
 
+    @torch.compiler.disable
     def tick(self):
         """Once a step."""
         self._left -= 1
         if self._left == self._timed:
-            self._began = time.perf_counter()
+            self._began = _now()
         if self._left <= 0:
-            seconds = time.perf_counter() - self._began
+            seconds = _now() - self._began
             self._line = self._line or Client(self._address)
             self._line.send(seconds)
             try:
@@ -36,6 +40,12 @@ class Clock:
             except EOFError:
                 os._exit(0)
             self._left = lead_in + self._timed
+
+
+def _now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class Ticking:
@@ -58,7 +68,10 @@ class Contender:
         address = str(folder / f"{time.monotonic_ns()}")
         with Listener(address) as listener:
             start(address)
+            # One that died at its start would be waited for without end.
+            faulthandler.dump_traceback_later(_SECONDS_TO_START, exit=True)
             self._lines = [listener.accept() for _ in range(ranks)]
+            faulthandler.cancel_dump_traceback_later()
         for line in self._lines:
             line.recv()
         self._steps, self.turns = 3, []

@@ -294,9 +294,11 @@ class Steps:
 
 
 def on_a_small_machine(**arguments):
-    """Points, which are built before any probe. From then on 256 MiB are reported as free."""
-    small = psutil.virtual_memory()._replace(available=2**28)
-    psutil.virtual_memory = lambda: small
+    """Points, which are built before any probe. From then on the machine has 256 MiB to give."""
+    real, end = psutil.virtual_memory(), psutil.Process().memory_info().data + 2**28
+    psutil.virtual_memory = lambda: real._replace(
+        available=end - psutil.Process().memory_info().data
+    )
     return Points(**arguments)
 
 
@@ -348,7 +350,7 @@ class Ranked:
     def score_split(self, outputs):
         from torchmetrics.classification import BinaryAUROC
 
-        auroc = BinaryAUROC()
+        auroc = BinaryAUROC(sync_on_compute=False)
         auroc.update(outputs["score"].sigmoid(), outputs["target"] > 0)
         in_order = torch.equal(outputs["index"], torch.arange(13))
         return {"auroc": auroc.compute(), "median": outputs["score"].median(), "whole": in_order}
