@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,14 +50,13 @@ class ProcessGroup(Ranks):
         return box[0]
 
     def highest(self, numbers: list[int]) -> list[int]:
-        tensor = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.tolist()
+        return self.begin_highest(lambda: numbers)()
 
-    def total(self, numbers: list[float]) -> list[float]:
-        tensor = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(tensor)
-        return tensor.tolist()
+    def begin_highest(self, read: Callable[[], list[int]]) -> Callable[[], list[int]]:
+        return _begin_reducing(torch.tensor(read(), dtype=torch.int64), dist.ReduceOp.MAX)
+
+    def begin_total(self, numbers: list[float]) -> Callable[[], list[float]]:
+        return _begin_reducing(torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.SUM)
 
     def broadcast_into(self, tensors: list[Tensor]) -> None:
         # One message of bytes. The widest types go first, which keeps each tensor aligned.
@@ -81,6 +81,16 @@ class ProcessGroup(Ranks):
         whole = part.new_empty(self.size, len(part))
         dist.all_gather(list(whole), part)
         return whole.view(-1)
+
+
+def _begin_reducing(tensor: Tensor, operation: Any) -> Callable[[], list[Any]]:
+    work = dist.all_reduce(tensor, operation, async_op=True)
+
+    def result() -> list[Any]:
+        work.wait()
+        return tensor.tolist()
+
+    return result
 
 
 def _tcp_store(own: Allocation, world_size: int) -> dist.Store | None:

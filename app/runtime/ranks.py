@@ -1,5 +1,6 @@
 """What the ranks of a run say to each other. With one rank, nothing is sent."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -32,8 +33,12 @@ class Ranks:
     def highest(self, numbers: list[int]) -> list[int]:
         return numbers
 
-    def total(self, numbers: list[float]) -> list[float]:
-        return numbers
+    def begin_highest(self, read: Callable[[], list[int]]) -> Callable[[], list[int]]:
+        """Returns what waits for the result. One rank alone does not read before then."""
+        return read
+
+    def begin_total(self, numbers: list[float]) -> Callable[[], list[float]]:
+        return lambda: numbers
 
     def broadcast_into(self, tensors: list["Tensor"]) -> None:
         """Overwrite the tensors with rank 0's."""

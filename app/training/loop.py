@@ -1,7 +1,7 @@
 """The one training loop."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -32,18 +32,24 @@ def train(job: Job, start: Start, watcher: Watcher, runtime: Runtime, stop: Stop
     """Train on this rank, and return the result as it is stored."""
     kept = checkpoint.noted(start, "found_sizes")
     with open_job(job, runtime, kept) as session, closing(Recorder(job, session)) as recorder:
-        training = _Training(job, start, session, recorder, watcher)
+        training = _Training(job, start, session, recorder, watcher, stop)
         if runtime.ranks.leads:
             training.open_folder(start)
-        return training.run(stop)
+        return training.run()
 
 
 class _Training:
     def __init__(
-        self, job: Job, start: Start, session: Session, recorder: Recorder, watcher: Watcher
+        self,
+        job: Job,
+        start: Start,
+        session: Session,
+        recorder: Recorder,
+        watcher: Watcher,
+        stop: Stop,
     ) -> None:
         self.job, self.session, self.recorder, self.watcher = job, session, recorder, watcher
-        self.config, self.ranks = job.config, session.runtime.ranks
+        self.config, self.ranks, self.stop = job.config, session.runtime.ranks, stop
         self.total_steps = self.config.train.total_steps(session.epochs.steps)
         self.objective = _objective(session)
         self.stepper = Stepper(session, watcher)
@@ -55,20 +61,20 @@ class _Training:
         self.stopwatch = Stopwatch()
         self.gauges = Gauges(session.runtime, self.stopwatch, recorder)
         self.saved_at = time.monotonic()
+        self.news: Callable[[], list[int]] = list
 
-    def run(self, stop: Stop) -> dict[str, Any]:
+    def run(self) -> dict[str, Any]:
         standing, settings = self.standing, self.config.train
         self.watcher.before_training(self.session, standing.step)
         self.callbacks.call("on_start", standing.step)
         self.stopwatch.skip_time()
         for _ in self.take_steps():
-            # The ranks agree on what only some of them may have seen.
-            behind = standing.step - self.ledger.newest_landed()
-            signal, save_is_due, gauges_are_due, behind = self.ranks.highest(
-                [stop.signal, self.save_is_due(), self.gauges.are_due(), behind]
-            )
+            self.ledger.newest_landed()
+            signal, save_is_overdue, gauges_are_due, behind = self.news()
+            every = settings.checkpoint_every
+            save_is_due = standing.step % every == 0 if every else save_is_overdue
             if gauges_are_due:
-                self.gauges.log(standing.step - behind)
+                self.gauges.log(max(0, standing.step - behind))
             validate = standing.step % (settings.validate_every or self.session.epochs.steps) == 0
             if not (validate or signal or save_is_due or self.is_over()):
                 self.log(up_to=standing.step - behind)
@@ -103,7 +109,8 @@ class _Training:
         standing, optimizer = self.standing, self.stepper.optimizer
         self.stopwatch.begin_step()
         optimizer.set_rates(standing.step, self.total_steps)
-        readings = self.stepper.step(standing.step, share, self.stopwatch.waiting_for(batches))
+        batches = self.stopwatch.waiting_for(batches)
+        readings = self.stepper.step(standing.step, share, batches, self.send_news)
         if readings is None:
             return False
         standing.step += 1
@@ -118,15 +125,21 @@ class _Training:
             self.callbacks.call("on_step", standing.step, means | {"train/lr": optimizer.rate})
         return True
 
+    def send_news(self) -> None:
+        """The ranks agree on what only some of them may have seen."""
+        self.news = self.ranks.begin_highest(
+            lambda: [
+                self.stop.signal,
+                time.monotonic() - self.saved_at > _SECONDS_BETWEEN_CHECKPOINTS,
+                self.gauges.are_due(),
+                self.ledger.most_behind(),
+            ]
+        )
+
     def is_over(self) -> bool:
         return self.standing.step >= self.total_steps or self.standing.is_out_of_patience(
             self.config
         )
-
-    def save_is_due(self) -> bool:
-        if every := self.config.train.checkpoint_every:
-            return self.standing.step % every == 0
-        return time.monotonic() - self.saved_at > _SECONDS_BETWEEN_CHECKPOINTS
 
     def log(self, up_to: int, keep_last: bool = False) -> None:
         for entry in self.ledger.take(up_to):

@@ -75,6 +75,10 @@ class Ledger:
             self._newest_landed = entry.step
         return self._newest_landed
 
+    def most_behind(self) -> int:
+        """How many steps may not have landed, once the one that is under way has been added."""
+        return len(self._under_way) + 1 if self._device.type == "cuda" else 0
+
     def take(self, up_to: int) -> Iterator[StepReadings]:
         while self._landed and self._landed[0].step <= up_to:
             yield self._landed.popleft()

@@ -1,7 +1,7 @@
 """One optimizer step: the gradient of the weighted mean loss over the whole global batch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,12 +31,21 @@ class Stepper:
         self.weight_unit: float | None = None
         self._is_weighted: bool | None = None
 
-    def step(self, step: int, share: Share, batches: Iterator[Any]) -> list[Reading] | None:
-        """None if the session's micro-batch has shrunk, and the step must be done again."""
+    def step(
+        self,
+        step: int,
+        share: Share,
+        batches: Iterator[Any],
+        send: Callable[[], None] | None = None,
+    ) -> list[Reading] | None:
+        """None if the session's micro-batch has shrunk, and the step must be done again.
+
+        What `send` begins to send travels during the last backward pass, and costs no wait.
+        """
         session, phase = self._session, self._watcher.phase
         before = session.buffers.copy() if "micro_batch_size" in session.may_shrink else []
         try:
-            readings = self._passes(share, batches)
+            readings, all_weights = self._passes(share, batches, send)
         except Exception as error:
             self._clear_gradients()
             if not session.shrinks_after(error, "micro_batch_size", share):
@@ -47,7 +56,7 @@ class Stepper:
             if session.buffers:
                 self._runtime.ranks.broadcast_into(session.buffers.tensors())
             factor: float = self._sum.finish(share.pieces)
-            total = self._total_weight(readings, share) if self._is_weighted else share.batch_size
+            total = math.fsum(all_weights())
         with phase("optimizer"):
             if total:
                 self._update(step, factor * share.batch_size * (self.weight_unit or 1) / total)
@@ -59,7 +68,9 @@ class Stepper:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _passes(self, share: Share, batches: Iterator[Any]) -> list[Reading]:
+    def _passes(
+        self, share: Share, batches: Iterator[Any], send: Callable[[], None] | None
+    ) -> tuple[list[Reading], Callable[[], list[float]]]:
         session, buffers = self._session, self._session.buffers
         passes = len(share.micro_batches)
         # Every pass sees the buffers that the step began with, and only the first changes them.
@@ -80,16 +91,20 @@ class Stepper:
                 self._check_weighting(outcome.weight is not None)
                 if self.weight_unit is None:
                     self.weight_unit = self._expected_weight(weight / len(micro_batch.samples))
+                if weight:
+                    readings.append((weight, outcome.scalars))
+                if number == passes - 1:
+                    all_weights = self._begin_sharing_weights(readings, share)
+                    if send:
+                        send()
                 with self._watcher.phase("backward"):
                     self._backward(outcome.loss, weight / (share.batch_size * self.weight_unit))
             self._sum.add(micro_batch)
-            if weight:
-                readings.append((weight, outcome.scalars))
-            elif initial:
+            if initial and not weight:
                 buffers.restore(initial)  # what weighs nothing may hold NaN
         if passes > 1:
             buffers.restore(after_first)
-        return readings
+        return readings, all_weights
 
     def _check_weighting(self, is_weighted: bool) -> None:
         """The ranks add up weights only for a task that has them, so they must agree on that."""
@@ -114,13 +129,17 @@ class Stepper:
             _zero_gradients_from(loss)
         self._runtime.backward(self._scaler.scale(loss))
 
-    def _total_weight(self, readings: list[Reading], share: Share) -> float:
+    def _begin_sharing_weights(
+        self, readings: list[Reading], share: Share
+    ) -> Callable[[], list[float]]:
+        if not self._is_weighted:
+            return lambda: [share.batch_size]
         # Each weight travels in a slot of its own, so that the ranks do not round the sum.
         ranks, slots = self._runtime.ranks, len(share.micro_batches)
         weights = [0.0] * slots * ranks.size
         for number, (weight, _) in enumerate(readings):
             weights[ranks.rank * slots + number] = weight
-        return math.fsum(ranks.total(weights))
+        return ranks.begin_total(weights)
 
     def _update(self, step: int, factor: float) -> None:
         config, optimizer = self._session.config, self.optimizer.optimizer
