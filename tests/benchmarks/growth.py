@@ -10,7 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from app.data.images import GreyImages
 from tests.benchmarks.measuring import row
-from tests.benchmarks.throughput import TURNS_A_ROUND, samerun
+from tests.benchmarks.throughput import samerun
 from tests.benchmarks.turns import race
 from tests.benchmarks.workloads import Garments
 from tests.harness import descendants, finish
@@ -69,7 +69,7 @@ def more_data(bench, data, rounds):
         itself = result["data_sizes"]["train"] * (2 * 32 * 32 + 8)
         beyond[times] = (result["memory"]["host_peak_bytes"] - itself) / 1e6
     contenders = [samerun(bench, times, "MLP", run) for times, run in runs.items()]
-    best = race(contenders, 2 * TURNS_A_ROUND * rounds)
+    best = race(contenders, 2 * rounds)
     step = {times: 1000 / best[times].steps_a_second() for times in runs}
     row("A step of the MLP, on 600,000 images", step[10], "on 60,000", step[1], "ms")
     row("Memory beyond those images", beyond[10], "on 60,000", beyond[1], "MB")

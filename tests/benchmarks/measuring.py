@@ -37,6 +37,6 @@ def medians(rounds, measure):
 
 
 def row(what, ours, against, theirs, unit="s"):
-    form = "{:,.0f}" if max(ours, theirs) > 99 else "{:.2f}"
-    figures = [f"{form.format(value)} {unit}" for value in (ours, theirs)]
+    form = "{:,.0f}" if isinstance(ours, int) or max(ours, theirs) > 99 else "{:.2f}"
+    figures = [f"{form.format(value)} {unit}".strip() for value in (ours, theirs)]
     print(f"| {what} | {figures[0]} | {against} | {figures[1]} | {ours / theirs:.2f} |", flush=True)

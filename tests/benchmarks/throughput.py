@@ -12,7 +12,6 @@ from tests.benchmarks.turns import Contender, race
 from tests.benchmarks.workloads import WORKLOADS
 
 WORKERS = sorted({0, 1, 2, min(4, os.cpu_count()), min(8, os.cpu_count())})
-TURNS_A_ROUND = 15
 ENDLESS = (
     "train.max_steps=100000000 train.validate_every=100000000 train.checkpoint_every=100000000 "
     f"scheduler.warmup_steps=0 optimizer.lr={loops.RATE} dataloader.drop_last=true callbacks=none"
@@ -51,6 +50,10 @@ def compare(workload, best, ours, theirs, what):
     row(what, speed(ours), theirs, speed(theirs), "/s")
 
 
+def _workers(contender):
+    return f"{contender.workers} worker{'s' * (contender.workers != 1)}"
+
+
 def one_model(workload, bench, data, rounds):
     root = data / WORKLOADS[workload].place
     contenders = [samerun(bench, "samerun", workload, f"data.root={root}")]
@@ -67,12 +70,12 @@ def one_model(workload, bench, data, rounds):
         bench.write("conf/data/own.yaml", own)
         overrides = "data=own channels_last=false"
         contenders += [samerun(bench, "own", workload, overrides, n) for n in WORKERS]
-    best = race(contenders, TURNS_A_ROUND * rounds)
+    best = race(contenders, rounds)
     for name in [name for name in best if name not in ("samerun", "own")]:
-        workers = f", {best[name].workers} workers" * (name in loops.PEERS)
+        workers = f", {_workers(best[name])}" * (name in loops.PEERS)
         compare(workload, best | {name + workers: best[name]}, "samerun", name + workers, workload)
     if "own" in best:
-        what = f"{workload}, per-sample `Dataset`, {best['own'].workers} workers"
+        what = f"{workload}, per-sample `Dataset`, {_workers(best['own'])}"
         compare(workload, best, "own", "plain torch", what)
 
 
@@ -86,7 +89,7 @@ def strategies(bench, data, rounds):
                 samerun(bench, "samerun", workload, overrides, ranks=2),
                 peer(bench, theirs, loops.on_two_ranks, workload, root, strategy, ranks=2),
             ]
-            best = race(contenders, 2 * TURNS_A_ROUND * rounds)
+            best = race(contenders, 2 * rounds)
             compare(workload, best, "samerun", theirs, f"{workload}, {strategy.upper()} on 2 ranks")
 
 
@@ -96,7 +99,7 @@ def against_itself(bench, workload, common, baseline, variants, rounds, ranks=1)
         samerun(bench, name, workload, f"{common} {overrides}", ranks=ranks)
         for name, overrides in (baseline | variants).items()
     ]
-    best = race(contenders, TURNS_A_ROUND * rounds)
+    best = race(contenders, rounds)
     for name in variants:
         compare(workload, best, name, *baseline, f"{workload}, {name}")
 

@@ -2,6 +2,7 @@
 
 On a shared machine the same loop runs at half its speed a minute later. So all contenders are
 started first, and each then waits in `Clock.tick` until it is told how many steps to take.
+Two processes of one program also differ, by up to a tenth, so each round has new ones.
 """
 
 import faulthandler
@@ -13,6 +14,7 @@ import torch
 from hydra.utils import instantiate
 
 _TURN_SECONDS = 0.15
+_TURNS_A_ROUND = 12
 _SECONDS_TO_START = 300
 # Not timed: they use up what the workers loaded while the loop waited, and warm the caches.
 _LEAD_IN = 2
@@ -64,20 +66,23 @@ class Ticking:
 class Contender:
     def __init__(self, folder, name, start, workers=0, ranks=1):
         """`start(address)` starts its processes."""
-        self.name, self.workers = name, workers
-        address = str(folder / f"{time.monotonic_ns()}")
+        self.name, self.workers, self.turns = name, workers, []
+        self._folder, self._start, self._ranks = folder, start, ranks
+
+    def enter(self):
+        address = str(self._folder / f"{time.monotonic_ns()}")
         with Listener(address) as listener:
-            start(address)
+            self._start(address)
             # One that died at its start would be waited for without end.
             faulthandler.dump_traceback_later(_SECONDS_TO_START, exit=True)
-            self._lines = [listener.accept() for _ in range(ranks)]
+            self._lines = [listener.accept() for _ in range(self._ranks)]
             faulthandler.cancel_dump_traceback_later()
         for line in self._lines:
             line.recv()
-        self._steps, self.turns = 3, []
+        self._steps = 3
         for _ in range(2):
             self.take_turn()
-        self.turns.clear()
+            self.turns.pop()
 
     def take_turn(self):
         for line in self._lines:
@@ -95,19 +100,24 @@ class Contender:
 
 
 def race(contenders, rounds):
-    """Each name at its best number of workers, after `rounds` turns at that number."""
+    """Each name at its best number of workers, after `rounds` rounds at that number."""
     best = {}
     for name in dict.fromkeys(contender.name for contender in contenders):
         entrants = [contender for contender in contenders if contender.name == name]
-        for _ in range(5 if len(entrants) > 1 else 0):
-            for entrant in entrants:
-                entrant.take_turn()
-        winner = min(entrants, key=lambda entrant: sum(entrant.turns))
-        winner.turns.clear()
-        best[winner.name] = winner
+        if len(entrants) > 1:
+            _run_round(entrants, turns=5)
+        best[name] = min(entrants, key=lambda entrant: sum(entrant.turns))
+        best[name].turns.clear()
     for _ in range(rounds):
-        for contender in best.values():
+        _run_round(best.values(), _TURNS_A_ROUND)
+    return best
+
+
+def _run_round(contenders, turns):
+    for contender in contenders:
+        contender.enter()
+    for _ in range(turns):
+        for contender in contenders:
             contender.take_turn()
     for contender in contenders:
         contender.leave()
-    return best

@@ -107,7 +107,7 @@ WORKLOADS = {
     "CNN": _fashion("cnn", CNN),
     "LSTM": Workload(
         "camels_us",
-        "experiment=runoff",
+        "experiment=runoff train.ema=null",
         "app.tasks.streamflow.Streamflow",
         lambda: BasinLSTM(5, 4),
         Years,
