@@ -16,7 +16,7 @@ from tests.harness import board_of
 SLOW = "experiment=slow data.train.wait=0.01 data.train.noise=0"
 
 
-def chosen(monkeypatch, reading, busy, computing, cores=4, room=99):
+def chosen(monkeypatch, reading, busy, computing, cores=4, room=99, slow_spell=None):
     """On a machine whose timings follow from a formula. Returns the choice and the most tried."""
     monkeypatch.setattr(workers, "cores_a_rank", lambda ranks: cores)
     monkeypatch.setattr(workers, "_room_for_more", lambda runtime: room - tried[-1])
@@ -25,7 +25,7 @@ def chosen(monkeypatch, reading, busy, computing, cores=4, room=99):
     def measure(count):
         tried.append(count)
         delivery = max(reading / count, busy / cores) if count else reading + computing
-        step = max(computing, delivery)
+        step = max(computing, delivery) * (3 if len(tried) == slow_spell else 1)
         return Timing(1 / step, step, step - computing, 0 if count else busy)
 
     placement, ranks = SimpleNamespace(ranks_a_node=1), SimpleNamespace(gather=lambda n: [n])
@@ -40,6 +40,7 @@ def test_the_fewest_workers_that_come_close(monkeypatch):
     assert chosen(monkeypatch, reading=0.5, busy=0.5, computing=0.01) == (4, 4)
     assert chosen(monkeypatch, reading=0.12, busy=0.001, computing=0.01) == (12, 16)
     assert chosen(monkeypatch, reading=0.12, busy=0.001, computing=0.01, room=5) == (5, 5)
+    assert chosen(monkeypatch, reading=0.12, busy=0.001, computing=0.01, slow_spell=4) == (12, 16)
 
 
 def test_workers_that_wait_pass_the_core_count_and_change_no_bit(project):

@@ -179,9 +179,12 @@ class _Search:
         return bool(timings)
 
     def _workers(self) -> None:
-        rows, key = {}, "dataloader.num_workers"
+        key = "dataloader.num_workers"
+        rows: dict[int, _Row] = {}
 
         def measure(count: int) -> Timing:
+            if count in rows:
+                self.rows.remove(rows[count])  # the table shows its later timing
             rows[count], timing = self._try({key: count}, "execution")
             if timing is None:
                 raise NotTimed

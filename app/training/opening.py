@@ -17,7 +17,7 @@ from app.training.splits import Splits
 from app.training.timing import Timing, rehearsing
 from app.training.workers import fewest_workers
 
-_TRIAL_SECONDS = 0.3
+_TRIAL_SECONDS = 0.5
 
 
 @contextmanager

@@ -29,9 +29,14 @@ def fewest_workers(measure: Callable[[int], Timing], runtime: Runtime) -> int:
         before, count = count, min(most, 2 * count or 1)
         timing = measure(count)
         speeds[count] = timing.samples_per_second
-        is_fed = timing.wait_fraction < 1 - _CLOSE
-        if is_fed or (before and speeds[before] > _CLOSE * speeds[count]):
+        if timing.wait_fraction < 1 - _CLOSE:
             break
+        if before and speeds[before] > _CLOSE * speeds[count]:
+            # One slow spell must not end the climb.
+            for again in (before, count):
+                speeds[again] = max(speeds[again], measure(again).samples_per_second)
+            if speeds[before] > _CLOSE * speeds[count]:
+                break
         most = _least(runtime, min(most, count + _room_for_more(runtime)))
 
     def fewest() -> int:
