@@ -107,9 +107,9 @@ def test_on_a_cpu_the_probe_stays_within_the_free_memory(project):
     small = "data.train._target_=lab.on_a_small_machine"
     project.run(f"{run} {small} {AUTO} name=a dataloader.batch_size=64")
     assert 8 <= project.result("a")["execution"]["micro_batch_size"] < 32
-    project.run(f"{run} {small} name=b mode=tune tune.seconds=9 dataloader.batch_size=7")
+    project.run(f"{run} {small} name=b mode=tune tune.seconds=9 dataloader.batch_size=8")
     notes = {" ".join(row["overrides"]): row["note"] for row in project.result("b")["trials"]}
-    assert notes["dataloader.batch_size=28"] == "out of memory"
+    assert notes["dataloader.batch_size=32"] == "out of memory"
 
 
 def test_host_memory_has_the_workers_and_counts_shared_pages_once(project):

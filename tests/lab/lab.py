@@ -294,8 +294,8 @@ class Steps:
 
 
 def on_a_small_machine(**arguments):
-    """Points, which are built before any probe. From then on the machine has 1 GiB to give."""
-    real, end = psutil.virtual_memory(), psutil.Process().memory_info().data + 2**30
+    """Points, which are built before any probe. From then on the machine has 4 GiB to give."""
+    real, end = psutil.virtual_memory(), psutil.Process().memory_info().data + 2**32
     psutil.virtual_memory = lambda: real._replace(
         available=end - psutil.Process().memory_info().data
     )
@@ -303,10 +303,10 @@ def on_a_small_machine(**arguments):
 
 
 class Greedy(Net):
-    """Really asks for 32 MiB a sample."""
+    """Really asks for 128 MiB a sample, and writes none of it."""
 
     def predict(self, x):
-        torch.empty(len(x), 2**25, dtype=torch.uint8)
+        torch.empty(len(x), 2**27, dtype=torch.uint8)
         return super().predict(x)
 
 
