@@ -176,9 +176,9 @@ def commands_in(page, project):
     commands = []
     blocks = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     for language, block in blocks:
-        if named := re.match(r"# (\S+\.(?:py|yaml))\n", block):
+        if named := re.search(r"^# (\S+\.(?:py|yaml))$", block, re.M):
             (project.path / named[1]).parent.mkdir(parents=True, exist_ok=True)
-            (project.path / named[1]).write_text(block.removeprefix(named[0]))
+            (project.path / named[1]).write_text(block)
         elif language == "sh":
             commands += re.findall(r"^python -m app ([^#\n]*)", block.replace("\\\n", ""), re.M)
     assert commands

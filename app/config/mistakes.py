@@ -12,7 +12,7 @@ from app.config.schema import Config, flatten
 from app.errors import Refusal, causes, suggest
 
 CONFIG_ERRORS = (HydraException, errors.OmegaConfBaseException, yaml.YAMLError, UnicodeError)
-_NOT_GLOBAL = "an experiment's file must begin with the line `# @package _global_`."
+_NOT_GLOBAL = "an experiment's file must begin with `# @package _global_`, above any other comment."
 
 
 def as_refusal(error: Exception) -> Refusal:
