@@ -126,7 +126,7 @@ def test_basins_and_periods_that_cannot_be_used(tmp_path):
         ({"basins": [0o1022500]}, "octal"),
         ({"val_period": ["2000-02-01", "2000-03-20"]}, "overlaps data.train_period"),
         ({"val_period": ["1/3/2000", "20/3/2000"]}, "is not two days"),
-        ({"forcing": "daymet"}, "daymet holds no file"),
+        ({"forcing": "daymet"}, "daymet. Choose from: maurer_extended."),
     ]:
         with pytest.raises(Refusal, match=words):
             runoff(tmp_path, **arguments)

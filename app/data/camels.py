@@ -29,6 +29,11 @@ class Camels:
 
     def __init__(self, root: Path, forcing: str) -> None:
         self._folders = root / "basin_mean_forcing" / forcing, root / "usgs_streamflow"
+        forcings = [path.name for path in root.glob("basin_mean_forcing/[!.]*/")]
+        if forcings and not self._folders[0].exists():
+            raise Refusal(
+                f"data.forcing: there is no {self._folders[0]}. {suggest(forcing, forcings)}"
+            )
         self._weather = _by_basin(self._folders[0], "_forcing_leap.txt")
         self._flow = _by_basin(self._folders[1], "_streamflow_qc.txt")
 
