@@ -52,13 +52,24 @@ BASE = "outputs/a/dataloader.num_workers-0"
     [
         ("a/dataloader.num_workers-1", 0, "agree at all 16 steps", "Nothing that differs"),
         ("b/job", 1, "part at step 3", "different experiments (scheduler.floor)"),
-        ("c/precision-32-true_strategy-ddp", 1, "strategy.name: none -> ddp", "micro-batch size"),
+        (
+            "c/precision-32-true_strategy-ddp",
+            1,
+            "strategy.name: none -> ddp",
+            "size differs (16 and 8)",
+        ),
         ("c/precision-bf16-mixed_strategy-none", 1, "part at step 1", "rounding, from precision"),
     ],
 )
 def test_diff(runs, other, status, shown, cause):
     output = runs.run(f"diff {BASE} outputs/{other}", status, program=WITHOUT_TORCH)
     assert shown in output and cause in output.splitlines()[-1]
+
+
+def test_diff_says_which_run_was_resumed_from_the_other(runs):
+    runs.run(f"resume={BASE} train.epochs=3 name=later")
+    assert "B was resumed from A" in runs.run(f"diff {BASE} outputs/later", status=1)
+    assert "resumed" not in runs.run("diff outputs/b/job outputs/later", status=1)
 
 
 def test_diff_blames_the_environment_when_nothing_else_differs(runs):

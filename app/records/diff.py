@@ -33,6 +33,10 @@ def diff(arguments: list[str]) -> int:
         terminal.say(
             f"  {label}: {run.path}, {result['status']} at step {result['step']}, weights {weights}"
         )
+    for later, earlier, words in [(b, a, "B was resumed from A."), (a, b, "A was resumed from B.")]:
+        origin = later.config().resume
+        if origin and Path(origin).expanduser().resolve().is_relative_to(earlier.path.resolve()):
+            terminal.say(f"  {words}")
     sections = {kind.value: [c for c in changed if c.kind is kind] for kind in Kind}
     for title, listed in (sections | {"environment": surroundings}).items():
         terminal.say(f"{title.capitalize()}:{'' if listed else ' the same'}", "bold")
@@ -93,9 +97,10 @@ def _likely_cause(
     if rounding := [c.key.removesuffix(".name") for c in changed if c.kind is Kind.ROUNDING]:
         return f"other rounding, from {', '.join(rounding)}"
     if "micro_batch_size" in ran:
+        sizes = " and ".join(str(result["execution"]["micro_batch_size"]) for result in results)
         return (
-            "the micro-batch size differs, which changes rounding, batch norm and dropout; "
-            "exact=true gives the same bits on any layout"
+            f"the micro-batch size differs ({sizes}), which changes rounding, batch norm and "
+            "dropout; exact=true gives the same bits on any layout"
         )
     if ran & {"world_size", "strategy"} and not config.exact:
         return "the ranks add gradients in another order, which exact=true prevents"
