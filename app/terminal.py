@@ -55,6 +55,11 @@ def figures(metrics: dict[str, float]) -> str:
     return "  ".join(shown)
 
 
+def speed(per_second: float) -> str:
+    """A large model on a laptop trains on less than a sample a second."""
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
+
+
 def short(path: Path) -> str:
     """A path from the working directory, where it lies beneath that."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

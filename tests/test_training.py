@@ -76,7 +76,8 @@ def test_ranks_print_once_and_slow_precision_is_noted_once(project):
     lines = project.run("strategy=ddp precision=16-mixed debug=quick").splitlines()
     assert "batch 64 = 2 ranks × 32 micro-batch × 1 accumulation" in lines[0]
     assert sum("slower" in line for line in lines) == 1
-    assert [line.split()[0] for line in lines[2:4]] == ["step", "finished"] and len(lines) == 7
+    assert "only the first 128 samples" in lines[2]
+    assert [line.split()[0] for line in lines[3:5]] == ["step", "finished"] and len(lines) == 8
 
 
 def test_a_terminal_gets_a_progress_bar(project):

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from app import terminal
 from app.training import workers
 from app.training.timing import Timing
 from tests.harness import board_of
@@ -64,6 +65,10 @@ def test_the_speed_leaves_out_validation(project):
     assert project.result("a")["speed"]["samples_per_second"] > 7
 
 
+def test_a_speed_below_one_sample_a_second_is_shown():
+    assert [terminal.speed(v) for v in (0.4321, 12.34, 91994.2)] == ["0.432", "12.3", "91,994"]
+
+
 def test_overfitting_validates_on_the_workers_that_train(project):
     run = "debug=overfit train.max_steps=6 train.validate_every=2"
     project.run(f"-m {run} name=s dataloader.num_workers=0,1")
@@ -96,7 +101,7 @@ def test_tune_recommends_overrides_that_run_and_lists_the_other_choices_apart(pr
     for override in ("channels_last=true", "cudnn=deterministic", "precision=bf16-mixed"):
         assert rows[override]["kind"] == "rounding"
     assert rows["dataloader.batch_size=16"]["kind"] == "experiment"
-    assert rows["compile=true"]["note"] == "out of time"
+    assert rows["compile=true"]["note"] == "out of time: it needs 20 s"
     assert all(
         r["gain"] > result["noise"] / 2 for r in result["trials"] if r["note"] == "recommended"
     )
@@ -139,6 +144,7 @@ def test_profile_names_what_was_planted(project, run, bound, advice):
     assert result["bound"] == bound and advice in result["verdict"] and result["verdict"] in output
     assert "aten::" in output and "profiler_start" not in output
     assert "profile/backward_ms" in board_of(project.folder("a")).Tags()["scalars"]
+    assert (result["step_seconds"]["communication"] > 0) == ("strategy" in run)
     traces = sorted(project.folder("a").glob("trace-rank*.json"))
     assert len(traces) == result["execution"]["world_size"]
     for trace in traces:

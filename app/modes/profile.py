@@ -51,6 +51,10 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         for name in _COMPUTE:
             seconds["communication"] += max(0, seconds[name] - alone[name])
             seconds[name] = min(seconds[name], alone[name])
+    else:
+        # All that one process does between the passes and the update is to finish its gradients.
+        seconds["optimizer"] += seconds["communication"]
+        seconds["communication"] = 0.0
     total = sum(seconds.values())
     shares = {
         "data": seconds["data"] / total,

@@ -259,9 +259,9 @@ def _show(search: _Search, given: Config) -> None:
     def cells(row: _Row) -> list[str]:
         return [
             "  " + (" ".join(row.overrides) or "as given"),
-            "" if row.samples_per_second is None else f"{row.samples_per_second:,.0f}",
+            "" if row.samples_per_second is None else terminal.speed(row.samples_per_second),
             "" if row.data_wait_fraction is None else f"{row.data_wait_fraction:.0%}",
-            "" if row.gain is None else f"{row.gain:+.0%}",
+            "" if row.gain is None else f"{row.gain:+z.0%}",
             row.note,
         ]
 

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from app import terminal
 from app.records.runs import Run
 
 
@@ -41,7 +42,7 @@ class Comparison:
                 run.status,
                 _progress(run),
                 _shown("{:.4g}", run.value),
-                _shown("{:,.0f}", run.samples_per_second),
+                "" if run.samples_per_second is None else terminal.speed(run.samples_per_second),
                 _shown("{:.0%}", run.data_wait_fraction),
                 _shown("{:,.0f} MB", run.peak_bytes and run.peak_bytes / 1e6),
                 self.marks(run),

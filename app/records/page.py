@@ -135,7 +135,7 @@ def _speed_map(comparison: Comparison) -> list[str]:
         "z": [
             [statistics.mean(speeds[y, x]) if (y, x) in speeds else None for x in xs] for y in ys
         ],
-        "texttemplate": "%{z:,.0f}",
+        "texttemplate": "%{z:,.3r}",
         "colorscale": "Viridis",
         "hoverongaps": False,
     }

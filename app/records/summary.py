@@ -21,7 +21,7 @@ def summarize(result: dict[str, Any], job: Job) -> None:
     if job.config.mode == "train":
         ending += f" at step {result['step']}"
     if speed := result["speed"].get("samples_per_second"):
-        ending += f", {speed:,.0f} samples/s"
+        ending += f", {terminal.speed(speed)} samples/s"
     terminal.say(ending, "bold green" if result["status"] == "finished" else "bold yellow")
     if metrics := {name: value for name, value in result["metrics"].items() if value is not None}:
         terminal.say(f"  {terminal.figures(metrics)}")

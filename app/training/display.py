@@ -61,7 +61,7 @@ class Display:
     def trained(self, step: int, scalars: dict[str, Any], samples_per_second: float | None) -> None:
         status = f"loss {scalars['train/loss']:.4g}"
         if samples_per_second:
-            status += f"  {samples_per_second:,.0f} samples/s"
+            status += f"  {terminal.speed(samples_per_second)} samples/s"
         now = time.monotonic()
         if self._is_live:
             self._bar.update(self._task, description=status)

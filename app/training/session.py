@@ -174,6 +174,10 @@ def _layout_notices(config: Config, runtime: Runtime, splits: Splits) -> list[st
         notices.append("workers cannot read from a GPU, so the data stays on the host")
     if cudnn_mode(config) != config.cudnn.name:
         notices.append("exact=true implies cudnn=deterministic")
+    if config.debug.eval_batches and not config.debug.overfit:
+        most = config.debug.eval_batches * config.dataloader.batch_size
+        if any(size > most for name, size in splits.sizes().items() if name != "train"):
+            notices.append(f"debug.eval_batches scores only the first {most} samples of a split")
     if (pieces := config.micro_batches(ranks)) < ranks:
         notices.append(
             f"a batch has {pieces} micro-batches, so {ranks - pieces} of {ranks} ranks add nothing"

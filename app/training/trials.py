@@ -61,7 +61,8 @@ class Trials:
             self._stop.signal = signal
             raise KeyboardInterrupt
         if is_late and not needed:
-            raise NotTimed("out of time")
+            compiles = config.compile and not self._first.compile
+            raise NotTimed("out of time" + f": it needs {_SECONDS_TO_COMPILE} s" * compiles)
         if self._countdown:
             self._countdown.advance(spent)
         try:
