@@ -67,7 +67,7 @@ def test_diff(runs, other, status, shown, cause):
 
 
 def test_diff_says_which_run_was_resumed_from_the_other(runs):
-    runs.run(f"resume={BASE} train.epochs=3 name=later")
+    runs.run(f"resume={BASE} train.epochs=5 name=later")
     assert "B was resumed from A" in runs.run(f"diff {BASE} outputs/later", status=1)
     assert "resumed" not in runs.run("diff outputs/b/job outputs/later", status=1)
 
