@@ -36,11 +36,11 @@ def _register(path: str, on_one_device: bool) -> str:
     option = f"from-{plain_name(path)}"
     store = ConfigStore.instance()
     for group in _GROUPS:
-        # An option outside the top level, so that --help and "choose from" do not list it.
-        store.store(option, stored.pop(group), group=f"{group}/stored", package=group)
+        # The underscore keeps it out of the options that are suggested for a typo.
+        store.store(f"_{option}", stored.pop(group), group=group)
     stored |= {"mode": "train", "name": None, "resume": path}
     if on_one_device:
         stored |= {"devices": "auto", "nodes": 1}
-    defaults = [{f"override /{group}": f"stored/{option}"} for group in _GROUPS]
+    defaults = [{f"override /{group}": f"_{option}"} for group in _GROUPS]
     store.store(option, {"defaults": defaults} | stored, group="resume", package="_global_")
     return option

@@ -158,6 +158,7 @@ def test_resume_takes_the_stored_config_and_the_overrides_win(project, stopped, 
     assert "optimizer is another one" in output and metrics_of(project.folder("b"))[0]["step"] == 7
     project.refused(f"name=b resume={stopped} optimizer=sgd", "did not start from")
     project.refused(f"resume={stopped} model.width=9", "another model")
+    project.refused(f"resume={stopped} optimizer=zzz", "Choose from: adam")
     assert files_of(stopped) == before
 
 

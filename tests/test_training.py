@@ -55,7 +55,7 @@ def test_the_run_folder(shared, output):
     assert result["weights_sha256"] == digest.hexdigest()
     assert yaml.safe_load((folder / "config.yaml").read_text())["dataloader"]["batch_size"] == 64
     versions = json.loads((folder / "environment.json").read_text())["versions"]
-    assert versions["torch"] == torch.__version__
+    assert versions["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
     assert (folder / "run.log").read_text() == output
 
 

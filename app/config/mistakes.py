@@ -23,8 +23,9 @@ def as_refusal(error: Exception) -> Refusal:
     for cause in chain:
         if isinstance(cause, MissingConfigException) and cause.options:
             group, _, option = str(cause.missing_cfg_file).rpartition("/")
+            offered = [name for name in cause.options if not name.startswith("_")]
             return Refusal(
-                f"{group} has no option '{option}'. {suggest(option, cause.options)} "
+                f"{group} has no option '{option}'. {suggest(option, offered)} "
                 f"(One of your own is DIR/{group}/{option}.yaml, with --config-dir DIR.)"
             )
         if isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):

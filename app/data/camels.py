@@ -12,6 +12,7 @@ from app.data.text_files import read_text
 from app.errors import Refusal, suggest
 
 WEATHER = ("prcp", "srad", "tmax", "tmin", "vp")
+DAY = np.timedelta64(1, "D")
 _DATE = ("year", "mnth", "day")
 _MILLIMETRES_A_DAY = 0.3048**3 * 86_400 * 1000  # of a cubic foot a second, over a square metre
 
@@ -124,7 +125,7 @@ def _numbers(
 def _days(path: Path, lines: list[tuple[int, str]], dates: NDArray[np.float64]) -> NDArray[Any]:
     year, month, day = dates.astype(int).T
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    days: NDArray[Any] = months.astype("datetime64[D]") + (day - 1)
+    days: NDArray[Any] = months.astype("datetime64[D]") + (day - 1) * DAY
     for place in np.flatnonzero(np.diff(days).astype(int) != 1):
         fault = "a gap in the dates" if days[place + 1] > days[place] else "dates out of order"
         raise Refusal(

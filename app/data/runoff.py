@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from app.data.camels import WEATHER, Basin, Camels
+from app.data.camels import DAY, WEATHER, Basin, Camels
 from app.errors import Refusal
 
 Period = tuple[np.datetime64, np.datetime64]  # its first and last day
@@ -54,7 +54,7 @@ class Series:
         self, camels: Camels, names: list[str], periods: dict[str, Period], window: int
     ) -> None:
         self.names, self.window = names, window
-        self.first_day = min(first for first, _ in periods.values()) - (window - 1)
+        self.first_day = min(first for first, _ in periods.values()) - (window - 1) * DAY
         last_day = max(last for _, last in periods.values())
         days = int((last_day - self.first_day).astype(int)) + 1
         self.weather = np.empty((len(names), days, len(WEATHER)), np.float32)
@@ -105,7 +105,7 @@ class Windows:
             "flow_mean": series.flow_mean[basin],
             "flow_spread": series.flow_spread[basin],
             "gauge": self._gauges[basin],
-            "day": (series.first_day + day).astype(np.int64),  # since 1970
+            "day": (series.first_day + day * DAY).astype(np.int64),  # since 1970
         }
         return {name: torch.from_numpy(np.ascontiguousarray(a)) for name, a in batch.items()}
 
@@ -115,9 +115,9 @@ def _cut(basin: Basin, first_day: np.datetime64, days: int) -> tuple[NDArray[Any
     if start < 0 or start + days > len(basin.weather):
         raise Refusal(
             f"{basin.source} runs from {basin.first_day} to "
-            f"{basin.first_day + len(basin.weather) - 1}, but the periods and their windows need "
-            f"{first_day} to {first_day + days - 1}. Change data.train_period, data.val_period or "
-            "data.test_period."
+            f"{basin.first_day + (len(basin.weather) - 1) * DAY}, but the periods and their "
+            f"windows need {first_day} to {first_day + (days - 1) * DAY}. Change "
+            "data.train_period, data.val_period or data.test_period."
         )
     return basin.weather[start : start + days], basin.flow[start : start + days]
 

@@ -68,7 +68,7 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
         compose_jobs(launcher.hydra_context.config_loader, launcher.config, jobs), first
     ):
         with open_dict(composed):
-            composed.hydra.job.id = composed.hydra.job.num = number
+            composed.hydra.job.id, composed.hydra.job.num = str(number), number
         composed.hydra.sweep.dir = launcher.config.hydra.sweep.dir  # even if `name` is swept
         planned.append(_plan(composed, runner, root))
     if RunFolder(root).has_begun():

@@ -87,7 +87,7 @@ def _submit(launcher: Any, shape: Shape, entries: list[Planned]) -> None:
         logs, cluster="slurm", slurm_max_num_timeout=asked.pop("max_num_timeout")
     )
     # Ranks that wait in NCCL would not notice that another has died.
-    asked["srun_args"] = ["--kill-on-bad-exit", *asked.get("srun_args", [])]
+    asked["srun_args"] = ["--kill-on-bad-exit", *(asked.get("srun_args") or [])]
     # Some sites turn requeueing off for jobs that do not ask for it.
     asked["additional_parameters"] = {"requeue": True} | asked["additional_parameters"]
     if asked["cpus_per_task"]:

@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from app.config.schema import Config, flatten
@@ -32,7 +31,7 @@ def import_targets(config: Config, workdir: Path) -> None:
 def build(key: str, node: dict[str, Any]) -> Any:
     try:
         return instantiate(node, _convert_="all")
-    except InstantiationException as error:
+    except Exception as error:
         raise _explained(key, error) from None
 
 
@@ -46,7 +45,7 @@ def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
     return built
 
 
-def _explained(key: str, error: InstantiationException) -> Exception:
+def _explained(key: str, error: Exception) -> Exception:
     """The user's own traceback if their code raised, and otherwise one line."""
     wrapped = list(causes(error))
     for cause in wrapped:
