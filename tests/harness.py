@@ -18,6 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.warm import WarmCommand
 
 ROOT = Path(__file__).parents[1]
+TIMEOUT_SECONDS = 400
 LAB = ROOT / "tests" / "lab"
 APP = [sys.executable, "-m", "app"]
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
@@ -39,6 +40,7 @@ class Project:
     environment: dict = field(default_factory=dict)
     started: list = field(default_factory=list)
     warm: bool = True  # see warm.py
+    timeout: float = TIMEOUT_SECONDS
 
     def start(self, command, program=APP, env=None):
         words, variables = shlex.split(command), self.variables() | (env or {})
@@ -63,7 +65,7 @@ class Project:
 
     def run(self, command, status=0, **options):
         """The command's output, after checking its exit status."""
-        return finish(self.start(command, **options), status)
+        return finish(self.start(command, **options), status, self.timeout)
 
     def refused(self, command, *words, **options):
         """Checks for one short message that holds all the words, and returns it."""
@@ -124,7 +126,7 @@ def _as_on_a_terminal():
         signal.signal(number, signal.SIG_DFL)
 
 
-def finish(process, status=0, timeout=400):
+def finish(process, status=0, timeout=TIMEOUT_SECONDS):
     output = process.communicate(timeout=timeout)[0]
     assert process.returncode == status, f"exit status {process.returncode}:\n{output}"
     return output

@@ -11,6 +11,7 @@ from tests.harness import QUIET, Project
 @dataclass
 class Bench(Project):
     warm: bool = False
+    timeout: float = 3600  # a full grid is one command
 
     def variables(self):
         variables = super().variables()
