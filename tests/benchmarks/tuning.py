@@ -1,13 +1,10 @@
 """How close `auto` and mode=tune come to a full grid, and whether mode=profile is right."""
 
-import signal
-import time
-
 import numpy as np
 from PIL import Image
 
 from tests.benchmarks.measuring import medians, row
-from tests.lab.lab import note
+from tests.benchmarks.steady import steps_a_second
 
 # The values that mode=tune chooses from, and the steps of one job of the grid.
 WORKERS, PREFETCH, PASSES = "0,1,2,4,8,16,32", "1,2,4,8", (1, 2, 4)
@@ -22,27 +19,6 @@ WORKLOADS = {
     "costly to decode": (COSTLY, 32),
 }
 FINALISTS = 3
-LEAD_IN_SECONDS, FINAL_SECONDS = 1.5, 3
-
-
-class SteadySpeed:
-    """A callback that times the middle of an endless run, and then stops it.
-
-    Workers get ahead during the slow first step, which flatters deep queues in a short run.
-    """
-
-    def __init__(self):
-        self._first = self._mark = self._speed = None
-
-    def on_step(self, run):
-        now = time.perf_counter()
-        self._first = self._first or now
-        if now < self._first + LEAD_IN_SECONDS:
-            self._mark = now, run.step
-        elif not self._speed and now > self._mark[0] + FINAL_SECONDS:
-            self._speed = (run.step - self._mark[1]) * BATCH / (now - self._mark[0])
-            note("steady", speed=self._speed)
-            signal.raise_signal(signal.SIGINT)
 
 
 def tuning(bench, data, rounds):
@@ -65,19 +41,14 @@ def _against_the_grid(bench, what, run, steps, number, rounds):
     # The fastest of many short jobs is partly the luckiest, so the leaders run again, for longer.
     jobs = sorted(bench.jobs(f"grid{number}").values(), key=_speed, reverse=True)
     leaders = [" ".join(job["overrides"][-3:]) for job in jobs[:FINALISTS]]
-    endless = f"{run} train.max_steps=100000000 +callbacks.steady._target_={__name__}.SteadySpeed"
     entrants = list(dict.fromkeys([*leaders, AUTO, recommended]))
     found = []
 
     def measure(turn):
-        speeds = {}
-        for place, overrides in enumerate(entrants):
-            name = f"final{number}-{turn}-{place}"
-            bench.run(f"{endless} {overrides} name={name}", status=128 + signal.SIGINT)
-            speeds[overrides] = bench.notes("steady")[-1]["speed"]
-            if overrides == AUTO:
-                found.append(bench.result(name)["execution"]["num_workers"])
-        return speeds
+        names = {overrides: f"final{number}-{turn}-{n}" for n, overrides in enumerate(entrants)}
+        steps = steps_a_second(bench, {names[each]: f"{run} {each}" for each in entrants})
+        found.append(bench.result(names[AUTO])["execution"]["num_workers"])
+        return {overrides: BATCH * steps[name] for overrides, name in names.items()}
 
     speeds = medians(rounds, measure)
     best = max(leaders, key=speeds.get)
