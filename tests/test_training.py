@@ -55,7 +55,8 @@ def test_the_run_folder(shared, output):
     assert result["weights_sha256"] == digest.hexdigest()
     assert yaml.safe_load((folder / "config.yaml").read_text())["dataloader"]["batch_size"] == 64
     versions = json.loads((folder / "environment.json").read_text())["versions"]
-    assert versions["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
+    # PyPI's wheels leave the build, such as +cu130, out of their metadata.
+    assert versions["torch"] in (str(torch.__version__), torch.__version__.partition("+")[0])
     assert (folder / "run.log").read_text() == output
 
 

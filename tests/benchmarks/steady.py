@@ -1,6 +1,7 @@
 """The speeds of endless runs that take turns, so that a slow spell touches them all alike.
 
 A run is frozen together with its workers, which would otherwise get ahead between its turns.
+turns.py uses up that lead instead, for which it must know the workers and the prefetch beforehand.
 """
 
 import os
