@@ -28,6 +28,7 @@ from app.monitoring.watchdog import watched
 from app.records import checkpoints
 from app.records.continuing import Start
 from app.records.files import is_json
+from app.records.origin import Origin
 from app.records.sources import initial_weights, stored_config
 from app.runtime.imports import import_targets
 from app.runtime.memory import is_out_of_memory, release_memory
@@ -61,6 +62,10 @@ def open_data(job: Job, runtime: Runtime, start: Start | None = None) -> Iterato
         splits, runtime.folder = Splits(job.config, runtime.ranks), job.folder
         if runtime.ranks.is_main:
             splits.origin = probe(splits, job.config, runtime.notices)
+        if start and start.in_place:
+            before = Origin.of(job.folder) if runtime.ranks.is_main else None
+            changed = before.data.changed_files(splits.origin) if before else []
+            splits.changed_files = runtime.ranks.broadcast(changed)
         release_memory()  # what loading it has freed would otherwise be kept
 
         checkpoint = start and start.checkpoint
@@ -112,8 +117,7 @@ def train(
     # All that a checkpoint holds, under the names that the stored format gives it.
     state, task_at_best = TrainState(), TaskAtBest(model)
     parts: dict[str, Stateful] = {
-        "data_sizes": splits,
-        "found_sizes": loaders,  # the batch sizes that `auto` found
+        **loaders.stateful_parts(),
         **model.stateful_parts(),  # the model, the task and the EMA
         **optimizers.stateful_parts(),
         "bad_steps": train_step.bad_steps,

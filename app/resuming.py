@@ -20,7 +20,14 @@ from app.records.sources import stored_config
 _GROUPS = ["strategy", "precision", "cudnn", "dataloader"]
 _GROUPS += ["task", "data", "model", "optimizer", "scheduler", "callbacks"]
 # Keys of `dataloader` that can change the result, and so outlast the choice of another preset.
-_BATCH_KEYS = ("batch_size", "micro_batch_size", "drop_last", "shuffle")
+_BATCH_KEYS = (
+    "batch_size",
+    "micro_batch_size",
+    "drop_last",
+    "shuffle",
+    "streams",
+    "shuffle_window",
+)
 _FOLDER_KEYS = {"name": "outputs/", "hydra.run.dir": "", "hydra.sweep.dir": ""}
 
 

@@ -71,7 +71,13 @@ dataloader:
   batch_size: 64 # samples in one optimizer step, over all ranks
   micro_batch_size: null # most samples in one forward pass, or auto; null is a rank's whole share
   drop_last: false # leave out an epoch's last, short batch
-  shuffle: samples # the order of an epoch: samples, or none for that of the dataset
+  shuffle: samples # the order of an epoch: samples, shards for large data, or none for the dataset's
+  streams: 8 # with shuffle=shards, parts of a batch that each read shards of their own
+  shuffle_window: 4 # with shuffle=shards, shards that a stream mixes at a time
+
+strategy:
+  recompute: false # keep only each block's inputs, and compute its activations again in backward
+  blocks: null # class names of the blocks of FSDP and recompute; null takes the items of containers
 
 hydra:
   job:

@@ -111,6 +111,8 @@ class Loaders:
             self.batch_sampler = by_epoch(loader.batch_sampler, self._reseed)
             return loader.dataset
         self.loader_settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+        if isinstance(loader.dataset, data.IterableDataset):
+            return loader.dataset
         is_whole = len(order) == len(loader.dataset) and not getattr(order, "replacement", False)
         if type(order) is data.DistributedSampler:
             self.loader_settings["shuffle"] = "samples" if order.shuffle else "none"
@@ -136,7 +138,8 @@ class Loaders:
         if loader.drop_last:
             self.notices.append(f"every sample of {key} is scored, in spite of drop_last=True")
         whole = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
-        if loader.batch_size and type(loader.sampler) in whole:
+        is_iterable = isinstance(loader.dataset, data.IterableDataset)
+        if loader.batch_size and (type(loader.sampler) in whole or is_iterable):
             self.eval_batch_sizes[key] = loader.batch_size
             return loader.dataset
         if loader.batch_size:
@@ -159,10 +162,10 @@ class Loaders:
                 f"{method} returns a {type(loader).__name__}. Return one DataLoader; to train on "
                 "several datasets, join them with ConcatDataset or StackDataset."
             )
-        if loader.batch_sampler is None or isinstance(loader.dataset, data.IterableDataset):
+        if loader.batch_sampler is None:
             raise Refusal(
-                f"{method} has an IterableDataset or batch_size=None, so its batches cannot be cut "
-                "by position. Give it a map-style dataset and a batch size."
+                f"{method} has batch_size=None, so its batches cannot be cut by position. Give it "
+                "a dataset of single samples, and a batch size."
             )
         self.collate[key] = None if loader.collate_fn is data.default_collate else loader.collate_fn
         self.notices += _unused_settings(loader) if key == "train" else []

@@ -32,7 +32,7 @@ def set_up(
     module.trainer = trainer = _Trainer(data)
     trainer.model, trainer.run = module, SimpleNamespace(config=config, folder=None)
     trainer.run.total_steps, trainer.run.steps_per_epoch = steps, steps_per_epoch
-    trainer.run.epochs = math.ceil(steps / steps_per_epoch)
+    trainer.run.epochs = steps_per_epoch and math.ceil(steps / steps_per_epoch)
     module.setup("fit")
     module.configure_model()
     module.trainer = None

@@ -65,13 +65,15 @@ class TrainerStandIn:
     logged_metrics = property(lambda self: self.callback_metrics)
     lightning_module = property(lambda self: self.model)
     precision = property(lambda self: self.run.config.precision.name)
-    num_training_batches = property(lambda self: self.run.steps_per_epoch)
+    num_training_batches = property(lambda self: self.run.steps_per_epoch or float("inf"))
     log_dir = default_root_dir = property(lambda self: str(self.run.folder))
     loggers = property(lambda self: [self.logger])
 
     @property
     def max_epochs(self) -> int:
         self.has_told_length = True
+        if self.run.epochs is None:
+            raise Refusal("trainer.max_epochs is unknown, as the training data has no __len__.")
         return int(self.run.epochs)
 
     @property

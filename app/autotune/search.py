@@ -81,7 +81,7 @@ class Search:
 
     def other_choices(self) -> None:
         config, on_gpu = self.config, self._runtime.device.type == "cuda"
-        size, most = config.dataloader.batch_size, self._trials.splits.sizes["train"]
+        size, most = config.dataloader.batch_size, self._trials.splits.train_size or math.inf
         for other in (size // 2, 2 * size, 4 * size):
             if 2 * self._ranks <= other <= most and not self._trials.splits.sampled_epochs:
                 self._try({"dataloader.batch_size": other}, "experiment")

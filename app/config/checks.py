@@ -14,7 +14,7 @@ _MAX_COUNT = 10**12
 
 _CHOICES = {
     "mode": list(MODES),
-    "dataloader.shuffle": ["samples", "none"],
+    "dataloader.shuffle": ["samples", "none", "shards"],
     "code": ["current", "stored"],
     "goal": ["min", "max"],
     "accelerator": ["auto", "cpu", "gpu"],
@@ -29,6 +29,9 @@ _RANGES: dict[str, tuple[int, int | None]] = {
     "dataloader.batch_size": (1, None),
     "dataloader.micro_batch_size": (1, None),
     "dataloader.eval_batch_size": (1, None),
+    "dataloader.streams": (1, MAX_RANKS_A_NODE * MAX_NODES),
+    "dataloader.shuffle_window": (1, None),
+    "strategy.replicas": (1, MAX_RANKS_A_NODE * MAX_NODES),
     "dataloader.num_workers": (0, MAX_WORKERS),
     "dataloader.prefetch_factor": (1, 1024),
     "train.epochs": (1, None),
@@ -86,6 +89,7 @@ def check(config: Config) -> None:
     if config.mode == "verify" and config.nodes > 1:
         raise Refusal("mode=verify runs on one node. Add nodes=1.")
     _check_devices(config)
+    _check_strategy(config)
     _check_objective(config)
 
 
@@ -125,11 +129,40 @@ def _check_devices(config: Config) -> None:
     if config.strategy.name == "none" and (ranks or 1) * config.nodes > 1:
         asked = f"nodes={config.nodes}" if config.nodes > 1 else f"devices={devices}"
         raise Refusal(f"strategy=none runs on one device, but {asked}. Use strategy=ddp.")
-    if config.exact and config.strategy.name == "fsdp":
+
+
+def _check_strategy(config: Config) -> None:
+    strategy, is_fsdp = config.strategy, config.strategy.name == "fsdp"
+    for key, is_given in [
+        ("replicas", strategy.replicas > 1),
+        ("low_precision", strategy.low_precision),
+    ]:
+        if is_given and not is_fsdp:
+            raise Refusal(f"strategy.{key} acts on FSDP alone. Add strategy=fsdp, or leave it out.")
+    if strategy.low_precision and "mixed" not in config.precision.name:
         raise Refusal(
-            "exact=true cannot run with strategy=fsdp, which adds gradients in an order that "
-            "follows the ranks. Use strategy=ddp."
+            f"strategy.low_precision gathers the weights in half precision, and precision="
+            f"{config.precision.name} has none. Add precision=bf16-mixed, or leave it out."
         )
+    for is_given, what, reason in [
+        (strategy.low_precision, "strategy.low_precision=true", "which rounds the weights"),
+        (is_fsdp and config.compile, "compile=true under FSDP", "which compiles block by block"),
+        (
+            is_fsdp and config.channels_last,
+            "channels_last=true under FSDP",
+            "which keeps the weights' layout",
+        ),
+        (
+            strategy.recompute and config.compile,
+            "strategy.recompute and compile=true together",
+            "which fuse other kernels",
+        ),
+    ]:
+        if config.exact and is_given:
+            raise Refusal(
+                f"exact=true cannot run with {what}, {reason} and so gives other bits. Leave one "
+                "of them out."
+            )
 
 
 def _check_objective(config: Config) -> None:

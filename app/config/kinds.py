@@ -19,7 +19,14 @@ class Kind(Enum):
 
 # A name stands for all the keys beneath it. What is not listed belongs to the experiment.
 _LISTED = {
-    Kind.ROUNDING: ["precision", "cudnn", "channels_last", "compile", "threads"],
+    Kind.ROUNDING: [
+        "precision",
+        "cudnn",
+        "channels_last",
+        "compile",
+        "threads",
+        "strategy.low_precision",
+    ],
     Kind.EXECUTION: [
         "mode",
         "name",

@@ -13,6 +13,7 @@ TRAINING_HOOKS = tuple(
 PARAMETERS = {
     "get_sample": ("index", "seed"),
     "get_batch": ("indices", "seeds"),
+    "keep_open": ("shards",),
     **dict.fromkeys((*TRAINING_HOOKS, "before_split", "after_split"), ("model", "progress")),
     "batch_loss": ("outputs",),
     "setup": ("model", "run"),
@@ -34,6 +35,8 @@ def optional_method(owner: object, name: str) -> Callable[..., Any] | None:
     if not hasattr(type(owner) if is_reader else owner, name):
         return None
     method: Callable[..., Any] = getattr(owner, name)
+    if name == "set_epoch":  # whose name alone is the convention
+        return method if can_take(method, 0) else None
     if name not in PARAMETERS:
         return method
     expected = PARAMETERS[name]

@@ -30,6 +30,9 @@ class Strategy:
     name: str = "none"
     force: bool = False
     blocks: list[str] | None = None
+    recompute: bool = False
+    replicas: int = 1
+    low_precision: bool = False
 
 
 @dataclass
@@ -49,6 +52,8 @@ class Loading:
     eval_batch_size: int | str | None = None
     drop_last: bool = False
     shuffle: str = "samples"
+    streams: int = 8
+    shuffle_window: int = 4
     num_workers: int | str = 0
     pin_memory: bool = True
     prefetch_factor: int | None = 2

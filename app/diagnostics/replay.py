@@ -45,7 +45,7 @@ class Examiner(Observer):
     def on_phase(self, name: str) -> None:
         if name == "data" and self._is_next:
             self._is_next = False
-            self._score_each_sample(next(self._loaders.epochs.rest_of_epoch(self._step - 1)))
+            self._score_each_sample(next(self._loaders.epochs.rest_of_epoch(self._step - 1))[:])
             self._is_under_way, sys.breakpointhook = True, self._breakpoint
             # Not before, since it would stop at an earlier step that the run has skipped.
             torch.set_anomaly_enabled(self._anomaly)

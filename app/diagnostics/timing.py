@@ -146,7 +146,7 @@ class Timer:
 
 def _eval_batches(loaders: DataLoaders, ranks: Ranks) -> Iterator[LocalBatch]:
     """Of one pass for each rank, round and round the largest split that is scored."""
-    sizes, size = loaders.splits.sizes, loaders.config.eval_batch_size(ranks.size)
+    sizes, size = loaders.splits.scored_sizes, loaders.config.eval_batch_size(ranks.size)
     split = _largest(loaders)
     indices = np.arange(min(size * ranks.size, sizes[split]))
     return loaders.by_split[split].load(
@@ -156,8 +156,8 @@ def _eval_batches(loaders: DataLoaders, ranks: Ranks) -> Iterator[LocalBatch]:
 
 
 def _largest(loaders: DataLoaders) -> str:
-    sizes = loaders.splits.sizes
-    return max(sizes.keys() - {"train"}, key=lambda name: (sizes[name], name))
+    sizes = loaders.splits.scored_sizes
+    return max(sizes, key=lambda name: (sizes[name], name))
 
 
 def take(steps: Iterator[object], count: int) -> None:

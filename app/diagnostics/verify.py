@@ -60,10 +60,10 @@ class Difference:
 
 def shorten_epochs(loaders: DataLoaders) -> None:
     """However large the data is, the run then crosses an epoch's end and reads samples again."""
-    if loaders.steps_per_epoch <= _STEPS_AN_EPOCH:
+    if loaders.splits.is_iterable or loaders.epochs.first_step(1) <= _STEPS_AN_EPOCH:
         return
     first = itertools.islice(loaders.epochs.rest_of_epoch(0), _STEPS_AN_EPOCH)
-    batches = [torch.from_numpy(batch.indices) for batch in first]
+    batches = [torch.from_numpy(batch[:].indices) for batch in first]
     splits, few = loaders.splits, torch.cat(batches)
 
     def sampler(dataset: object, epoch: int, generator: torch.Generator) -> Tensor:

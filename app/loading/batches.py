@@ -1,10 +1,10 @@
 """Which samples each rank runs in each pass: a function of position, and of nothing else."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,12 +19,25 @@ from app.runtime.seeding import derive, generator
 class Samples:
     indices: NDArray[np.int64]
     seeds: NDArray[np.int64]  # one each, for augmentation
+    items: list[Any] | None = None  # the samples themselves, where they cannot be read by index
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, span: slice) -> "Samples":
-        return Samples(self.indices[span], self.seeds[span])
+        return Samples(self.indices[span], self.seeds[span], self.items and self.items[span])
+
+    def chosen(self, numbers: list[int]) -> "Samples":
+        items = self.items and [self.items[number] for number in numbers]
+        return Samples(self.indices[numbers], self.seeds[numbers], items)
+
+
+class GlobalBatch(Protocol):
+    """Its samples need not be known until a slice is taken."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> Samples: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,7 @@ class MicroBatch:
     samples: Samples
     place: int  # its number among the micro-batches of its global batch
     seed: int  # for collation and dropout
-    # A filler repeats the first micro-batch and counts for nothing. It keeps a rank with fewer
+    # A filler repeats a micro-batch and counts for nothing. It keeps a rank with fewer
     # micro-batches than the others in step with their communication.
     is_filler: bool
 
@@ -64,36 +77,57 @@ class HeldInputs:
         return (map_tensors(torch.clone, each) for each in self.inputs)
 
 
-def places_of(rank: int, world_size: int, count: int) -> range:
+def places_of(rank: int, world_size: int, count: int, in_turn: bool = False) -> range:
     """Which of `count` micro-batches a rank runs. Rank 0 has the first, and no rank has more."""
-    return range(*_even_part(rank, world_size, count))
+    if in_turn:
+        return range(rank, count, world_size)
+    return range(part_start(rank, world_size, count), part_start(rank + 1, world_size, count))
 
 
 def split_batch(
-    samples: Samples, micro_batch_size: int, ranks: Ranks, seed: int, evenly: bool = True
+    samples: GlobalBatch, micro_batch_size: int, ranks: Ranks, seed: int, evenly: bool = True
 ) -> LocalBatch:
     count = math.ceil(len(samples) / micro_batch_size)
-    if evenly:  # because a remainder of one sample would crash batch norm
-        starts = [_even_part(place, count, len(samples))[0] for place in range(count)]
-        return split_at(samples, starts, ranks, seed)
+    if evenly:
+        return split_evenly(samples, count, ranks, seed)
     return split_at(samples, range(0, len(samples), micro_batch_size), ranks, seed)
 
 
-def split_at(samples: Samples, starts: Iterable[int], ranks: Ranks, seed: int) -> LocalBatch:
-    spans = list(itertools.pairwise([*starts, len(samples)]))
-    count = len(spans)
-
-    def micro_batch(place: int, is_filler: bool) -> MicroBatch:
-        return MicroBatch(samples[slice(*spans[place])], place, derive(seed, place), is_filler)
-
-    own = [micro_batch(place, False) for place in places_of(ranks.rank, ranks.size, count)]
-    fillers = [micro_batch(0, True) for _ in range(math.ceil(count / ranks.size) - len(own))]
-    return LocalBatch(own + fillers, len(samples), count, seed)
+def split_evenly(
+    samples: GlobalBatch, count: int, ranks: Ranks, seed: int, in_turn: bool = False
+) -> LocalBatch:
+    """A remainder of one sample would crash batch norm."""
+    start_of = partial(part_start, parts=count, length=len(samples))
+    return _split(samples, count, start_of, ranks, seed, in_turn)
 
 
-def _even_part(number: int, parts: int, length: int) -> tuple[int, int]:
-    """Where one of `parts` nearly equal parts of `length` things begins and ends."""
-    return math.ceil(number * length / parts), math.ceil((number + 1) * length / parts)
+def split_at(samples: GlobalBatch, starts: Iterable[int], ranks: Ranks, seed: int) -> LocalBatch:
+    bounds = [*starts, len(samples)]
+    return _split(samples, len(bounds) - 1, bounds.__getitem__, ranks, seed, in_turn=False)
+
+
+def _split(
+    samples: GlobalBatch,
+    count: int,
+    start_of: Callable[[int], int],
+    ranks: Ranks,
+    seed: int,
+    in_turn: bool,
+) -> LocalBatch:
+    def micro_batch(place: int) -> MicroBatch:
+        part = samples[start_of(place) : start_of(place + 1)]
+        return MicroBatch(part, place, derive(seed, place), is_filler=False)
+
+    own = [micro_batch(place) for place in places_of(ranks.rank, ranks.size, count, in_turn)]
+    if len(own) < math.ceil(count / ranks.size):
+        # One of the rank's own, so that it opens no other rank's shards.
+        own.append(replace(own[-1] if own else micro_batch(0), is_filler=True))
+    return LocalBatch(own, len(samples), count, seed)
+
+
+def part_start(number: int, parts: int, length: int) -> int:
+    """Where one of `parts` nearly equal parts of `length` things begins."""
+    return (number * length + parts - 1) // parts
 
 
 def seeded(indices: NDArray[np.int64], seed: int, *position: str | int) -> Samples:

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from app.checkpoints.checkpointer import Stateful
 from app.config.schema import Config, Train
 from app.errors import Failure, describe
 from app.loading.bad_samples import BadSample
 from app.loading.batches import (
+    GlobalBatch,
     HeldInputs,
     LocalBatch,
     MicroBatch,
@@ -20,9 +22,14 @@ from app.loading.batches import (
     seeded,
     split_at,
     split_batch,
+    split_evenly,
 )
-from app.loading.epochs import Epochs
+from app.loading.epochs import Epochs, ListedEpochs, OneBatch
+from app.loading.iterable_epochs import IterableEpochs
+from app.loading.iterables import IterableReader
 from app.loading.loader import Loader
+from app.loading.shard_order import ShardEpochs
+from app.loading.shard_use import keep_shards_open, shard_notices
 from app.loading.splits import Splits
 from app.runtime.memory import PassOutOfMemory
 from app.runtime.plain import Runtime
@@ -34,7 +41,7 @@ class Length(NamedTuple):
     """Of a run. A last epoch that is cut short counts."""
 
     steps: int
-    epochs: int
+    epochs: int | None  # unknown for an IterableDataset that is not counted
 
 
 class DataLoaders:
@@ -54,18 +61,34 @@ class DataLoaders:
         self.close()
         device, readers = self._runtime.device, self.splits.readers
         self.config = config
-        self.epochs = self.splits.sampled_epochs or Epochs(
-            config, readers["train"].dataset, self.splits.sampler, self._runtime.notices
-        )
-        self.steps_per_epoch = self.epochs.first_step(1)
+        self.epochs = OneBatch(self._epochs()) if config.debug.overfit else self._epochs()
+        is_counted = not isinstance(self.epochs, IterableEpochs) or self.epochs.is_counted
+        self.steps_per_epoch = self.epochs.first_step(1) if is_counted else None
         self.total_steps = config.train.max_steps or self.epochs.first_step(config.train.epochs)
+        keep_shards_open(self.splits, config, self._runtime)
         for reader in self.splits.willing_to_move():
             reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
         self.by_split = {name: Loader(reader, config, device) for name, reader in readers.items()}
 
+    def _epochs(self) -> Epochs:
+        config, splits, reader = self.config, self.splits, self.splits.readers["train"]
+        if isinstance(reader, IterableReader):
+            return IterableEpochs(config, reader, self._runtime)
+        if splits.sampled_epochs:
+            return splits.sampled_epochs
+        if config.dataloader.shuffle == "shards" and splits.sampler is None:
+            return ShardEpochs(config, reader.dataset)
+        return ListedEpochs(config, reader.dataset, splits.sampler, self._runtime.notices)
+
+    def stateful_parts(self) -> dict[str, Stateful]:
+        parts: dict[str, Stateful] = {"data_sizes": self.splits, "found_sizes": self}
+        return parts | (
+            {"iterable": self.epochs} if isinstance(self.epochs, IterableEpochs) else {}
+        )
+
     def length(self, train: Train) -> Length:
         steps = train.max_steps or self.epochs.first_step(train.epochs)
-        return Length(steps, self.epochs.epoch_of(steps - 1) + 1)
+        return Length(steps, self.steps_per_epoch and self.epochs.epoch_of(steps - 1) + 1)
 
     def ends_an_epoch(self, steps_done: int) -> bool:
         return steps_done == self.epochs.first_step(self.epochs.epoch_of(steps_done - 1) + 1)
@@ -97,10 +120,10 @@ class DataLoaders:
         """All that is scored of a set. Usually it is one batch of many micro-batches."""
         config, ranks = self.config, self._runtime.ranks
         if config.debug.overfit:
-            loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))
+            loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
         else:
             loader = self.by_split[key]
-            samples = seeded(np.arange(self.splits.sizes[key]), config.seed, key)
+            samples = seeded(np.arange(self.splits.scored_sizes[key]), config.seed, key)
         (size, evenly), batch_size = self._eval_cuts(key), config.dataloader.batch_size
         if config.debug.eval_batches:
             samples = samples[: config.debug.eval_batches * batch_size]
@@ -116,7 +139,7 @@ class DataLoaders:
 
     def predicted_batches(self, key: str) -> Iterator[LocalBatch]:
         """Each has one micro-batch for each rank, and none holds the whole set's indices."""
-        ranks, seed, count = self._runtime.ranks, self.config.seed, self.splits.sizes[key]
+        ranks, seed, count = self._runtime.ranks, self.config.seed, self.splits.scored_sizes[key]
         size = self._eval_cuts(key)[0]
 
         def batch_from(start: int) -> LocalBatch:
@@ -182,6 +205,10 @@ class DataLoaders:
     def notices(self) -> Iterator[str]:
         config, ranks, splits = self.config, self._runtime.ranks.size, self.splits
         yield from splits.notices
+        yield from shard_notices(splits, config, ranks)
+        for key, reader in splits.readers.items():
+            if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
+                yield f"data.{key} is iterable, so each rank reads all of it itself, with no worker"
         on_gpu = self._runtime.device.type != "cpu"
         if on_gpu and config.dataloader.workers and splits.willing_to_move():
             yield "workers cannot read from a GPU, so the data stays on the host"
@@ -199,7 +226,7 @@ class DataLoaders:
             yield f"a batch has {count} micro-batches, so {idle} of {ranks} ranks add nothing"
 
     def state_dict(self) -> dict[str, int]:
-        """No position is stored, as it follows from the step."""
+        """The batch sizes that `auto` found. The position follows from the step."""
         return {key: getattr(self.config.dataloader, key) for key in self.auto_sizes}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
@@ -239,22 +266,32 @@ class DataLoaders:
     def _train_batches(self, first: int) -> Iterator[LocalBatch]:
         config, total = self.config, self.total_steps
 
-        def rest_of_epoch(begin: int) -> Iterator[LocalBatch]:
-            batches = itertools.islice(self.epochs.rest_of_epoch(begin), total - begin)
-            return map(self._local_batch, batches, itertools.count(begin))
+        def epochs() -> Iterator[Iterator[LocalBatch]]:
+            begin = first
+            while begin < total:
+                batches = self.epochs.rest_of_epoch(begin)
+                steps = zip(range(begin, total), batches, strict=False)
+                yield (self._local_batch(samples, step) for step, samples in steps)
+                begin = self.epochs.first_step(self.epochs.epoch_of(begin) + 1)
 
-        starts = map(self.epochs.first_step, itertools.count(self.epochs.epoch_of(first) + 1))
-        later = itertools.takewhile(lambda start: start < total, starts)
-        epochs = map(rest_of_epoch, itertools.chain([first], later))
         # Workers that stay read on into the next epoch, so that it does not begin with a wait.
         # Under debug=overfit, validation needs them in between.
         persist = config.dataloader.persistent_workers and not config.debug.overfit
-        for stream in [itertools.chain.from_iterable(epochs)] if persist else epochs:
+        for stream in [itertools.chain.from_iterable(epochs())] if persist else epochs():
             yield from self.by_split["train"].load(stream)
 
-    def _local_batch(self, samples: Samples, step: int) -> LocalBatch:
+    def _local_batch(self, samples: GlobalBatch, step: int) -> LocalBatch:
         ranks, world_size = self._runtime.ranks, self._runtime.placement.world_size
         if self.splits.sampled_epochs and ranks.size < world_size:  # a dry run of one rank's share
             samples = samples[: math.ceil(len(samples) / world_size)]
-        size, seed = self.micro_batch_size(len(samples)), derive(self.config.seed, "step", step)
-        return split_batch(samples, size, ranks, seed)
+        return self.split(samples, self.micro_batch_size(len(samples)), step)
+
+    def split(self, samples: GlobalBatch, micro_batch_size: int, step: int) -> LocalBatch:
+        """A training step's batch."""
+        runtime, count = self._runtime, math.ceil(len(samples) / micro_batch_size)
+        if isinstance(self.epochs, ShardEpochs):
+            # A short last batch is cut like the others, so that each rank stays in its streams.
+            usual = math.ceil(self.epochs.batch_size / micro_batch_size)
+            count = max(count, min(usual, len(samples) // 2))
+        seed = derive(self.config.seed, "step", step)
+        return split_evenly(samples, count, runtime.ranks, seed, runtime.takes_turns)

@@ -2,10 +2,9 @@
 
 import bisect
 import itertools
-import math
 import zlib
 from collections.abc import Callable, Iterator, Sized
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,32 +12,44 @@ from numpy.typing import NDArray
 
 from app.config.schema import Config
 from app.errors import Refusal
-from app.loading.batches import Samples, seeded
+from app.loading.batches import GlobalBatch, Samples, seeded
+from app.runtime.machine import free_bytes
 from app.runtime.notices import Notices
 from app.runtime.seeding import derive, generator, seed_host
 
 Sampler = Callable[[Sized, int, torch.Generator], Any]
+_BYTES_A_SAMPLE = 16  # its index and its seed
 
 
-class Epochs:
+class Epochs(Protocol):
+    length: int  # of the first epoch, in samples
+    batch_size: int  # the largest
+
+    def first_step(self, epoch: int) -> int: ...
+
+    def epoch_of(self, step: int) -> int: ...
+
+    def rest_of_epoch(self, step: int) -> Iterator[GlobalBatch]:
+        """The global batches from `step` on."""
+
+
+def steps_in(length: int, config: Config) -> int:
+    size = config.dataloader.batch_size
+    steps, rest = divmod(length, size)
+    if not steps and config.dataloader.drop_last:
+        raise Refusal(
+            f"dataloader.drop_last=true leaves no batch of {size} in {length} samples. "
+            "Lower dataloader.batch_size."
+        )
+    return steps + bool(rest and not config.dataloader.drop_last)
+
+
+class EqualEpochs:
     """Batches of `dataloader.batch_size`, and as many in each epoch."""
 
-    def __init__(
-        self, config: Config, dataset: Sized, sampler: Sampler | None, notices: Notices
-    ) -> None:
-        self._config, self._dataset, self._sampler = config, dataset, sampler
-        self._notices, self._draws = notices, _Draws()
-        self.length = len(self._indices(0))
-        self.batch_size = size = config.dataloader.batch_size
-        rounded = math.floor if config.dataloader.drop_last else math.ceil
-        self._steps = rounded(self.length / size)
-        if not self._steps:
-            raise Refusal(
-                f"dataloader.drop_last=true leaves no batch of {size} in {self.length} samples. "
-                "Lower dataloader.batch_size."
-            )
-        if config.debug.overfit:
-            self._steps = 1
+    def __init__(self, config: Config, length: int) -> None:
+        self.length, self.batch_size = length, config.dataloader.batch_size
+        self._steps = steps_in(length, config)
 
     def first_step(self, epoch: int) -> int:
         return epoch * self._steps
@@ -46,9 +57,24 @@ class Epochs:
     def epoch_of(self, step: int) -> int:
         return step // self._steps
 
+
+class ListedEpochs(EqualEpochs):
+    """Each epoch's order is a list of all its indices."""
+
+    def __init__(
+        self, config: Config, dataset: Sized, sampler: Sampler | None, notices: Notices
+    ) -> None:
+        self._config, self._dataset, self._sampler = config, dataset, sampler
+        self._notices, self._draws = notices, _Draws()
+        super().__init__(config, len(dataset) if sampler is None else len(self._indices(0)))
+        if config.trains() and (needed := self.length * _BYTES_A_SAMPLE) > free_bytes():
+            raise Refusal(
+                f"the order of {self.length:,} samples takes {needed / 2**30:,.0f} GiB, more than "
+                "is free. Use dataloader.shuffle=shards, whose order takes none."
+            )
+
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
-        """The global batches from `step` on. Earlier ones are skipped by arithmetic."""
-        epoch, first = (0, 0) if self._config.debug.overfit else divmod(step, self._steps)
+        epoch, first = divmod(step, self._steps)
         order = seeded(self._indices(epoch), self._config.seed, "train", epoch)
         if len(order) != self.length:
             raise Refusal(
@@ -78,7 +104,7 @@ class SampledEpochs:
     """The batches of `data.batch_sampler`, which is asked for each epoch to count its steps."""
 
     def __init__(self, config: Config, dataset: Sized, batch_sampler: Sampler) -> None:
-        self._seed, self._overfits = config.seed, config.debug.overfit
+        self._seed = config.seed
         self._dataset, self._batch_sampler, self._draws = dataset, batch_sampler, _Draws()
         sizes = [len(batch) for batch in self._batches(0)]
         self.length, self.batch_size = sum(sizes), max(sizes)
@@ -95,7 +121,6 @@ class SampledEpochs:
         return bisect.bisect_right(self._first_steps, step) - 1
 
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
-        step = 0 if self._overfits else step
         epoch = self.epoch_of(step)
         first, batches = self._first_steps[epoch], self._batches(epoch)
         order = seeded(np.concatenate(batches), self._seed, "train", epoch)
@@ -104,7 +129,7 @@ class SampledEpochs:
             yield order[begin:until]
 
     def _count_next_epoch(self) -> None:
-        count = 1 if self._overfits else len(self._batches(len(self._first_steps) - 1))
+        count = len(self._batches(len(self._first_steps) - 1))
         self._first_steps.append(self._first_steps[-1] + count)
 
     def _batches(self, epoch: int) -> list[NDArray[np.int64]]:
@@ -121,7 +146,24 @@ class SampledEpochs:
                 f"data.batch_sampler gave other batches when it was asked again for epoch {epoch}. "
                 "Make it depend on its arguments alone, and shuffle a copy of any list it keeps."
             )
-        return batches[:1] if self._overfits else batches
+        return batches
+
+
+class OneBatch:
+    """debug.overfit: every epoch is the first batch of the first."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._batch = next(epochs.rest_of_epoch(0))[:]
+        self.length, self.batch_size = epochs.length, len(self._batch)
+
+    def first_step(self, epoch: int) -> int:
+        return epoch
+
+    def epoch_of(self, step: int) -> int:
+        return step
+
+    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
+        yield self._batch
 
 
 class _Draws:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from app.config.schema import Config
 from app.loading.batches import LocalBatch, MicroBatch
 from app.loading.forking import reopen_inherited_files
+from app.loading.iterables import IterableReader
 from app.loading.reader import Reader
 from app.loading.transfer import copied_beside_compute
 from app.runtime import signals
@@ -32,7 +33,8 @@ class Loader:
         self._channels_last = config.channels_last
         self._device = device
         self._pin = config.dataloader.pin_memory and device.type == "cuda"
-        self._workers = _Workers(reader, config, self._pin) if config.dataloader.workers else None
+        has_workers = config.dataloader.workers and not isinstance(reader, IterableReader)
+        self._workers = _Workers(reader, config, self._pin) if has_workers else None
 
     def load(self, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
         """Each batch with its inputs, which must be used up before the next is taken.
@@ -63,7 +65,7 @@ class Loader:
 
     def _read_here(self, wanted: Iterator[MicroBatch]) -> Iterator[Any]:
         """In bursts, if the dataset allows: a step in between would empty the CPU's caches."""
-        ahead = getattr(self._reader.dataset, "read_ahead", 0)
+        ahead = self._reader.read_ahead
         for first in wanted:
             burst = [first, *itertools.islice(wanted, ahead // len(first.samples))]
             with one_thread():

@@ -54,6 +54,8 @@ class DataParts:
         self.collate, self.sampler, self.batch_sampler = (parts[name] for name in _FUNCTIONS)
         # By "train", "val" and "test", or "val/<name>" where there are several.
         self.datasets = {key: _checked(key, dataset) for key, dataset in _by_key(parts)}
+        for dataset in [each for each in self.datasets.values() if hasattr(each, "shard_files")]:
+            self.notices += getattr(dataset, "notices", [])
         if is_passed_over(parts["train"], "get_batch"):
             self.notices.append(
                 "get_batch is not used, since its parameters are not (indices, seeds)"
@@ -83,9 +85,17 @@ def _check_functions(parts: dict[str, Any], config: Config) -> None:
         is_by_set = name == "collate" and isinstance(parts[name], Mapping)
         if parts[name] is not None and not callable(parts[name]) and not is_by_set:
             raise Refusal(f"data.{name} is not callable. For a function, add `_partial_: true`.")
-    for name in ("sampler", "batch_sampler"):
-        if parts[name] is not None and config.dataloader.shuffle == "none":
-            raise Refusal(f"data.{name} decides the order. Leave out dataloader.shuffle=none.")
+    shuffle, is_iterable = config.dataloader.shuffle, isinstance(parts["train"], IterableDataset)
+    for name in [name for name in ("sampler", "batch_sampler") if parts[name] is not None]:
+        if shuffle != "samples":
+            raise Refusal(f"data.{name} decides the order. Leave out dataloader.shuffle={shuffle}.")
+        if is_iterable:
+            raise Refusal(f"data.train is an IterableDataset, and has no indices for data.{name}.")
+    if is_iterable and shuffle == "shards":
+        raise Refusal(
+            "data.train is an IterableDataset, which decides its own order. Leave out "
+            "dataloader.shuffle=shards, or read its files with a map-style dataset."
+        )
     if parts["batch_sampler"] is None:
         return
     is_a_class = isinstance(getattr(parts["batch_sampler"], "func", None), type)
@@ -123,14 +133,11 @@ def _by_key(parts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 def _checked(key: str, dataset: Any) -> Any:
     name = key.replace("/", ".")
     if isinstance(dataset, IterableDataset):
-        raise Refusal(
-            f"data.{name} is an IterableDataset, whose order would follow the workers and ranks. "
-            "Use a map-style dataset, with __len__ and __getitem__."
-        )
+        return dataset
     if not _is_dataset(dataset):
         raise Refusal(
-            f"data.{name} is a {type(dataset).__name__}. Use a map-style dataset, with __len__ "
-            "and __getitem__."
+            f"data.{name} is a {type(dataset).__name__}. Use a dataset with __len__ and "
+            "__getitem__, or a torch IterableDataset."
         )
     if not len(dataset):
         fix = "Check where it reads from" + ("" if name == "train" else ", or leave it out")
@@ -141,7 +148,8 @@ def _checked(key: str, dataset: Any) -> Any:
 def _is_dataset(value: Any) -> bool:
     readers = (optional_method(value, method) for method in ("get_sample", "get_batch"))
     indexed = hasattr(value, "__getitem__") or any(readers)
-    return indexed and hasattr(value, "__len__") and not isinstance(value, str)
+    is_map = indexed and hasattr(value, "__len__") and not isinstance(value, str)
+    return is_map or isinstance(value, IterableDataset)
 
 
 def _never_scored(built: Any, used: list[Any]) -> Iterator[str]:

@@ -13,9 +13,10 @@ from app.errors import Failure, Refusal
 from app.loading.bad_samples import BadSample
 from app.loading.batches import MicroBatch, seeded
 from app.loading.forking import drop_inherited_sockets, in_child
+from app.loading.iterables import IterableReader
 from app.loading.splits import Splits
 from app.records.origin import NOT_READ, DataOrigin
-from app.runtime.data_files import fingerprints_of, noting_opened_files
+from app.runtime.data_files import fingerprints_of, noting_opened_files, shard_fingerprints_of
 from app.runtime.fingerprints import digest
 from app.runtime.notices import Notices
 
@@ -38,14 +39,26 @@ def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
         )
     named = [os.path.expanduser(v) for v in leaves(config.data) if isinstance(v, str)]  # noqa: PTH111
     paths = dict.fromkeys(map(os.path.abspath, named), True) | opened | splits.opened_files
-    files = fingerprints_of(path for path, is_only_read in paths.items() if is_only_read)
-    return DataOrigin(splits.sizes, samples, files, splits.follows_seed)
+    shards, times = shard_fingerprints_of(
+        os.path.abspath(path)  # noqa: PTH100
+        for key in keys
+        for path in getattr(splits.readers[key].dataset, "shard_files", [])
+    )
+    files = fingerprints_of(
+        p for p, is_only_read in paths.items() if is_only_read and p not in shards
+    )
+    return DataOrigin(splits.sizes, samples, files, splits.follows_seed, shards, times)
 
 
 def _read(splits: Splits, keys: list[str]) -> tuple[dict[str, str], dict[str, bool]]:
     def batch_of(key: str) -> Any:
-        indices = np.unique(np.linspace(0, splits.sizes[key] - 1, _SAMPLES).astype(np.int64))
-        return splits.readers[key][MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
+        reader = splits.readers[key]
+        if isinstance(reader, IterableReader):
+            samples = splits.first_samples(key, _SAMPLES)
+        else:
+            spread = np.linspace(0, len(reader.dataset) - 1, _SAMPLES)
+            samples = seeded(np.unique(spread.astype(np.int64)), 0)
+        return reader[MicroBatch(samples, 0, 0, is_filler=False)]
 
     def digest_of(key: str) -> str:
         if isinstance(batch := batch_of(key), BadSample):

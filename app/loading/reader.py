@@ -21,7 +21,8 @@ class Reader:
     def __init__(
         self, dataset: Any, collate: Callable[[list[Any]], Any] | None, split: str = "train"
     ) -> None:
-        self.dataset, self._split = dataset, split
+        self.dataset, self.split = dataset, split
+        self.read_ahead: int = getattr(dataset, "read_ahead", 0)  # samples
         self._collate = collate
         self._device = torch.device("cpu")
         self._needs_torch_alone: bool | None = None
@@ -44,11 +45,11 @@ class Reader:
             return self._blame(error, micro_batch)
 
     def _batch(self, micro_batch: MicroBatch) -> Any:
-        indices, seeds = micro_batch.samples.indices, micro_batch.samples.seeds
-        if self._get_batch:
+        chosen = micro_batch.samples
+        if self._get_batch and chosen.items is None:
             seed_all(derive(micro_batch.seed, "collate"), self._device)
-            return self._get_batch(torch.from_numpy(indices), torch.from_numpy(seeds))
-        samples = self._samples(indices.tolist(), seeds.tolist())
+            return self._get_batch(torch.from_numpy(chosen.indices), torch.from_numpy(chosen.seeds))
+        samples = self._samples(chosen)
         seed_host(derive(micro_batch.seed, "collate"))
         return (self._collate or default_collate)(samples)
 
@@ -57,27 +58,30 @@ class Reader:
         samples = micro_batch.samples
         if self._index_in_hand is not None:
             index, self._index_in_hand = self._index_in_hand, None
-            return bad_sample(error, self._split, [index])
+            return bad_sample(error, self.split, [index])
         what = "read" if self._get_batch else "collated"
         numbers = range(len(samples))
         for chosen in [*([n] for n in numbers), *([0, n] for n in numbers[1:])]:
-            few = Samples(samples.indices[chosen], samples.seeds[chosen])
+            few = samples.chosen(chosen)
             try:
                 self._batch(replace(micro_batch, samples=few))
             except Exception as again:
                 if type(again) is type(error):
                     if not self._get_batch:  # in a worker, torch's message has no shapes
-                        read = self._samples(few.indices.tolist(), few.seeds.tolist())
+                        read = self._samples(few)
                         shapes = [[list(t.shape) for t in tensors_in(each)] for each in read]
                         again.add_note(f"Their tensors' shapes: {' and '.join(map(str, shapes))}")
-                    return bad_sample(again, self._split, few.indices.tolist(), what)
-        return bad_sample(error, self._split, samples.indices.tolist(), what)
+                    return bad_sample(again, self.split, few.indices.tolist(), what)
+        return bad_sample(error, self.split, samples.indices.tolist(), what)
 
-    def _samples(self, indices: list[int], seeds: list[int]) -> list[Any]:
+    def _samples(self, chosen: Samples) -> list[Any]:
         """Seeding NumPy and `random` can be a fifth of a cheap sample, so it stops if unused.
 
         Should a later sample draw from them after all, its micro-batch is read again.
         """
+        if chosen.items is not None:
+            return list(chosen.items)
+        indices, seeds = chosen.indices.tolist(), chosen.seeds.tolist()
         if self._needs_torch_alone:
             seed_host(0)
             samples = self._read(indices, seeds, torch.default_generator.manual_seed)

@@ -3,24 +3,27 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from app.config.schema import Component, Config
 from app.errors import Refusal
 from app.loading.bad_samples import BadSample
-from app.loading.batches import MicroBatch, seeded
+from app.loading.batches import MicroBatch, Samples, seeded
 from app.loading.epochs import SampledEpochs
 from app.loading.forking import in_child
+from app.loading.iterables import MOST_COUNTED, IterableReader
 from app.loading.parts import DataParts
 from app.loading.reader import Reader
-from app.records.origin import DataOrigin
+from app.records.origin import DataOrigin, listed
 from app.runtime.data_files import noting_opened_files
 from app.runtime.numerics import one_thread
 from app.runtime.ranks import Ranks
-from app.runtime.seeding import generator_states
+from app.runtime.seeding import derive, generator_states, seed_host
 
 T = TypeVar("T")
 
@@ -32,13 +35,24 @@ class Splits:
             parts = DataParts(config, ranks)
         self.follows_seed = generator_states() != before
         self.origin = DataOrigin()  # rank 0 fills it in
+        self.changed_files: list[str] = []  # since the run that this one continues
         collates = parts.collate
         if not isinstance(collates, Mapping):
             collates = dict.fromkeys(parts.datasets, collates)
         self.readers = {
-            key: Reader(dataset, collates.get(key), key.replace("/", "."))
+            key: _reader(key, dataset, collates.get(key), config, ranks)
             for key, dataset in parts.datasets.items()
         }
+        self.is_iterable = isinstance(self.readers["train"], IterableReader)
+        self._may_be_huge = self.is_iterable or config.dataloader.shuffle == "shards"
+        # An iterable `train` is counted only if the run needs that.
+        self.train_size = _stated_length(self.readers["train"])
+        self.scored_sizes = {
+            key: reader.length if isinstance(reader, IterableReader) else len(reader.dataset)
+            for key, reader in self.readers.items()
+            if key != "train"
+        }
+        self.sizes: dict[str, int | None] = {"train": self.train_size, **self.scored_sizes}
         self.built = parts.built
         # What a Lightning data module's loaders say.
         self.loader_settings: dict[str, Any] = getattr(self.built, "loader_settings", {})
@@ -53,11 +67,7 @@ class Splits:
         # Whether workers may be forked later, which must not inherit what a read here has opened.
         self.may_fork = config.dataloader.num_workers != 0 or config.mode in ("tune", "profile")
         # Each timed trial takes an epoch of its own, so that none reads what another has cached.
-        self.untimed_epochs = itertools.count()
-
-    @functools.cached_property
-    def sizes(self) -> dict[str, int]:
-        return {name: len(reader.dataset) for name, reader in self.readers.items()}
+        self.untimed_epochs = itertools.repeat(0) if self.is_iterable else itertools.count()
 
     def with_loader_settings(self, config: Config) -> Config:
         """A data module's training loader decides what the user has left to it."""
@@ -73,16 +83,17 @@ class Splits:
 
     def largest_scored(self) -> int:
         """The size of the largest set of `val` and `test`, or 0 without them."""
-        return max((size for key, size in self.sizes.items() if key != "train"), default=0)
+        return max(self.scored_sizes.values(), default=0)
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, int | None]:
         return self.sizes
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: dict[str, int | None]) -> None:
         if state != self.sizes:
+            files = f" ({listed(self.changed_files)})" * bool(self.changed_files)
             raise Refusal(
-                f"the data has changed in size, from {state} to {self.sizes}, so the steps would "
-                "see other samples. Restore the data, or start a run under another name."
+                f"the data has changed in size, from {state} to {self.sizes}{files}, so the steps "
+                "would see other samples. Restore the data, or start a run under another name."
             )
 
     def willing_to_move(self) -> list[Reader]:
@@ -96,12 +107,17 @@ class Splits:
 
     def example(self) -> Any:
         """A batch of the first two training samples."""
-        return self.apart(lambda: self._consecutive(0, 2))
+        return self.apart(lambda: self._batch_of(self.first_samples("train", 2)))
 
-    def _consecutive(self, start: int, count: int) -> Any:
-        indices = np.arange(start, min(start + count, self.sizes["train"]))
+    def first_samples(self, key: str, count: int) -> Samples:
+        if isinstance(reader := self.readers[key], IterableReader):
+            items = reader.first_samples(count)
+            return replace(seeded(np.arange(len(items)), 0), items=items)
+        return seeded(np.arange(min(count, len(reader.dataset))), 0)
+
+    def _batch_of(self, samples: Samples) -> Any:
         with one_thread():
-            batch = self.readers["train"][MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
+            batch = self.readers["train"][MicroBatch(samples, 0, 0, is_filler=False)]
         if isinstance(batch, BadSample):
             raise batch
         return batch
@@ -133,9 +149,30 @@ class Splits:
 
     @functools.cached_property
     def _labels_seen(self) -> int:
-        starts = range(0, self.sizes["train"], 256)
-        highest = (int(_pair(self._consecutive(start, 256))[1].max()) for start in starts)
+        size = self.train_size
+        if size is None or (self._may_be_huge and size > MOST_COUNTED):
+            raise Refusal(
+                "model.outputs is `from_data`, which would read all of data.train to find its "
+                "highest label. Give a count, or give the dataset a list `classes`."
+            )
+        parts = (seeded(np.arange(n, min(n + 256, size)), 0) for n in range(0, size, 256))
+        highest = (int(_pair(self._batch_of(part))[1].max()) for part in parts)
         return 1 + self.apart(lambda: max(highest))
+
+
+def _reader(key: str, dataset: Any, collate: Any, config: Config, ranks: Ranks) -> Reader:
+    def build_again() -> Any:
+        seed_host(derive(config.seed, "data"))
+        return DataParts(config, Ranks()).datasets[key]
+
+    split = key.replace("/", ".")
+    if isinstance(dataset, IterableDataset):
+        return IterableReader(dataset, collate, split, config.seed, ranks, build_again)
+    return Reader(dataset, collate, split)
+
+
+def _stated_length(reader: Reader) -> int | None:
+    return reader.stated_length if isinstance(reader, IterableReader) else len(reader.dataset)
 
 
 def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,7 +9,7 @@ import torch
 from app.config.schema import Config
 from app.errors import Refusal
 from app.loading.bad_samples import BadSample
-from app.loading.batches import MicroBatch, split_batch
+from app.loading.batches import MicroBatch
 from app.loading.data_loaders import DataLoaders
 from app.loading.probe import probe
 from app.loading.splits import Splits
@@ -36,7 +36,7 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     runtime.notices.show()
     seed_host(derive(config.seed, "data"))
     splits = Splits(config, runtime.ranks)
-    require_same_size(folder, splits.sizes["train"])
+    require_same_size(folder, splits.train_size)
     if (before := Origin.of(folder.path)) and (
         changed := before.data.changes_to(probe(splits, config, runtime.notices))
     ):
@@ -51,16 +51,13 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
                 raise batch
         return batch
 
-    samples, seed = (
-        next(loaders.epochs.rest_of_epoch(step - 1)),
-        derive(config.seed, "step", step - 1),
-    )
+    samples = next(loaders.epochs.rest_of_epoch(step - 1))[:]
     layout = attempt_at(step, folder.result())["layout"]
     size = layout.get("micro_batch_size", len(samples))
     if splits.sampled_epochs and not config.exact:
         ranks = layout.get("world_size", 1)
         size = config.with_dataloader(batch_size=len(samples)).micro_batch_size(ranks)
-    parts = split_batch(samples, size, runtime.ranks, seed).micro_batches
+    parts = loaders.split(samples, size, step - 1).micro_batches
     at_once = replace(parts[0], samples=samples)
     whole = read(at_once)
     if len(parts) == 1 or digest(whole) == digest(read(replace(at_once, seed=parts[1].seed))):

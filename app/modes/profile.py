@@ -40,7 +40,7 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
                 snapshot = write_snapshot(runtime, job.folder)
             memory = gauge.read()
     has_images = any(parameter.ndim == 4 for parameter in timer.model.module.parameters())
-    samples = timer.loaders.epochs.length / timer.loaders.steps_per_epoch
+    samples = timer.loaders.epochs.length / timer.loaders.epochs.first_step(1)
     samples = samples if splits.sampled_epochs else timer.loaders.config.dataloader.batch_size
     del timer, steps  # the next ones need their memory
 

@@ -77,7 +77,7 @@ def _examine(
     stop: Stop,
 ) -> Findings:
     with open_data(job, runtime, start) as loaders:
-        require_same_size(examined, loaders.splits.sizes["train"])
+        require_same_size(examined, loaders.splits.train_size)
         if step > loaders.total_steps:
             raise Refusal(f"replay.step={step}, but the run has {loaders.total_steps} steps.")
         model = WrappedModel(loaders, runtime)

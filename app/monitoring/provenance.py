@@ -12,7 +12,7 @@ from app.records.code_copies import Sources, module_at
 from app.records.folder import RunFolder
 from app.records.origin import DataOrigin, Origin, differing, listed
 from app.records.sources import run_holding
-from app.runtime.data_files import fingerprints_of
+from app.runtime.data_files import fingerprints_of, shard_fingerprints_of
 from app.runtime.notices import Notices
 from app.runtime.snapshot import TOO_LARGE, snapshot
 from app.runtime.stored_code import stored_file
@@ -65,6 +65,7 @@ def changed_since(job: Job) -> str | None:
         return None
     code = edited_code(before, job.workdir, job.definitions)
     files = differing(before.data.files, fingerprints_of(before.data.files))
+    files += differing(before.data.shards, shard_fingerprints_of(before.data.shards)[0])
     changes = {"code": code, "data": [Path(path).name for path in files]}
     return " and ".join(f"other {what} ({listed(n)})" for what, n in changes.items() if n) or None
 
@@ -82,6 +83,11 @@ def _changes(job: Job, now: Origin, continues: bool) -> Iterator[str]:
         yield f"the code has changed since {since}: {listed(code)}{way_back}"
     if data := before.data.changes_to(now.data, RunFolder(home).config().seed == job.config.seed):
         yield f"the data has changed since {since}: {listed(data)}"
+    if rewritten := before.data.rewritten_shards(now.data):
+        yield (
+            f"written again since {since}, and perhaps changed: {listed(rewritten)}. The size, "
+            "start, middle and end are the same, as after a copy"
+        )
 
 
 def _not_as_expected(job: Job, sources: Sources) -> Iterator[str]:

@@ -124,7 +124,9 @@ def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> 
 
 def _steps_gained(before: Train, after: Train, result: dict[str, Any]) -> int:
     """The sign is what counts: a batch sampler's later epochs may have other numbers of steps."""
-    total, an_epoch = int(result["total_steps"]), int(result["steps_per_epoch"])
+    total, an_epoch = int(result["total_steps"]), result["steps_per_epoch"]
     if after.max_steps:
         return after.max_steps - total
-    return after.epochs * an_epoch - (total if before.max_steps else before.epochs * an_epoch)
+    if an_epoch is None:  # an IterableDataset that was not counted
+        return -1
+    return int(after.epochs * an_epoch - (total if before.max_steps else before.epochs * an_epoch))

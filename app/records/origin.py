@@ -16,10 +16,12 @@ _MOST_NAMES = 6
 
 @dataclass
 class DataOrigin:
-    sizes: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, int | None] = field(default_factory=dict)
     samples: dict[str, str] = field(default_factory=dict)  # for each split, a digest of a few
     files: dict[str, str] = field(default_factory=dict)  # that it was seen to read, by path
     follows_seed: bool = False  # whether building it draws random numbers, as a random split does
+    shards: dict[str, str] = field(default_factory=dict)  # all that its datasets list, by path
+    shard_times: dict[str, int] = field(default_factory=dict)
 
     @property
     def sha256(self) -> str:
@@ -35,7 +37,21 @@ class DataOrigin:
                 if NOT_READ not in (self.samples[key], now.samples[key])
             ]
         named = [f"data.{key.replace('/', '.')}" for key in dict.fromkeys(splits)]
-        return [Path(path).name for path in differing(self.files, now.files)] + named
+        return self.changed_files(now) + named
+
+    def changed_files(self, now: "DataOrigin") -> list[str]:
+        """Shards that are gone or new count too, unless all have moved."""
+        paths = differing(self.files, now.files) + differing(self.shards, now.shards)
+        names = [Path(path).name for path in paths]
+        if self.shards.keys() & now.shards.keys():
+            names += [f"{Path(p).name} (missing)" for p in self.shards if p not in now.shards]
+            names += [f"{Path(p).name} (new)" for p in now.shards if p not in self.shards]
+        return names
+
+    def rewritten_shards(self, now: "DataOrigin") -> list[str]:
+        """Those that look the same where they were compared, and have another time."""
+        paths = differing(self.shard_times, now.shard_times)
+        return [Path(path).name for path in paths if self.shards[path] == now.shards[path]]
 
 
 @dataclass

@@ -35,7 +35,7 @@ def start_before(step: int, job: Job, named: Path) -> Start:
     return Start(weights=weights, notices=[*damaged, "replaying from the start"])
 
 
-def require_same_size(run: RunFolder, size: int) -> None:
+def require_same_size(run: RunFolder, size: int | None) -> None:
     if (before := run.result().get("data_sizes", {}).get("train", size)) != size:
         raise Refusal(
             f"data.train had {before} samples in that run and has {size} now, so each step would "

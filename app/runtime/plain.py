@@ -23,6 +23,8 @@ class Runtime:
     survives_a_failed_pass = True
     # Whether a rank holds only its rows of the weights, the gradients and the optimizer's state.
     is_sharded = False
+    # Whether a step's micro-batches go to the ranks in turn, and not in contiguous runs.
+    takes_turns = False
 
     def __init__(self, config: Config, placement: Placement, ranks: Ranks) -> None:
         self.config = config

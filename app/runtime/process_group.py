@@ -1,12 +1,13 @@
 """`Ranks` over torch.distributed."""
 
 import atexit
+import functools
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +25,11 @@ _SECONDS_TO_LEAVE = 20
 # For another rank. torch's 10 or 30 minutes would end one that waits while that builds its data,
 # compiles or is debugged. train.stall_seconds tells those from a hang.
 _LONGEST_WAIT = timedelta(hours=12)
+_OF_ONE_RANK = {
+    **dict.fromkeys(["RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"], "0"),
+    **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0"),
+    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_NNODES"], "1"),
+}
 
 
 class ProcessGroup(Ranks):
@@ -58,6 +64,17 @@ class ProcessGroup(Ranks):
     def note_outcome(self, has_failed: bool) -> None:
         """The others hear of it only at exit, as a caller may catch the error and go on."""
         ProcessGroup._has_failed = has_failed
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        before = {name: os.environ[name] for name in _OF_ONE_RANK if name in os.environ}
+        world, dist.group.WORLD = dist.group.WORLD, _group_of_one(self.rank)
+        os.environ.update({name: _OF_ONE_RANK[name] for name in before})
+        try:
+            yield
+        finally:
+            dist.group.WORLD = world
+            os.environ.update(before)
 
     def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
@@ -104,6 +121,11 @@ class ProcessGroup(Ranks):
         whole = part.new_empty(self.size, len(part))
         dist.all_gather(list(whole), part)
         return whole.view(-1)
+
+
+@functools.cache
+def _group_of_one(rank: int) -> Any:
+    return dist.new_group([rank], backend="gloo", use_local_synchronization=True)
 
 
 def _leave(lookout: Lookout | None, has_nccl: bool) -> None:

@@ -1,6 +1,7 @@
 """What the ranks of a run say to each other. With one rank, nothing is sent."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -29,6 +30,15 @@ class Ranks:
     def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         return value
+
+    def agree(self, numbers: list[int]) -> bool:
+        """Whether all ranks have these numbers. Unlike `all_gather`, it costs no more with many."""
+        bounds = self.all_reduce_max([*numbers, *(-number for number in numbers)])
+        return bounds[: len(numbers)] == [-bound for bound in bounds[len(numbers) :]]
+
+    def hidden(self) -> AbstractContextManager[object]:
+        """Within, torch.distributed and the environment tell the user's code of one rank alone."""
+        return nullcontext()
 
     def raise_first(self, own: Exception | None) -> None:
         """Raise on every rank the error of the first that has one."""

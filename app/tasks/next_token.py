@@ -1,6 +1,6 @@
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 
@@ -10,7 +10,8 @@ class NextToken:
     def __call__(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         logits = model(batch["inputs"])
         loss = functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten())
-        return {"loss": loss, "weight": batch["tokens"]}
+        tokens = batch["tokens"]  # of the batch, or of each sample
+        return {"loss": loss, "weight": tokens.sum() if isinstance(tokens, Tensor) else tokens}
 
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         """The likeliest token after each of the inputs."""

@@ -38,8 +38,9 @@ class RunSetup:
 
     config: Config
     total_steps: int
-    epochs: int
-    steps_per_epoch: int
+    # These two are None for an IterableDataset of unknown length.
+    epochs: int | None
+    steps_per_epoch: int | None
     data: Any  # what the `data` config has built
     sets: dict[str, list[str]]  # of "val", "test" and "predict"
     leave_out: Callable[[str], None]  # a split that the task cannot score

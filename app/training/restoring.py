@@ -28,6 +28,8 @@ def restore(
     if not start.in_place and sizes != sizes_now:
         afresh |= {"data_sizes"}
         notices.add(f"the data has changed in size, from {sizes} to {sizes_now}")
+    if start.changed("data", "dataloader", "seed"):
+        afresh |= {"iterable"}  # which then reads forward from its start
     if start.changed("model", "task"):
         afresh |= {"flags"}
     if start.changed("task._target_"):

@@ -56,7 +56,7 @@ class Scheduling:
     count: int = 0  # of the intervals or validations so far
 
     def intervals_in(self, length: Length) -> int:
-        return length.steps if self.interval == "step" else length.epochs
+        return length.steps if self.interval == "step" else length.epochs or 1
 
 
 class TorchSchedule:

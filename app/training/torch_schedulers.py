@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from app.config.building import explained
 from app.config.optimizers import OptimizerEntry
 from app.config.optional_methods import parameters_of
+from app.config.schema import leaves
 from app.errors import Refusal
 from app.loading.data_loaders import Length
 from app.training.schedules import OBJECTIVE, Scheduling
@@ -29,8 +30,14 @@ def build_scheduler(
     is_class = isinstance(make.func, type) and issubclass(make.func, ReduceLROnPlateau)
     if is_class and "mode" in parameters_of(make) and "mode" not in make.keywords:
         make = partial(make, mode=goal)
+    count = length.epochs if interval == "epoch" else length.steps
+    if count is None and "from_run" in leaves(entry.scheduler):
+        raise Refusal(
+            f"{key} needs the number of epochs, and the length of data.train is unknown. Give it "
+            "a __len__, or use train.scheduler_interval=step."
+        )
     try:
-        scheduler = _called(make, optimizer, length.epochs if interval == "epoch" else length.steps)
+        scheduler = _called(make, optimizer, count)
     except Exception as error:
         raise explained(key, error) from None
     is_plateau = isinstance(scheduler, ReduceLROnPlateau)
@@ -46,7 +53,7 @@ def build_scheduler(
     return Scheduling(scheduler, interval or "epoch", monitor=OBJECTIVE if is_plateau else None)
 
 
-def _called(value: Any, optimizer: Optimizer, count: int) -> Any:
+def _called(value: Any, optimizer: Optimizer, count: int | None) -> Any:
     """With `from_run` replaced, and the optimizer given to it and to the schedulers within."""
     if isinstance(value, list):
         return [_called(item, optimizer, count) for item in value]

@@ -1,3 +1,4 @@
 name: fsdp # every rank holds a shard of the weights, gradients and optimizer state
 force: false # keep Fabric when there is only one rank
-blocks: null # class names of the modules gathered one at a time; null takes the items of containers
+replicas: 1 # groups of ranks that each hold a whole copy, sharded within the group
+low_precision: false # gather the weights in the run's half precision

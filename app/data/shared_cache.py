@@ -1,0 +1,101 @@
+"""A few decoded shards, in memory that a rank shares with the workers that it forks.
+
+Each micro-batch mixes all of a rank's open shards, so with caches of their own, the workers would
+each read and decode every shard.
+"""
+
+import fcntl
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+Shard = TypeVar("Shard")
+T = TypeVar("T")
+_SLOT = np.dtype(
+    [(name, np.int64) for name in ("shard", "stored", "used", "start", "size", "room")]
+)
+_EMPTY = -1
+
+
+class SharedCache(Generic[Shard]):
+    """Its files have no names, so nothing is left behind by a kill."""
+
+    def __init__(
+        self, slots: int, load: Callable[[int], Any], parse: Callable[[memoryview], Shard]
+    ) -> None:
+        """`load` gives a shard as bytes, and `parse` makes of those what `use` hands out."""
+        self._load, self._parse = load, parse
+        self._slots = np.frombuffer(mmap.mmap(-1, slots * _SLOT.itemsize), _SLOT)
+        self._slots["shard"] = _EMPTY
+        self._stored, self._used = self._slots["stored"], self._slots["used"]
+        # Apart from the content, since closing any map of a file would drop its locks.
+        self._locks = tempfile.TemporaryFile()  # noqa: SIM115
+        has_memfd = hasattr(os, "memfd_create")  # macOS lacks it
+        self._file = (
+            os.fdopen(os.memfd_create("shards"), "r+b") if has_memfd else tempfile.TemporaryFile()
+        )
+        self._content = memoryview(b"")
+        # This process's own: for a shard, its slot, when it was stored there, and its parse.
+        self._parsed: dict[int, tuple[int, int, Shard]] = {}
+        self.evictions = 0  # by this process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (len(self._slots), self._load, self._parse)
+
+    def use(self, shard: int, take: Callable[[Shard], T]) -> T:
+        """`take` must copy what it returns, since the shard may be overwritten afterwards."""
+        is_loader, content = False, None
+        try:
+            while True:
+                fcntl.lockf(self._locks, fcntl.LOCK_EX, 1)
+                try:
+                    if content is not None:
+                        self._store(shard, memoryview(content).cast("B"))
+                    if (found := self._find(shard)) is not None:
+                        return take(found)
+                finally:
+                    fcntl.lockf(self._locks, fcntl.LOCK_UN, 1)
+                if is_loader:
+                    content = self._load(shard)
+                else:  # another process may be loading it, so look again after the wait
+                    fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, 1 + shard)
+                    is_loader = True
+        finally:
+            if is_loader:
+                fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 1 + shard)
+
+    def _find(self, shard: int) -> Shard | None:
+        known = self._parsed.get(shard)
+        if known is None or self._stored[known[0]] != known[1]:
+            if not len(holding := np.flatnonzero(self._slots["shard"] == shard)):
+                return None
+            slot = int(holding[0])
+            _, stored, _, start, size, _ = self._slots[slot].item()
+            self._parsed = {n: each for n, each in self._parsed.items() if each[0] != slot}
+            known = self._parsed[shard] = slot, stored, self._parse(self._view(start, size))
+        self._used[known[0]] = time.monotonic_ns()
+        return known[2]
+
+    def _store(self, shard: int, content: memoryview) -> None:
+        slot = self._slots[self._used.argmin()]
+        self.evictions += int(slot["shard"] != _EMPTY)
+        slot["shard"], slot["stored"] = _EMPTY, time.monotonic_ns()
+        if len(content) > slot["room"]:
+            # Pages that are never written take no memory, so the room can be generous.
+            pages = 2 * len(content) // mmap.PAGESIZE + 1
+            slot["start"] = os.fstat(self._file.fileno()).st_size
+            slot["room"] = pages * mmap.PAGESIZE
+            self._file.truncate(slot["start"] + slot["room"])
+        self._view(slot["start"], len(content))[:] = content
+        slot["shard"], slot["size"] = shard, len(content)
+
+    def _view(self, start: int, size: int) -> memoryview:
+        if start + size > len(self._content):
+            self._parsed.clear()  # or the earlier maps would stay, each with a descriptor
+            self._content = memoryview(mmap.mmap(self._file.fileno(), 0))
+        return self._content[start : start + size]

@@ -1,0 +1,142 @@
+"""Where each sample lies in a tar file. Finding that reads every header, so it is kept."""
+
+import hashlib
+import json
+import os
+import re
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+
+from app import terminal
+from app.data.shards import SHARD_BYTES, unreadable
+from app.errors import Refusal
+
+_MOST_EXTENSIONS = 64
+_SECONDS_OF_SILENCE = 5
+Spans = dict[str, tuple[int, int]]  # of a sample, by extension: the offset and the size
+
+
+class TarIndex:
+    """Two files in the user's cache folder, under a name that changes when the tar does."""
+
+    def __init__(self, tar: str) -> None:
+        self._tar, status = tar, Path(tar).stat()
+        version = repr([1, str(Path(tar).resolve()), status.st_size, status.st_mtime_ns])
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        stem = cache / "samerun/tar" / hashlib.sha256(version.encode()).hexdigest()[:32]
+        self._summary, self._rows, self._lock = (
+            stem.with_suffix(suffix) for suffix in (".json", ".npy", ".lock")
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """`extensions`, and `shards`: each one's count of samples, and its first and last byte."""
+        summary: dict[str, Any] = json.loads(self._summary.read_bytes())
+        return summary
+
+    def rows(self) -> NDArray[Any]:
+        """For each sample its key, and for each extension an offset, or -1, and a size."""
+        self.make(waits=True)  # someone may have emptied the cache
+        return np.asarray(np.load(self._rows, mmap_mode="r"))
+
+    def make(self, waits: bool) -> None:
+        if self._is_made():
+            return
+        try:
+            self._lock.parent.mkdir(parents=True, exist_ok=True)
+            with suppress(Timeout), FileLock(self._lock, timeout=-1 if waits else 0):
+                if not self._is_made():
+                    self._write(_samples_in(self._tar))
+        except OSError as error:
+            raise Refusal(
+                f"cannot keep the index of {self._tar} in {self._lock.parent}: {error.strerror}. "
+                "Set XDG_CACHE_HOME to a folder that can be written."
+            ) from None
+
+    def _is_made(self) -> bool:
+        return self._summary.exists() and self._rows.exists()
+
+    def _write(self, samples: list[tuple[bytes, Spans]]) -> None:
+        extensions = list(dict.fromkeys(name for _, spans in samples for name in spans))
+        if len(extensions) > _MOST_EXTENSIONS:
+            raise Refusal(
+                f"{self._tar} has over {_MOST_EXTENSIONS} kinds of file, such as "
+                f"{extensions[-1]}. A name's first dot ends its key, so keep dots out of the keys."
+            )
+        longest = max(len(key) for key, _ in samples)
+        rows = np.array(
+            [(key, [spans.get(name, (-1, 0)) for name in extensions]) for key, spans in samples],
+            [("key", f"S{longest}"), ("spans", np.int64, (len(extensions), 2))],
+        )
+        shards: list[list[int]] = []
+        for _, spans in samples:
+            start, size = next(iter(spans.values()))
+            if not shards or start - shards[-1][1] >= SHARD_BYTES:
+                shards.append([0, start, 0])
+            shards[-1][0] += 1
+            shards[-1][2] = start + size
+        partial = self._rows.with_suffix(".partial.npy")
+        np.save(partial, rows)
+        partial.replace(self._rows)
+        partial.write_text(json.dumps({"extensions": extensions, "shards": shards}))
+        partial.replace(self._summary)
+
+
+def indexes_of(tars: list[str]) -> list[TarIndex]:
+    """Ranks that start together share the work: each first passes over what another is doing."""
+    indexes = [TarIndex(tar) for tar in tars]
+    told_at = time.monotonic() + _SECONDS_OF_SILENCE
+    for waits in (False, True):
+        for index in indexes:
+            index.make(waits)
+            if time.monotonic() > told_at and os.environ.get("RANK", "0") == "0":
+                told_at = float("inf")
+                terminal.notice(f"indexing {len(tars):,} tar files, which later runs need not do")
+    return indexes
+
+
+def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
+    """Files whose names are the same up to the first dot are one sample."""
+    samples: list[tuple[bytes, Spans]] = []
+    latest: dict[str, Spans] = {}
+    try:
+        # Unbuffered, so that only the headers are read.
+        with Path(tar).open("rb", buffering=0) as file:
+            members = list(_members_of(file))
+    except (tarfile.TarError, OSError) as error:
+        raise unreadable(tar, f"it is cut short, compressed or no tar file ({error})") from None
+    for member in members:
+        # Not macOS's ._ files, nor WebDataset's own __notes__.
+        parts = re.fullmatch(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", member.name)
+        if member.isdir() or not parts:
+            continue
+        if not member.isreg() or member.issparse():
+            raise Refusal(
+                f"{member.name} in {tar} is a link or a sparse file. Pack it with tar "
+                "--dereference --hard-dereference."
+            )
+        key, extension = parts[1].removeprefix("./"), parts[2].lower()
+        if key not in latest or extension in latest[key]:
+            latest[key] = {}
+            samples.append((os.fsencode(key), latest[key]))
+        latest[key][extension] = member.offset_data, member.size
+    if not samples:
+        raise unreadable(tar, "it holds no file with a name such as 0001.jpg")
+    return samples
+
+
+def _members_of(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        yield from archive
+        # tarfile takes a missing or damaged header for the end.
+        file.seek(archive.offset)
+    rest = file.read(SHARD_BYTES)
+    if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):
+        raise tarfile.ReadError(f"no header or end at byte {archive.offset:,}")

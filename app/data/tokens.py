@@ -1,0 +1,103 @@
+"""Flat files of token numbers, as nanoGPT writes them, in windows for a language model."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
+from app.errors import Refusal
+
+
+class Tokens(ShardedDataset):
+    """Windows lie side by side. None crosses a file's end, so its last few tokens are left out."""
+
+    def __init__(
+        self, files: Files, dtype: str, context: int, vocabulary: int | None = None
+    ) -> None:
+        super().__init__(files, (".bin", ".npy"))
+        self._dtype = _whole_numbers(dtype)
+        if type(context) is not int or context < 1:
+            raise Refusal(f"context={context} is out of range. Make it a count of 1 or more.")
+        self.context, self._vocabulary = context, vocabulary
+        if vocabulary is not None:
+            self.vocabulary = vocabulary  # for `from_data`
+        self._stride = context * self._dtype.itemsize
+        most = max(1, SHARD_BYTES // self._stride)
+        sizes: list[int] = []
+        numbers, starts = [], []
+        for number in range(len(self.shard_files)):
+            start, tokens = self._extent(number)
+            full, rest = divmod(max(0, tokens - 1) // context, most)
+            of_file = [most] * full + [rest] * bool(rest)
+            if not of_file:
+                self.notices.append(f"{self.shard_files[number]} is too short for one window")
+            sizes += of_file
+            numbers.append(np.full(len(of_file), number))
+            starts.append(start + np.arange(len(of_file)) * most * self._stride)
+        self._set_shard_sizes(sizes)
+        # Of each shard: its file, and its first byte there.
+        self._numbers, self._starts = np.concatenate(numbers), np.concatenate(starts)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        window = torch.from_numpy(self._windows([index])[0])
+        return {"inputs": window[:-1], "targets": window[1:].clone(), "tokens": self.context}
+
+    def get_batch(self, indices: Tensor, seeds: Tensor) -> dict[str, Any]:
+        windows = self._windows(indices.tolist())
+        return {
+            "inputs": torch.from_numpy(windows[:, :-1].copy()),
+            "targets": torch.from_numpy(windows[:, 1:].copy()),
+            "tokens": len(windows) * self.context,
+        }
+
+    def _windows(self, indices: list[int]) -> NDArray[np.int64]:
+        contents, numbers = [], []
+        for shard, row in map(self._locate, indices):
+            number, start = int(self._numbers[shard]), int(self._starts[shard])
+            self._request(shard, number, start, start + self.shard_sizes[shard] * self._stride)
+            length = self._stride + self._dtype.itemsize
+            contents.append(self._read(number, start + row * self._stride, length))
+            numbers.append(number)
+        windows = np.frombuffer(b"".join(contents), self._dtype).astype(np.int64)
+        windows = windows.reshape(len(indices), self.context + 1)
+        if self._vocabulary is not None:
+            for row, column in np.argwhere((windows < 0) | (windows >= self._vocabulary))[:1]:
+                raise Refusal(
+                    f"{self.shard_files[numbers[row]]} holds the token {windows[row, column]}, "
+                    f"and vocabulary={self._vocabulary}. Check that, and dtype={self._dtype}."
+                )
+        return windows
+
+    def _extent(self, number: int) -> tuple[int, int]:
+        """Where a file's tokens begin, and how many there are."""
+        path, size = self.shard_files[number], self.file_sizes[number]
+        if not path.endswith(".npy"):
+            if size % self._dtype.itemsize:
+                reason = f"its {size:,} bytes are no whole number of {self._dtype} tokens"
+                raise unreadable(path, f"{reason}, so it is cut short or of another dtype")
+            return 0, size // self._dtype.itemsize
+        try:
+            array = np.lib.format.open_memmap(path, "r")
+        except (ValueError, OSError) as error:
+            raise unreadable(path, f"it is cut short, or no NumPy file ({error})") from None
+        if array.dtype != self._dtype or array.ndim != 1:
+            raise Refusal(
+                f"{path} holds {array.dtype} of shape {list(array.shape)}, and not one row of "
+                f"{self._dtype}. Set dtype, or save it flat."
+            )
+        return array.offset, len(array)
+
+
+def _whole_numbers(name: str) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(name)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.kind not in "iu":
+        raise Refusal(
+            f"dtype={name} is no type of whole numbers. Give one such as uint16 or int32."
+        )
+    return dtype
