@@ -9,8 +9,9 @@ import torch
 
 from app.autotune.auto import resolve_auto
 from app.autotune.oom import explain_oom
-from app.checkpoints.checkpointer import Checkpoint, Checkpointer, Stateful
+from app.checkpoints.checkpointer import Checkpointer
 from app.checkpoints.initial import load_initial
+from app.checkpoints.stored import Checkpoint, Stateful
 from app.config.job import Job
 from app.errors import Failure, Refusal
 from app.loading.data_loaders import DataLoaders
@@ -132,7 +133,7 @@ def train(
         load_initial(start.weights, config.init_skip, model.module.model, runtime)
     train_step.hooks.call("before_training", progress_at(0, loaders))
     model.note_changes_at_start()
-    restore(start, parts, state, optimizers, notices)
+    restore(start, parts, state, optimizers, runtime)
     check_schedules(start, loaders, optimizers)
     note_epoch_ended_early(start, state.step, loaders, model.module.task, notices)
 
@@ -145,7 +146,9 @@ def train(
         model=model,
         optimizers=optimizers,
         train_step=train_step,
-        checkpointer=Checkpointer(parts, job, runtime),
+        checkpointer=Checkpointer(
+            parts, job, runtime, start.checkpoint if start.in_place else None
+        ),
         recorder=recorder,
         alarms=alarms,
         observer=observers,
@@ -193,6 +196,8 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         classes=loaders.splits.class_names(),
         follows_validation=trainer.optimizers.follow_validation(),
     )
-    has_best = state.best is not None
-    log_sizes = checkpoints.rewind(recorder.folder, start.checkpoint, start.in_place, has_best)
-    recorder.open(state.step, log_sizes)
+    if start.checkpoint and state.best is not None:
+        Checkpoint(start.checkpoint).copy_best_to(recorder.folder.best)
+    else:
+        recorder.folder.best.unlink(missing_ok=True)
+    recorder.open(state.step, checkpoints.rewind(start.checkpoint, start.in_place))

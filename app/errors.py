@@ -45,6 +45,10 @@ _HINTS = {
         "Validation and hooks run without gradients. Compute a gradient penalty only while "
         "model.training is true, or within torch.enable_grad()."
     ),
+    "torch.utils.checkpoint: ": (
+        "A block that is computed again must do as it did the first time. Switch off what it "
+        "fills as it runs, such as use_cache, or leave it out of strategy.blocks."
+    ),
     "view size is not compatible": (
         "With channels_last=true a convolution's output cannot be viewed: use .reshape()."
     ),

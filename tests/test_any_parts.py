@@ -18,7 +18,7 @@ OPTIMIZERS = ["sgd", "adam", "Pair", "PairWithOwnState", "Decaying", "lookahead"
 
 
 def draw_layout(chance, exact):
-    strategy = chance.choice(["none", "ddp"] + ["fsdp", "fsdp"] * (not exact))
+    strategy = chance.choice(["none", "ddp", "fsdp", "fsdp"])
     words = [f"strategy={strategy}", f"train.validate_every={chance.choice([1, 2, 'null'])}"]
     words += [f"devices={chance.choice([2, 2, 3])}"] * (strategy != "none")
     words += ["strategy.blocks=[]"] * (strategy == "fsdp" and chance.random() < 0.4)

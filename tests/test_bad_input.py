@@ -22,7 +22,10 @@ from tests.harness import WITHOUT_TORCH, descendants, finish, is_gone, wait_unti
         ("dataloader.num_workers=5000", "from 0 to 64"),
         ("strategy=ddp devices=5000", "1 to 64"),
         ("strategy=none devices=2", "strategy=ddp"),
-        ("strategy=fsdp exact=true", "strategy=fsdp"),
+        ("strategy=fsdp exact=true compile=true", "compile=true under FSDP"),
+        ("strategy.low_precision=true", "Add strategy=fsdp"),
+        ("strategy=fsdp strategy.low_precision=true", "precision=bf16-mixed"),
+        ("strategy=fsdp strategy.replicas=2 devices=3", "does not divide"),
         ("objective=val/accuracy", "goal=max"),
         ("name=../elsewhere", "inside outputs/"),
         ("name=/tmp/elsewhere", "inside outputs/"),
@@ -87,7 +90,7 @@ def test_refused_with_nothing_left_behind(project, command, words):
 def test_mistakes_in_the_users_config_and_code(project):
     """As jobs of one sweep, because each run by itself would import torch anew."""
     planted = {
-        "data: {train: {_target_: lab.Stream}}": "IterableDataset",
+        "data: {train: {_target_: builtins.object}}": "IterableDataset",
         "data: {train: {_target_: lab.Points, size: 0}}": "data.train is empty",
         "data: {trian: {_target_: lab.Points}}": "Did you mean 'train'?",
         "data: {train: {_target_: lab.Points}, sampler: {_target_: lab.growing, _partial_: true}}":

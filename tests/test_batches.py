@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from app.config.schema import Config, Loading
 from app.loading.batches import places_of, seeded, split_batch
-from app.loading.epochs import Epochs
+from app.loading.epochs import ListedEpochs
 from app.loading.loader import Loader
 from app.loading.reader import Reader
 from app.runtime.ranks import Ranks
 from app.runtime.seeding import seed_host
-from app.training.gradients import Subtrees
+from app.runtime.subtrees import Subtrees, spans_of, summed
 from tests.lab import lab
 
 counts = st.integers(1, 70)
@@ -62,7 +62,7 @@ def test_pieces_and_their_seeds_do_not_depend_on_the_ranks(size, most, world):
 def test_any_step_is_reached_without_those_before(length, size, drop_last, step):
     size = min(size, length) if drop_last else size
     config = Config(dataloader=Loading(batch_size=size, drop_last=drop_last))
-    epochs = Epochs(config, range(length), None, None)
+    epochs = ListedEpochs(config, range(length), None, None)
     epoch = [b.indices.tolist() for b in epochs.rest_of_epoch(step - step % epochs.first_step(1))]
     rest = [b.indices.tolist() for b in epochs.rest_of_epoch(step)]
     assert rest == epoch[step % epochs.first_step(1) :]
@@ -73,7 +73,7 @@ def test_any_step_is_reached_without_those_before(length, size, drop_last, step)
 @given(counts, counts)
 def test_order_and_augmentation_do_not_depend_on_the_batch_size(a, b):
     def epoch(size, number):
-        epochs = Epochs(Config(dataloader=Loading(batch_size=size)), range(50), None, None)
+        epochs = ListedEpochs(Config(dataloader=Loading(batch_size=size)), range(50), None, None)
         batches = list(epochs.rest_of_epoch(number * epochs.first_step(1)))
         return [pair for b in batches for pair in zip(b.indices, b.seeds, strict=True)]
 
@@ -94,6 +94,10 @@ def test_exact_mode_adds_along_one_pairwise_tree_on_any_number_of_ranks(pieces, 
             own.push(place, 1, rows[place].clone())
         for subtree in own.stack:
             whole.push(*subtree)
+        places = places_of(rank, world, pieces)
+        assert spans_of(places) == [(first, count) for first, count, _ in own.stack]
+        sums = summed(rows[places.start : places.stop], places)
+        assert len(sums) == len(own.stack)
     assert torch.equal(whole.total(), level[0])
 
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from app.checkpoints.checkpointer import Checkpoint, Checkpointer
+from app.checkpoints.checkpointer import Checkpointer
+from app.checkpoints.stored import Checkpoint
 from app.config.schema import Config
 from app.runtime.placement import Placement
 from app.runtime.plain import Runtime
@@ -33,7 +34,9 @@ def test_a_state_of_any_plain_form_comes_back(tmp_path, value):
 def saved(folder, parts):
     runtime = Runtime(Config(), Placement("none", 1, 1, []), Ranks())
     job = SimpleNamespace(folder=folder, config=Config(), portable=Config(), lock_inode=None)
-    assert Checkpointer(parts, job, runtime).save(7, {}) == "step-00000007"
+    names = []
+    Checkpointer(parts, job, runtime).save(7, {}, names.append)
+    assert names == ["step-00000007"]
     return Checkpoint(folder / "checkpoints/step-00000007")
 
 

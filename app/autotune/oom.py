@@ -27,7 +27,11 @@ def explain_oom(
     error = error.__cause__ or error
     if not config.precision.name.endswith("mixed"):
         options.append("precision=bf16-mixed")
-    if not (runtime.is_sharded or config.exact):
+    if what.startswith("in a training") and not config.strategy.recompute:
+        options.append("strategy.recompute=true")
+    if runtime.is_sharded and not (config.strategy.low_precision or config.exact):
+        options += ["strategy.low_precision=true"] * config.precision.name.endswith("mixed")
+    if not runtime.is_sharded:
         options.append("strategy=fsdp" + " on several GPUs" * (ranks == 1))
     lines = [
         f"error: {f'rank {runtime.ranks.rank} ran ' * (ranks > 1)}out of memory {what}: "

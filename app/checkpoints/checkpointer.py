@@ -1,172 +1,173 @@
-"""Saving and loading a mapping of stateful parts. docs/runs.md describes the format.
+"""Saving a mapping of stateful parts.
 
 To checkpoint something new, give it `state_dict` and `load_state_dict`, and a name in the mapping
 that app/assembly.py makes. Of what is not sharded, rank 0's copy is saved, and all ranks load it.
 There is no generator state, as all randomness follows from the step.
 """
 
-import io
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import copy
+import threading
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from app.checkpoints import weights
+from app.checkpoints.frozen import FrozenWeights
+from app.checkpoints.stored import PREFIXES, Stateful, prefix_of
+from app.checkpoints.weights import ModuleState
+from app.checkpoints.writing import Draft, Writer
 from app.config.job import Job
-from app.errors import Refusal
 from app.records import checkpoints
 from app.records.attempt import own_folder
-from app.records.files import copy_file
-from app.records.folder import write_config
-from app.runtime.nested import map_tensors
+from app.runtime.machine import free_bytes
+from app.runtime.nested import map_tensors, tensors_in
 from app.runtime.plain import Runtime
+from app.runtime.ranks import Ranks
 
-# A part's state is stored under its name. One that holds sharded tensors is stored entry by entry,
-# under "<name>/", so that each rank writes its own rows. The format stores these that way always.
-_PREFIXES = {
-    "model": "module/model.",
-    "task": "module/task.",
-    "optimizer": "optimizer/",
-    "average": "average/",
-}
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
+# Less is written at once, in about a tenth of a second.
+_WORTH_A_THREAD_BYTES = 2**25
+_SHARE_OF_FREE_MEMORY = 0.5
+Files = dict[str, dict[str, Any]]
 
 
 class Checkpointer:
-    def __init__(self, parts: Mapping[str, Stateful], job: Job, runtime: Runtime) -> None:
+    def __init__(
+        self, parts: Mapping[str, Stateful], job: Job, runtime: Runtime, loaded: Path | None = None
+    ) -> None:
+        """`loaded` is the run's own checkpoint, if the parts have just been restored from it."""
         self._parts, self._job, self._runtime = parts, job, runtime
-        self._best_checksums: dict[tuple[int, int], str] = {}  # of the latest best.pt alone
+        self._writer, self._frozen = Writer(job, runtime.notices), FrozenWeights(runtime)
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+        if loaded:
+            self._frozen.adopt(loaded, self._collect()[1])
 
-    def save(self, step: int, log_sizes: dict[str, int], in_haste: bool = False) -> str | None:
-        """Every rank must ask. Rank 0 gets the checkpoint's name once all have written."""
-        ranks, (state, shard) = self._runtime.ranks, self._collect()
-        folder = own_folder(self._job, ranks.is_main)
-        staging = checkpoints.stage(folder.checkpoints) if ranks.is_main else Path()
-        staging = ranks.broadcast(staging)
-        written = [_write(staging / f"shard-{ranks.rank}.pt", shard)] if shard else []
+    def save(
+        self,
+        step: int,
+        log_sizes: dict[str, int],
+        when_whole: Callable[[str], object],
+        in_haste: bool = False,
+        in_background: bool = False,
+    ) -> None:
+        """Every rank must ask. Rank 0 calls `when_whole` with the checkpoint's name.
+
+        `in_background` allows it to return as soon as the state is copied.
+        """
+        self.wait()
+        ranks, (state, entries) = self._runtime.ranks, self._collect()
+        state["frozen"] = self._frozen.choose(entries, self._frozen_keys())
+        frozen = list(state["frozen"]["shapes"])
+        files = self._own_files(state, entries, set(frozen))
+        staging = Path()
         if ranks.is_main:
-            written += [_write(staging / "state.pt", state), staging / "portable.yaml"]
-            write_config(staging / "portable.yaml", self._job.portable)
-        own = {path.name: checkpoints.checksum(path) for path in written}
-        if ranks.is_main and folder.best.exists():
-            own["best.pt"] = self._add_best(folder.best, staging / "best.pt", in_haste)
-        sums = ranks.all_gather(own)
-        if not ranks.is_main:
-            return None
-        listed = {name: checksum for of_rank in sums for name, checksum in of_rank.items()}
-        own_folder(self._job)
-        every = self._job.config.train.keep_every
-        for_good = every is not None and step % every == 0
-        return checkpoints.commit(staging, step, listed, log_sizes, for_good).name
+            staging = checkpoints.stage(own_folder(self._job).checkpoints)
+            self._writer.hold_best(staging, frozen)
+        staging, source = ranks.broadcast(staging), self._frozen.source
+        draft = Draft(staging, step, files, log_sizes, frozen, source, in_haste)
 
-    def _add_best(self, best: Path, target: Path, in_haste: bool) -> str:
-        """Returns its checksum. Only haste shares the file, since damage would then reach both."""
-        if in_haste:
-            with suppress(OSError):  # not every file system has links
-                target.hardlink_to(best)
-        if not target.exists():
-            copy_file(best, target)
-        version = best.stat().st_ino, best.stat().st_mtime_ns
-        if not (in_haste and version in self._best_checksums):
-            self._best_checksums = {version: checkpoints.checksum(target)}
-        return self._best_checksums[version]
+        def write(ranks: Ranks) -> None:
+            self._frozen.source = path = self._writer.write(draft, ranks)
+            if ranks.is_main:
+                when_whole(path.name)
 
-    def _collect(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The content of state.pt, and of this rank's shard."""
-        runtime = self._runtime
-        state: dict[str, Any] = {"whole": {}}
-        shard = {}
+        if in_background and self._is_worth_copying(files):
+            draft.files = _copied_to_host(files)
+            self._start(write, ranks.for_another_thread())
+        else:
+            write(ranks)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is whole."""
+        if self._thread:
+            self._thread.join()
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _start(self, write: Callable[[Ranks], None], ranks: Ranks) -> None:
+        def work() -> None:
+            try:
+                write(ranks)
+            except Exception as error:
+                self._error = error
+
+        # A daemon, so that a second Ctrl-C ends the process at once.
+        self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def _collect(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parts that are stored whole, by name, and the entries of the others."""
+        runtime, state, entries = self._runtime, {}, dict[str, Any]()
         for name, part in self._parts.items():
             own = part.state_dict()
-            is_sharded = isinstance(own, Mapping) and any(
-                map(runtime.is_sharded_by_rows, own.values())
-            )
-            if not (is_sharded or name in _PREFIXES):
+            values = own.values() if isinstance(own, Mapping) else []
+            if name in PREFIXES or any(map(runtime.is_sharded_by_rows, values)):
+                entries |= {prefix_of(name) + key: value for key, value in own.items()}
+            else:
                 state[name] = self._unsharded(own)
+        return state, entries
+
+    def _frozen_keys(self) -> list[str]:
+        modules = {n: part for n, part in self._parts.items() if isinstance(part, ModuleState)}
+        return [prefix_of(n) + key for n, part in modules.items() for key in part.frozen_names()]
+
+    def _own_files(self, state: dict[str, Any], entries: dict[str, Any], frozen: set[str]) -> Files:
+        runtime, whole, shapes = self._runtime, dict[str, Any](), dict[str, list[int]]()
+        files: Files = {}
+        for key, value in entries.items():
+            value = value.detach() if isinstance(value, Tensor) else value
+            is_in_rows = runtime.is_sharded_by_rows(value)
+            if key in frozen and self._frozen.source:
                 continue
-            for key, value in own.items():
-                if runtime.is_sharded_by_rows(value):
-                    shard[_prefix(name) + key] = runtime.to_local(value)
-                else:
-                    state["whole"][_prefix(name) + key] = self._unsharded(value)
-        return state | {"shards": runtime.ranks.size if shard else 0}, shard
+            if is_in_rows:
+                shapes |= {} if key in frozen else {key: list(value.shape)}
+                name = f"{'frozen' if key in frozen else 'shard'}-{runtime.ranks.rank}.pt"
+                files.setdefault(name, {})[key] = runtime.to_local(value)
+            else:
+                holder = files.setdefault("frozen.pt", {}) if key in frozen else whole
+                holder[key] = self._unsharded(value)
+        count = runtime.shard_count if shapes else 0
+        files["state.pt"] = state | {"whole": whole, "shapes": shapes, "shards": count}
+        if not runtime.ranks.is_main:
+            files = {name: content for name, content in files.items() if "-" in name}
+        return files if runtime.ranks.rank < runtime.shard_count else {}  # of the first replica
 
     def _unsharded(self, value: Any) -> Any:
         return map_tensors(self._runtime.full_tensor, value) if self._runtime.is_sharded else value
 
-
-class Checkpoint:
-    """A stored checkpoint, opened for reading under any strategy."""
-
-    def __init__(self, path: Path) -> None:
-        self._state = weights.read(path / "state.pt")
-        self._shards = [weights.read(path / f"shard-{n}.pt") for n in range(self._state["shards"])]
-
-    def state_of(self, name: str) -> Any:
-        """None if nothing was stored for that part."""
-        entries = _Entries(_prefix(name), self._state["whole"], self._shards)
-        return entries if entries or name in _PREFIXES else self._state.get(name)
-
-    def load(self, parts: Mapping[str, Stateful]) -> None:
-        """A part for which nothing was stored stays as it was built."""
-        for name, part in parts.items():
-            state = self.state_of(name)
-            # A GradScaler that is off saves {}, which one that is on would refuse.
-            if state is not None and not (isinstance(state, dict) and not state):
-                part.load_state_dict(state)
+    def _is_worth_copying(self, files: Files) -> bool:
+        runtime = self._runtime
+        size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(files))
+        writers = min(runtime.shard_count, runtime.placement.ranks_a_node)
+        is_large = size > _WORTH_A_THREAD_BYTES
+        is_too_large = is_large and size * writers > _SHARE_OF_FREE_MEMORY * free_bytes()
+        is_large, is_too_large = map(bool, runtime.ranks.all_reduce_max([is_large, is_too_large]))
+        if is_too_large:
+            runtime.notices.add(
+                "the host has too little free memory for a copy of the state, so training waits "
+                "while a checkpoint is written"
+            )
+        return is_large and not is_too_large
 
 
-class _Entries(Mapping[str, Any]):
-    """The entries under a prefix. A sharded tensor is joined only when it is asked for."""
-
-    def __init__(self, prefix: str, whole: dict[str, Any], shards: list[dict[str, Any]]) -> None:
-        self._whole, self._shards = whole, shards
-        stored = [*whole, *(shards[0] if shards else [])]
-        self._keys = {key.removeprefix(prefix): key for key in stored if key.startswith(prefix)}
-
-    def __getitem__(self, name: str) -> Any:
-        key = self._keys[name]
-        return self._whole[key] if key in self._whole else torch.cat([s[key] for s in self._shards])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-
-def _prefix(name: str) -> str:
-    return _PREFIXES.get(name, f"{name}/")
-
-
-def check_storable(state: Any, owner: str) -> None:
-    """Long before the first checkpoint."""
-    file = io.BytesIO()
-    torch.save(map_tensors(lambda _: torch.empty(0), state), file)
-    file.seek(0)
-    _refuse_code_in(file, owner)
-
-
-def _write(path: Path, content: dict[str, Any]) -> Path:
-    weights.write(path, content)
-    _refuse_code_in(path, "the model, task, optimizer or a callback")
-    return path
-
-
-def _refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
-    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
-        raise Refusal(
-            f"the state of {owner} holds {unsafe[0]}, which could not be loaded without running "
-            "code. Keep to tensors and plain Python values, or choose another."
+def _copied_to_host(files: Files) -> Files:
+    """Tied weights stay one tensor."""
+    copies: dict[object, Tensor] = {}
+    memo = {}
+    for tensor in tensors_in(files):
+        is_dense = tensor.layout == torch.strided
+        view = (
+            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if is_dense
+            else id(tensor)
         )
+        if view not in copies:
+            copies[view] = tensor.detach().to("cpu", copy=True)
+        memo[id(tensor)] = copies[view]
+    return copy.deepcopy(files, memo)

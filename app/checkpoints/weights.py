@@ -1,6 +1,7 @@
 """A model's weights as a plain `state_dict`, whatever the strategy."""
 
 import hashlib
+import io
 import pickle
 import zipfile
 from collections.abc import Collection, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from app.errors import Refusal
 from app.records.files import replacing
 from app.runtime.fingerprints import tensor_bytes
+from app.runtime.nested import map_tensors
 from app.runtime.plain import Runtime
 
 
@@ -62,6 +64,22 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
+def check_storable(state: Any, owner: str) -> None:
+    """Long before the first checkpoint."""
+    file = io.BytesIO()
+    torch.save(map_tensors(lambda _: torch.empty(0), state), file)
+    file.seek(0)
+    refuse_code_in(file, owner)
+
+
+def refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        raise Refusal(
+            f"the state of {owner} holds {unsafe[0]}, which could not be loaded without running "
+            "code. Keep to tensors and plain Python values, or choose another."
+        )
+
+
 def self_sizing_buffers(module: nn.Module) -> set[str]:
     """Those of torch's quantization, which take their shape in the first pass and in loading."""
     layers = [pair for pair in module.named_modules() if ".ao.quantization." in str(type(pair[1]))]
@@ -76,6 +94,10 @@ class ModuleState:
 
     def state_dict(self) -> dict[str, Any]:
         return self._module.state_dict()
+
+    def frozen_names(self) -> list[str]:
+        named = self._module.named_parameters(remove_duplicate=False)
+        return [name for name, parameter in named if not parameter.requires_grad]
 
     def load_state_dict(
         self,

@@ -1,6 +1,5 @@
 """Parquet files, as rows."""
 
-import io
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -63,13 +62,12 @@ class Parquet(ShardedDataset):
         number, groups = self._shards[shard]
         path, metadata = self.shard_files[number], self._metadata(number)
         try:
-            source = pa.PythonFile(
-                _Cursor(partial(self._read, number), self.file_sizes[number]), "r"
-            )
-            file = pq.ParquetFile(
-                source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
-            )
-            table = file.read_row_groups(groups, self.columns, use_threads=False)
+            with pa.OSFile(path) as source:
+                file = pq.ParquetFile(
+                    source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
+                )
+                table = file.read_row_groups(groups, self.columns, use_threads=False)
+                self._require_unchanged(number, source.fileno())
         except (pa.ArrowException, OSError) as error:
             raise unreadable(path, str(error).splitlines()[0].rstrip(".")) from None
         content = pa.BufferOutputStream()
@@ -107,22 +105,6 @@ class Parquet(ShardedDataset):
             raise Refusal(
                 f"{self.shard_files[number]} has no column '{name}'. {suggest(str(name), names)}"
             )
-
-
-class _Cursor(io.RawIOBase):
-    """A position of its own, in a file that workers may have inherited open."""
-
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._position = read, size, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        content = self._read(self._position, size)
-        self._position += len(content)
-        return content
 
 
 def _runs_of_row_groups(metadata: Any) -> Iterator[tuple[range, int, int]]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from app.errors import Refusal
 
@@ -69,7 +69,7 @@ class ShardedDataset:
         """From the file of that number. Workers may share it, since this moves no position."""
         descriptor = self._file(number).fileno()
         content = os.pread(descriptor, length, offset)
-        self._require_unchanged(number)
+        self._require_unchanged(number, descriptor)
         return content
 
     def _request(self, shard: int, number: int, start: int, stop: int) -> None:
@@ -95,8 +95,8 @@ class ShardedDataset:
         self._open.move_to_end(number)
         return self._open[number]
 
-    def _require_unchanged(self, number: int) -> None:
-        status, (size, _) = os.fstat(self._file(number).fileno()), self._versions[number]
+    def _require_unchanged(self, number: int, descriptor: int) -> None:
+        status, (size, _) = os.fstat(descriptor), self._versions[number]
         if _version(status) != self._versions[number]:
             what = "been cut short" if status.st_size < size else "changed"
             raise Refusal(
@@ -118,7 +118,7 @@ def _expanded(pattern: str, suffixes: tuple[str, ...]) -> list[str]:
         raise Refusal(f"{pattern} is not on a file system. Download or mount it, and give a path.")
     try:
         names = [pattern] if Path(pattern).exists() else braceexpand(pattern, escape=False)
-    except UnbalancedBracesError:
+    except ValueError:  # a brace by itself
         names = [pattern]
     return [path for name in names for path in _files_at(name, suffixes)]
 

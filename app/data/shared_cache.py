@@ -10,7 +10,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import numpy as np
 
@@ -35,10 +35,7 @@ class SharedCache(Generic[Shard]):
         self._stored, self._used = self._slots["stored"], self._slots["used"]
         # Apart from the content, since closing any map of a file would drop its locks.
         self._locks = tempfile.TemporaryFile()  # noqa: SIM115
-        has_memfd = hasattr(os, "memfd_create")  # macOS lacks it
-        self._file = (
-            os.fdopen(os.memfd_create("shards"), "r+b") if has_memfd else tempfile.TemporaryFile()
-        )
+        self._file = _file_in_memory()
         self._content = memoryview(b"")
         # This process's own: for a shard, its slot, when it was stored there, and its parse.
         self._parsed: dict[int, tuple[int, int, Shard]] = {}
@@ -99,3 +96,9 @@ class SharedCache(Generic[Shard]):
             self._parsed.clear()  # or the earlier maps would stay, each with a descriptor
             self._content = memoryview(mmap.mmap(self._file.fileno(), 0))
         return self._content[start : start + size]
+
+
+def _file_in_memory() -> BinaryIO:
+    if hasattr(os, "memfd_create"):  # macOS lacks it
+        return os.fdopen(os.memfd_create("shards"), "r+b")
+    return tempfile.TemporaryFile()

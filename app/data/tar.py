@@ -84,7 +84,7 @@ class Tar(ShardedDataset):
 
     def _rows_of(self, number: int) -> NDArray[Any]:
         if number not in self._rows:
-            self._require_unchanged(number)
+            self._require_unchanged(number, self._file(number).fileno())
             self._rows[number] = self._indexes[number].rows()
             if len(self._rows) > _MOST_OPEN_INDEXES:
                 self._rows.popitem(last=False)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from app.checkpoints.checkpointer import Stateful
+from app.checkpoints.stored import Stateful
 from app.config.schema import Config, Train
 from app.errors import Failure, describe
 from app.loading.bad_samples import BadSample
@@ -294,4 +294,4 @@ class DataLoaders:
             usual = math.ceil(self.epochs.batch_size / micro_batch_size)
             count = max(count, min(usual, len(samples) // 2))
         seed = derive(self.config.seed, "step", step)
-        return split_evenly(samples, count, runtime.ranks, seed, runtime.takes_turns)
+        return split_evenly(samples, count, runtime.ranks, seed, runtime.is_exactly_sharded)

@@ -32,7 +32,7 @@ def keep_shards_open(splits: Splits, config: Config, runtime: Runtime) -> None:
 def _own_streams(config: Config, runtime: Runtime) -> int:
     ranks, size = runtime.ranks, config.dataloader.batch_size
     count, streams = config.micro_batches(ranks.size), set[int]()
-    for place in places_of(ranks.rank, ranks.size, count, runtime.takes_turns) or [0]:
+    for place in places_of(ranks.rank, ranks.size, count, runtime.is_exactly_sharded) or [0]:
         begin, end = part_start(place, count, size), part_start(place + 1, count, size)
         streams.update(streams_within(begin, end, config.dataloader.streams, size))
     return len(streams)

@@ -1,11 +1,13 @@
 """mode=train."""
 
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from app import terminal
 from app.config.job import Job
 from app.monitoring.provenance import changed_since
+from app.records.checkpoints import checksums
 from app.records.continuing import Start, find_start
 from app.records.folder import RunFolder
 from app.runtime.launch import launch
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     folder = RunFolder(job.folder)
-    start = ranks.broadcast(find_start(job) if ranks.is_main else None)
+    start = _find_start_together(job, ranks)
     if start is not None:
         result = launch(partial(_train, job, start), job, stop)
         if ranks.is_main:
@@ -31,6 +33,23 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
         if changes := changed_since(job):
             terminal.notice(f"it was made with {changes}; to train with today's, use another name")
     return ranks.broadcast(folder.result())
+
+
+def _find_start_together(job: Job, ranks: Ranks) -> Start | None:
+    """Rank 0 decides, and all share the work of checking a checkpoint's files."""
+
+    def of_all_ranks(paths: list[Path]) -> list[str | None]:
+        own = paths[ranks.rank :: ranks.size]
+        found = ranks.gather(dict(zip(own, checksums(own), strict=True)))
+        return [found[n % ranks.size][path] for n, path in enumerate(paths)] if found else []
+
+    if ranks.is_main:
+        start = find_start(job, lambda paths: of_all_ranks(ranks.broadcast(paths)))
+        return ranks.broadcast(start)
+    message: Start | list[Path] | None = None
+    while isinstance(message := ranks.broadcast(message), list):
+        of_all_ranks(message)
+    return message
 
 
 def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:

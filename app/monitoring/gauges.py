@@ -35,7 +35,9 @@ class Gauges:
 
     def _slowest(self, own: Timing | None) -> Timing | None:
         """All ranks wait for the one that waits longest for its data."""
-        return max(self._ranks.all_gather(own), key=lambda t: t.wait_fraction if t else 0)
+        ranks, millionths = self._ranks, round(1e6 * own.wait_fraction) if own else 0
+        (longest,) = ranks.all_reduce_max([millionths * ranks.size + ranks.rank])
+        return ranks.broadcast(own, source=longest % ranks.size)
 
 
 def _speed(timing: Timing | None) -> dict[str, float | None]:

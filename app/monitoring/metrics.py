@@ -1,10 +1,13 @@
 """Weighted means over all passes and ranks, read without making a step wait for the device."""
 
+import itertools
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +23,7 @@ class PassMetrics(NamedTuple):
 
     weight: float
     scalars: dict[str, Any]  # floats, or tensors on their way from a GPU to the host
+    place: int = 0  # in its batch. Passes of the same place count in the order of the ranks
 
 
 @dataclass
@@ -32,7 +36,7 @@ class UpdateMetrics:
     grad_norm: Tensor | None = None  # before clipping; None if no sample of the batch counts
 
     def losses(self) -> list[float]:
-        return [float(scalars["loss"]) for _, scalars in self.passes if "loss" in scalars]
+        return [float(each.scalars["loss"]) for each in self.passes if "loss" in each.scalars]
 
     def loss(self, ranks: Ranks) -> Tensor:
         """Over the global batch. Every rank must ask, once its values have reached the host."""
@@ -97,17 +101,21 @@ def prefix_of(name: str | None) -> str:
 
 def weighted_means(passes: list[PassMetrics], ranks: Ranks, split: str) -> dict[str, float]:
     """Every rank must ask, once its values have reached the host."""
-    own = [(weight, {k: float(v) for k, v in scalars.items()}) for weight, scalars in passes]
-    terms: dict[str, list[tuple[float, float]]] = {}
-    for of_rank in ranks.all_gather(own):
-        for weight, scalars in of_rank:
-            for name, value in scalars.items():
-                terms.setdefault(name, []).append((weight, value))
-    # The passes come in the order of their places, so the layout leaves no mark on the sums.
-    return {
-        _full_name(split, name): sum(w * value for w, value in pairs) / sum(w for w, _ in pairs)
-        for name, pairs in terms.items()
-    }
+    names = list(dict.fromkeys(name for each in passes for name in each.scalars))
+    if not ranks.agree([zlib.crc32(repr(names).encode())]):
+        names = list(dict.fromkeys(itertools.chain(*ranks.all_gather(names))))
+    # A slot for each pass of each rank, so that the ranks do not round the sums.
+    (most,) = ranks.all_reduce_max([len(passes)])
+    slots = np.zeros((ranks.size, most, 1 + 2 * len(names)))
+    for slot, (weight, scalars, place) in zip(slots[ranks.rank], passes, strict=False):
+        terms = [(weight * float(scalars[n]), weight) if n in scalars else (0, 0) for n in names]
+        slot[:] = [place, *itertools.chain(*terms)]
+    if not names:
+        return {}
+    rows = ranks.all_reduce_sum_async(slots)().reshape(-1, slots.shape[2])
+    # In the order of the places, so the layout leaves no mark.
+    sums = list(map(sum, rows[rows[:, 0].argsort(kind="stable"), 1:].T.tolist()))
+    return {_full_name(split, n): sums[2 * k] / sums[2 * k + 1] for k, n in enumerate(names)}
 
 
 def _full_name(split: str, name: str) -> str:

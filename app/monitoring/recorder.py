@@ -82,6 +82,11 @@ class Recorder(Observer):
         ran = execution(config, self._runtime)
         return update_result(self._job, self._runtime, execution=ran, **fields)
 
+    def note_checkpoint(self, config: Config, fields: dict[str, Any], name: str) -> None:
+        """On rank 0 alone, once the checkpoint is whole."""
+        ran, notices = execution(config, self._runtime), self._runtime.notices.texts
+        self.folder.update_result(execution=ran, notices=notices, checkpoint=name, **fields)
+
     def close(self) -> None:
         if self._logs:
             self._logs.close()

@@ -1,7 +1,7 @@
 """Checkpoints as folders of files: which are whole, which is newest, which to keep.
 
 A checkpoint is filled under a hidden name and renamed once its manifest lists the checksum of
-every file. app/checkpoints/checkpointer.py knows what the files hold.
+every file. app/checkpoints/ knows what the files hold.
 """
 
 import hashlib
@@ -9,17 +9,21 @@ import json
 import re
 import shutil
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from app.errors import Refusal
-from app.records.files import copy_file, write_json
-from app.records.folder import FORMAT, RunFolder, check_format
+from app.records.files import write_json
+from app.records.folder import FORMAT, check_format
 
 KEPT = 3
 MANIFEST = "manifest.json"
 _FOR_GOOD = "kept"
 _STAGING = ".partial"
+_READERS = 4
+Checksums = Callable[[list[Path]], list[str | None]]
 
 
 def stage(directory: Path) -> Path:
@@ -59,6 +63,12 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def checksums(paths: list[Path]) -> list[str | None]:
+    """None for a file that is missing."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        return list(pool.map(lambda path: checksum(path) if path.exists() else None, paths))
+
+
 def manifest(checkpoint: Path) -> dict[str, Any]:
     content: dict[str, Any] = json.loads((checkpoint / MANIFEST).read_bytes())
     return content
@@ -73,14 +83,16 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def damage(checkpoint: Path) -> str | None:
+def damage(checkpoint: Path, checksums: Checksums = checksums) -> str | None:
     """What is wrong with a checkpoint, if anything."""
     try:
         listed = manifest(checkpoint)
         check_format(listed, checkpoint)
-        for name, expected in listed["files"].items():
-            if checksum(checkpoint / name) != expected:
-                return f"{name} is cut short or altered"
+        files = listed["files"]
+        found = checksums([checkpoint / name for name in files])
+        for (name, expected), actual in zip(files.items(), found, strict=True):
+            if actual != expected:
+                return f"{name} is {'cut short or altered' if actual else 'missing'}"
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except (ValueError, KeyError, AttributeError):
@@ -88,11 +100,11 @@ def damage(checkpoint: Path) -> str | None:
     return None
 
 
-def newest_whole(directory: Path) -> tuple[Path, list[str]]:
+def newest_whole(directory: Path, checksums: Checksums = checksums) -> tuple[Path, list[str]]:
     """The checkpoint to go on from, and a notice for each newer one that is damaged."""
     damaged: list[str] = []
     for checkpoint in newest_first(directory):
-        if not (fault := damage(checkpoint)):
+        if not (fault := damage(checkpoint, checksums)):
             return checkpoint, [f"{text}; falling back to {checkpoint.name}" for text in damaged]
         damaged.append(f"checkpoint {checkpoint.name} is damaged ({fault})")
     raise Refusal(
@@ -101,14 +113,8 @@ def newest_whole(directory: Path) -> tuple[Path, list[str]]:
     )
 
 
-def rewind(
-    folder: RunFolder, checkpoint: Path | None, in_place: bool, has_best: bool
-) -> dict[str, int]:
-    """Undo what was written after the checkpoint, and return the sizes that its logs had."""
-    if checkpoint and has_best and (checkpoint / "best.pt").exists():
-        copy_file(checkpoint / "best.pt", folder.best)
-    else:
-        folder.best.unlink(missing_ok=True)
+def rewind(checkpoint: Path | None, in_place: bool) -> dict[str, int]:
+    """Set later checkpoints aside, and return the sizes that the logs had at this one."""
     if not (checkpoint and in_place):
         return {}
     _set_aside_after(checkpoint)

@@ -9,6 +9,7 @@ from app.config.kinds import LENGTH, Change, Kind, changes
 from app.config.schema import Config, Train
 from app.errors import Refusal
 from app.records import checkpoints
+from app.records.checkpoints import Checksums
 from app.records.folder import RunFolder
 from app.records.logs import read_metrics
 from app.records.sources import checkpoint_at, initial_weights, stored_config
@@ -46,16 +47,17 @@ def is_finished(job: Job) -> bool:
     return result.get("status") == "finished" and (result.get("stopped_early") or not longer)
 
 
-def find_start(job: Job) -> Start | None:
+def find_start(job: Job, checksums: Checksums = checkpoints.checksums) -> Start | None:
     """None if the run has finished. Writes nothing."""
     folder = RunFolder(job.folder)
     if is_finished(job):
         return None
     if not holds_work(folder):
-        return _first_start(job, [])
+        return _first_start(job, [], checksums)
     if not _has_saved(folder):
-        return _first_start(job, ["this run stopped before its first checkpoint, and starts again"])
-    checkpoint, notices = checkpoints.newest_whole(folder.checkpoints)
+        notice = "this run stopped before its first checkpoint, and starts again"
+        return _first_start(job, [notice], checksums)
+    checkpoint, notices = checkpoints.newest_whole(folder.checkpoints, checksums)
     changed = changes(folder.config(), job.portable)
     notices.append(f"continuing from checkpoint {checkpoint.name}")
     notices += [f"changed {c}" for c in changed if c.key in LENGTH]
@@ -72,12 +74,12 @@ def holds_work(folder: RunFolder) -> bool:
     return _has_saved(folder) or (folder.has_begun() and any(read_metrics(folder.path)))
 
 
-def _first_start(job: Job, notices: list[str]) -> Start:
+def _first_start(job: Job, notices: list[str], checksums: Checksums) -> Start:
     if job.config.resume is None:
         if job.config.init is None:
             return Start(notices=notices)
         return Start(weights=initial_weights(job.config.init), notices=notices)
-    checkpoint, damaged = checkpoint_at(Path(job.config.resume).expanduser())
+    checkpoint, damaged = checkpoint_at(Path(job.config.resume).expanduser(), checksums)
     changed = changes(stored_config(checkpoint), job.portable)
     if job.config.init is not None and any(
         change.is_under("init", "init_skip") for change in changed

@@ -18,7 +18,9 @@ def stored_config(path: Path) -> Config:
     return read_config(home / "portable.yaml")
 
 
-def checkpoint_at(path: Path) -> tuple[Path, list[str]]:
+def checkpoint_at(
+    path: Path, checksums: checkpoints.Checksums = checkpoints.checksums
+) -> tuple[Path, list[str]]:
     """The checkpoint that a path stands for, and notices of damaged ones that were passed over."""
     stored_config(path)
     if path.is_file():
@@ -27,8 +29,8 @@ def checkpoint_at(path: Path) -> tuple[Path, list[str]]:
             f"the run: resume={path.parent}. To start from them at step 0, use init={path}"
         )
     if (path / "result.json").exists():
-        return checkpoints.newest_whole(RunFolder(path).checkpoints)
-    if fault := checkpoints.damage(path):
+        return checkpoints.newest_whole(RunFolder(path).checkpoints, checksums)
+    if fault := checkpoints.damage(path, checksums):
         raise Refusal(f"checkpoint {path} is damaged ({fault}). Name its run to use an older one.")
     return path, []
 

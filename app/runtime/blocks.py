@@ -1,9 +1,10 @@
-"""The parts of a model that FSDP gathers one at a time."""
+"""The parts of a model that FSDP gathers, and strategy.recompute runs again, one at a time."""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from app.errors import Refusal, suggest
@@ -30,6 +31,15 @@ def find_blocks(root: nn.Module, class_names: list[str] | None) -> list[nn.Modul
 def clone_outputs(block: nn.Module, inputs: Any, output: Any) -> Any:
     """An in-place operation on a view would drop the hook by which FSDP prepares the backward."""
     return output.clone() if isinstance(output, Tensor) and output.requires_grad else output
+
+
+def clone_views(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """As `clone_outputs`, but never so that later kernels see other strides than without FSDP."""
+    if not isinstance(output, Tensor) or not output.requires_grad:
+        return output
+    is_input = any(output is each for each in inputs)
+    has_gaps = torch.empty_like(output, device="meta").stride() != output.stride()
+    return output if is_input or has_gaps else output.clone()
 
 
 def _items_of_containers(module: nn.Module) -> Iterator[nn.Module]:

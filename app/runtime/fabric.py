@@ -123,7 +123,7 @@ class FSDPRuntime(_FabricRuntime, ShardedRuntime):
             self.notices.add("under FSDP, channels_last converts the inputs but not the weights")
         # Fabric's FSDPStrategy refuses CPUs; FSDP2 through this strategy runs on gloo too.
         strategy = ModelParallelStrategy(
-            lambda module, meshes: self.shard(module, meshes["data_parallel"]),
+            lambda module, _: self.shard(module),
             data_parallel_size=self.ranks.size,
             tensor_parallel_size=1,
         )

@@ -21,6 +21,13 @@ def fingerprint(value: Any) -> str:
     return repr(map_tensors(_sum_of_bits, value))
 
 
+def fingerprint_by_place(tensor: Tensor) -> int:
+    """Nearly as quick, and it also tells when numbers have only changed their places."""
+    bits = _bits(tensor).reshape(tensor.shape[0] if tensor.numel() and tensor.ndim else 1, -1)
+    sums = torch.cat([bits.sum(dim, dtype=bits.dtype) for dim in (0, 1)])
+    return zlib.crc32(sums.cpu().numpy().data)
+
+
 def checksum(value: Any) -> str:
     """Slower, since it copies to the host, but it also tells a mask from the same one shifted."""
     return repr(map_tensors(_shape_and_crc, value))

@@ -239,9 +239,11 @@ def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks
 
     kind = Runtime
     if placement.backend == "fabric":
+        from app.runtime.exact_fsdp import ExactFSDPRuntime
         from app.runtime.fabric import DDPRuntime, FSDPRuntime
 
-        kind = DDPRuntime if placement.strategy == "ddp" else FSDPRuntime
+        sharded = ExactFSDPRuntime if config.exact else FSDPRuntime
+        kind = DDPRuntime if placement.strategy == "ddp" else sharded
     ranks.note_outcome(has_failed=False)
     gc.freeze()  # collections then pass over the million objects that the imports made
     try:

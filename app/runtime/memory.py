@@ -7,12 +7,12 @@ import os
 import platform
 import resource
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -25,6 +25,7 @@ _MARGIN = 0.05
 _SHARE_OF_THE_HOST = 0.75
 _LONG_MESSAGE = 2**18  # numbers
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
 _OF_THE_ALLOCATOR = {
     "allocated_bytes": "allocated_bytes.all.current",
     "allocated_peak_bytes": "allocated_bytes.all.peak",
@@ -71,14 +72,14 @@ class MemoryGauge:
         pids = [os.getpid(), *worker_pids(), *(ranks.started_by if ranks.is_main else ())]
         stats = torch.cuda.memory_stats() if self._on_gpu else {}
         device = {name: stats.get(key, 0) for name, key in _OF_THE_ALLOCATOR.items()}
-        nodes: Counter[int] = Counter()
-        gathered = ranks.all_gather((held_bytes(pids), device))
-        for rank, (host, _) in enumerate(gathered):
-            nodes[rank // self._runtime.placement.ranks_a_node] += host
-        self._host_peak = max(self._host_peak, *nodes.values())
-        return {"host_bytes": max(nodes.values()), "host_peak_bytes": self._host_peak} | {
-            name: max(of_rank[name] for _, of_rank in gathered) if self._on_gpu else None
-            for name in device
+        placement = self._runtime.placement
+        of_nodes = np.zeros(placement.nodes)
+        of_nodes[ranks.rank // placement.ranks_a_node] = held_bytes(pids)
+        host = int(ranks.all_reduce_sum_async(of_nodes)().max())
+        self._host_peak = max(self._host_peak, host)
+        most = ranks.all_reduce_max(list(device.values()))
+        return {"host_bytes": host, "host_peak_bytes": self._host_peak} | {
+            name: value if self._on_gpu else None for name, value in zip(device, most, strict=True)
         }
 
 
@@ -161,9 +162,21 @@ def with_margin(runtime: Runtime) -> Iterator[None]:
 def keep_freed_memory() -> None:
     """glibc would hand big activations back to the kernel, and fault them in on every step."""
     if _GLIBC:
-        trim_threshold, mmap_threshold = -1, -3  # mallopt(3)
-        _GLIBC.mallopt(mmap_threshold, 1 << 30)
-        _GLIBC.mallopt(trim_threshold, 1 << 30)
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 1 << 30)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def return_freed_blocks() -> None:
+    """For FSDP on a CPU, whose freed buffers glibc would keep, at twice the memory in use."""
+    if _GLIBC:
+        _GLIBC.mallopt(_MMAP_THRESHOLD, 1 << 20)
+        _GLIBC.mallopt(_TRIM_THRESHOLD, 1 << 26)
+        trim_heap()
+
+
+def trim_heap() -> None:
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def release_memory() -> None:
@@ -172,8 +185,7 @@ def release_memory() -> None:
     # Freeing waits for the GPU, which after an error may be in a collective that never ends.
     if not (sys.exception() and torch.distributed.is_initialized()):
         torch.cuda.empty_cache()
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
+    trim_heap()
 
 
 @contextmanager

@@ -82,6 +82,10 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
                 f"strategy={asked} has only one rank here, so this run is plain torch; "
                 "strategy.force=true keeps Fabric"
             )
+    if strategy == "fsdp":
+        _check_replicas(config.strategy.replicas, ranks * nodes)
+    elif config.strategy.replicas > 1 or config.strategy.low_precision:
+        notices.append("without FSDP, strategy.replicas and strategy.low_precision have no effect")
     if config.exact:
         _check_every_rank_has_work(config, ranks * nodes)
     return Placement(strategy, ranks, nodes, gpus, notices)
@@ -127,6 +131,19 @@ def _check_allocation(config: Config, started: Allocation) -> None:
     if config.nodes != started.nodes and (config.nodes > 1 or by != "torchrun"):
         raise Refusal(
             f"nodes={config.nodes}, but {by} started ranks on {started.nodes}. Make them agree."
+        )
+
+
+def _check_replicas(replicas: int, world_size: int) -> None:
+    if world_size % replicas:
+        raise Refusal(
+            f"strategy.replicas={replicas} does not divide the {world_size} ranks into equal "
+            "groups. Give a count that does, such as that of the nodes."
+        )
+    if replicas == world_size > 1:
+        raise Refusal(
+            f"strategy.replicas={replicas} leaves each group one rank, so nothing is sharded. "
+            "Use strategy=ddp, or fewer replicas."
         )
 
 

@@ -1,7 +1,8 @@
 """The runtime's interface, which is also its plain-torch form."""
 
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -16,6 +17,12 @@ from app.runtime.ranks import Ranks
 from app.runtime.signals import Stop
 
 
+def rows_of_shard(count: int, shard: int, shards: int) -> range:
+    """As `torch.chunk` cuts them, which may leave the last shards none."""
+    each = math.ceil(count / shards)
+    return range(min(count, shard * each), min(count, (shard + 1) * each))
+
+
 class Runtime:
     """One device in the calling process. app/runtime/fabric.py has the other forms."""
 
@@ -23,13 +30,15 @@ class Runtime:
     survives_a_failed_pass = True
     # Whether a rank holds only its rows of the weights, the gradients and the optimizer's state.
     is_sharded = False
-    # Whether a step's micro-batches go to the ranks in turn, and not in contiguous runs.
-    takes_turns = False
+    # Likewise, with exact=true. The ranks then take a step's micro-batches in turn.
+    is_exactly_sharded = False
 
     def __init__(self, config: Config, placement: Placement, ranks: Ranks) -> None:
         self.config = config
         self.placement = placement
         self.ranks = ranks
+        self.shard_count = 1  # ranks that share one copy of the weights
+        self.gradient_divisor = ranks.size  # of the sum that `average_gradients` leaves
         self.device = torch.device("cpu")
         if placement.gpus:
             self.device = torch.device("cuda", placement.gpus[ranks.local_rank])
@@ -67,6 +76,9 @@ class Runtime:
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.to(memory_format=torch.channels_last)
         return module
+
+    def begin_gradient(self, micro_batches: int) -> None:
+        """Before the passes of a batch that has this many over all ranks."""
 
     def no_sync(self, enabled: bool) -> AbstractContextManager[object]:
         """Around a forward and backward pass. If enabled, its gradient stays on this rank."""
@@ -109,6 +121,14 @@ class Runtime:
     def to_local(self, tensor: Tensor) -> Tensor:
         """What this rank holds of a tensor that may be sharded."""
         return tensor
+
+    def own_rows(self, count: int) -> range:
+        """Which of a sharded tensor's rows this rank holds."""
+        return rows_of_shard(count, self.ranks.rank % self.shard_count, self.shard_count)
+
+    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """The sharded tensor of that shape whose `own_rows` have these values, in any shape."""
+        return rows.view(*shape)
 
     def full_tensor(self, tensor: Tensor) -> Tensor:
         """All of a tensor that may be sharded. Every rank must ask."""

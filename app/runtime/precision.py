@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from app.runtime.nested import map_tensors
 from app.runtime.notices import Notices
 
-_HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
 class Precision:
@@ -21,13 +21,13 @@ class Precision:
         notices.add(*self._caveats())
 
     def autocast(self) -> AbstractContextManager[object]:
-        if self.name not in _HALVES:
+        if self.name not in HALVES:
             return nullcontext()
-        return torch.autocast(self._device.type, _HALVES[self.name])
+        return torch.autocast(self._device.type, HALVES[self.name])
 
     def _caveats(self) -> list[str]:
         on_cpu = self._device.type == "cpu"
-        if on_cpu and self.name in _HALVES:
+        if on_cpu and self.name in HALVES:
             return [f"{self.name} runs as asked, but on most CPUs it is slower than 32-true"]
         before_ampere = on_cpu or torch.cuda.get_device_capability(self._device) < (8, 0)
         if before_ampere and self.name == "tf32":
@@ -39,7 +39,7 @@ class Precision:
     def accommodate(self, model: nn.Module) -> None:
         """Work around what autocast cannot run in this model, and say so."""
         has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
-        if has_lstm and self._device.type == "cpu" and self.name in _HALVES:
+        if has_lstm and self._device.type == "cpu" and self.name in HALVES:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             self._notices.add(
                 "oneDNN crashes on an LSTM under autocast, so it is off and the LSTM runs in fp32"

@@ -1,8 +1,10 @@
 """`Ranks` over torch.distributed."""
 
 import atexit
+import copy
 import functools
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -11,9 +13,12 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from app.errors import Refusal
 from app.runtime.allocation import Allocation
@@ -34,6 +39,7 @@ _OF_ONE_RANK = {
 
 class ProcessGroup(Ranks):
     _has_failed = False  # in this process's last job
+    _group: dist.ProcessGroup | None = None  # of `gather` and `broadcast`, if not the default
 
     def __init__(self, placement: Placement, own: Allocation, meeting: str | None = None) -> None:
         """The ranks meet through the file `meeting`, or else as their starter has arranged."""
@@ -81,19 +87,37 @@ class ProcessGroup(Ranks):
         dist.all_gather_object(values, value)
         return values
 
-    def broadcast(self, value: T) -> T:
+    def gather(self, value: T) -> list[T]:
+        # torch's gather_object would send every rank the sizes of all.
+        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        longest = torch.tensor(len(message))
+        dist.all_reduce(longest, dist.ReduceOp.MAX, self._group)
+        padded = functional.pad(message, (0, int(longest) - len(message)))
+        received = padded.new_empty(self.size * self.is_main, len(padded))
+        dist.gather(padded, list(received) or None, 0, self._group)
+        return [pickle.loads(row) for row in received.numpy()]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
         box = [value]
-        dist.broadcast_object_list(box, src=0)
+        dist.broadcast_object_list(box, source, self._group)
         return box[0]
+
+    def for_another_thread(self) -> "ProcessGroup":
+        other = copy.copy(self)
+        other._group = _second_group()
+        return other
 
     def all_reduce_max(self, numbers: list[int]) -> list[int]:
         return self.all_reduce_max_async(lambda: numbers)()
 
     def all_reduce_max_async(self, read: Callable[[], list[int]]) -> Callable[[], list[int]]:
-        return _begin_reducing(torch.tensor(read(), dtype=torch.int64), dist.ReduceOp.MAX)
+        result = _begin_reducing(torch.tensor(read(), dtype=torch.int64), dist.ReduceOp.MAX)
+        return lambda: result().tolist()
 
-    def all_reduce_sum_async(self, numbers: list[float]) -> Callable[[], list[float]]:
-        return _begin_reducing(torch.tensor(numbers, dtype=torch.float64), dist.ReduceOp.SUM)
+    def all_reduce_sum_async(
+        self, numbers: NDArray[np.float64]
+    ) -> Callable[[], NDArray[np.float64]]:
+        return _begin_reducing(torch.from_numpy(numbers), dist.ReduceOp.SUM)
 
     def all_reduce_sum_into(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
@@ -124,6 +148,11 @@ class ProcessGroup(Ranks):
 
 
 @functools.cache
+def _second_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+
+
+@functools.cache
 def _group_of_one(rank: int) -> Any:
     return dist.new_group([rank], backend="gloo", use_local_synchronization=True)
 
@@ -149,12 +178,12 @@ def _leave(lookout: Lookout | None, has_nccl: bool) -> None:
         signal.alarm(0)
 
 
-def _begin_reducing(tensor: Tensor, operation: Any) -> Callable[[], list[Any]]:
+def _begin_reducing(tensor: Tensor, operation: Any) -> Callable[[], NDArray[Any]]:
     work = dist.all_reduce(tensor, operation, async_op=True)
 
-    def result() -> list[Any]:
+    def result() -> NDArray[Any]:
         work.wait()
-        return tensor.tolist()
+        return tensor.numpy()
 
     return result
 

@@ -5,7 +5,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
+
+    Floats = NDArray[np.float64]
 
 T = TypeVar("T")
 
@@ -27,9 +31,17 @@ class Ranks:
         """Every rank's value, on every rank."""
         return [value]
 
-    def broadcast(self, value: T) -> T:
-        """Rank 0's value, on every rank."""
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and none elsewhere."""
+        return [value]
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """That rank's value, on every rank."""
         return value
+
+    def for_another_thread(self) -> "Ranks":
+        """The same ranks, whose `gather` and `broadcast` do not cross what these send meanwhile."""
+        return self
 
     def agree(self, numbers: list[int]) -> bool:
         """Whether all ranks have these numbers. Unlike `all_gather`, it costs no more with many."""
@@ -59,7 +71,7 @@ class Ranks:
         """Returns what waits for the result. One rank alone does not read before then."""
         return read
 
-    def all_reduce_sum_async(self, numbers: list[float]) -> Callable[[], list[float]]:
+    def all_reduce_sum_async(self, numbers: "Floats") -> Callable[[], "Floats"]:
         return lambda: numbers
 
     def all_reduce_sum_into(self, tensor: "Tensor") -> None:

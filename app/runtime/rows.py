@@ -7,11 +7,11 @@ from app.errors import Refusal
 from app.runtime.ranks import Ranks
 
 
-def all_gather_rows(own: list[dict[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
-    """All the ranks' parts, joined in order. Only this rank's own keep their gradients."""
-    layouts = [{n: f"{t.dtype} {list(t.shape[1:])}" for n, t in part.items()} for part in own]
-    count = sum(len(tensor) for part in own for tensor in list(part.values())[:1])
-    gathered = ranks.all_gather((layouts, count))
+def all_gather_rows(own: dict[int, dict[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
+    """All the ranks' parts, joined by their places. Only this rank's own keep their gradients."""
+    layouts = [{n: f"{t.dtype} {list(t.shape[1:])}" for n, t in p.items()} for p in own.values()]
+    counts = {place: len(next(iter(part.values()), ())) for place, part in own.items()}
+    gathered = ranks.all_gather((layouts, counts))
     first, *others = [layout for of_rank, _ in gathered for layout in of_rank]
     for other in others:
         for name in sorted({name for name, _ in first.items() ^ other.items()}):
@@ -22,11 +22,15 @@ def all_gather_rows(own: list[dict[str, Tensor]], ranks: Ranks) -> dict[str, Ten
             )
     joined = {}
     for name in first:
-        parts = [part[name] for part in own]
+        parts = [(place, part[name]) for place, part in own.items()]
         if ranks.size > 1:
-            of_ranks = _exchange(torch.cat(parts).detach(), [n for _, n in gathered], ranks)
-            parts = [*of_ranks[: ranks.rank], *parts, *of_ranks[ranks.rank + 1 :]]
-        joined[name] = torch.cat(parts).contiguous()
+            totals = [sum(of_rank.values()) for _, of_rank in gathered]
+            received = _exchange(torch.cat([rows for _, rows in parts]).detach(), totals, ranks)
+            for rank, (_, of_rank) in enumerate(gathered):
+                if rank != ranks.rank:
+                    parts += zip(of_rank, received[rank].split(list(of_rank.values())), strict=True)
+        parts.sort(key=lambda part: part[0])
+        joined[name] = torch.cat([rows for _, rows in parts]).contiguous()
     return joined
 
 

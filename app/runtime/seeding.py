@@ -39,6 +39,13 @@ def generator_states() -> bytes:
     return pickle.dumps(states)
 
 
+def set_generator_states(states: bytes) -> None:
+    of_torch, of_numpy, of_random = pickle.loads(states)
+    torch.set_rng_state(torch.from_numpy(of_torch))
+    np.random.set_state(of_numpy)
+    random.setstate(of_random)
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
     if device.type == "cuda":

@@ -1,5 +1,6 @@
 """Weights, gradients and optimizer state that FSDP2 shards by rows."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,14 +9,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from app.config.schema import Config
 from app.runtime.blocks import clone_outputs, find_blocks
+from app.runtime.half_weights import advice, gathering_policy, widen_norm_weights
 from app.runtime.lockstep import Lockstep
-from app.runtime.plain import Runtime
+from app.runtime.memory import return_freed_blocks
+from app.runtime.placement import Placement
+from app.runtime.plain import Runtime, rows_of_shard
+from app.runtime.ranks import Ranks
 from app.runtime.sparse import sparse_tables
+
+_LARGE_BYTES = 2**27  # of weights, from which memory counts for more than page faults
 
 
 class ShardedRuntime(Runtime):
@@ -23,7 +31,16 @@ class ShardedRuntime(Runtime):
 
     is_sharded = True
 
-    def shard(self, module: Any, mesh: DeviceMesh) -> Any:
+    def __init__(self, config: Config, placement: Placement, ranks: Ranks) -> None:
+        super().__init__(config, placement, ranks)
+        replicas = config.strategy.replicas
+        self.shard_count = placement.world_size // replicas
+        self._mesh, self._replica_group = _mesh_and_replicas(self.device.type, replicas)
+
+    def shard(self, module: Any) -> Any:
+        size = sum(parameter.nbytes for parameter in module.parameters())
+        if self.device.type == "cpu" and size > _LARGE_BYTES:
+            return_freed_blocks()
         # fully_shard raises on scalar parameters, so each rank keeps those whole.
         self._scalars = [parameter for parameter in module.parameters() if parameter.ndim == 0]
         for scalar in self._scalars:
@@ -38,14 +55,34 @@ class ShardedRuntime(Runtime):
                 "FSDP found no blocks in a Sequential or ModuleList, so each pass gathers the "
                 "whole model; name their classes in strategy.blocks"
             )
-        for block in blocks:
-            block.register_forward_hook(clone_outputs)
+        self.notices.add(*advice(blocks, self.config))
         self._parts: list[Any] = [*blocks, module]
-        for part in self._parts:
-            fully_shard(part, mesh=mesh, ignored_params=set(self._scalars))
+        self._shard_blocks(blocks)
+        self._shard_part(module)
+        if self.config.strategy.low_precision:
+            widen_norm_weights(module)
         self._lockstep = Lockstep(module, blocks, self.ranks)
         self._stand_ins: dict[Tensor, nn.Parameter] = {}
         return module
+
+    def _shard_blocks(self, blocks: list[nn.Module]) -> None:
+        for block in blocks:
+            block.register_forward_hook(clone_outputs)
+            self._shard_part(block)
+
+    def _shard_part(self, part: nn.Module) -> None:
+        policy = gathering_policy(self.config)
+        fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._scalars))
+        if self._replica_group:
+            self._join_replicas(part)
+
+    def _join_replicas(self, part: Any) -> None:
+        """By FSDP's hook and not a mesh of two dimensions, so that all tensors keep one layout."""
+
+        def average(shard: Tensor) -> None:
+            dist.all_reduce(shard.div_(self.config.strategy.replicas), group=self._replica_group)
+
+        part.set_all_reduce_hook(average)
 
     def average_gradients(self) -> None:
         self._lockstep.end_step()
@@ -96,15 +133,42 @@ class ShardedRuntime(Runtime):
     def full_tensor(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
+    def own_rows(self, count: int) -> range:
+        return rows_of_shard(count, self._mesh.get_local_rank(), self.shard_count)
+
+    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        local = rows.view(len(self.own_rows(shape[0])), *shape[1:]).to(self.device)
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(
+            local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=stride
+        )
+
     def placed_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        """`whole` may also be sharded already."""
+        by_rows = isinstance(parameter, DTensor) and whole.shape[:1] == parameter.shape[:1]
+        if by_rows and isinstance(whole, DTensor):
+            return whole
+        whole = self.full_tensor(whole)
         if not isinstance(parameter, DTensor) or whole.ndim == 0:
             return super().placed_like(whole, parameter)
         whole = whole.to_dense()  # SGD's momentum for a sparse table, from another strategy
-        by_rows = len(whole) == len(parameter)
-        placements = parameter.placements if by_rows else [Replicate()]
-        # Every rank has read the tensor, so nothing is sent. The clone lets go of the other rows.
-        shard = distribute_tensor(whole, parameter.device_mesh, placements, src_data_rank=None)
-        return shard.clone()
+        if not by_rows:
+            return DTensor.from_local(whole.to(self.device, copy=True), self._mesh, [Replicate()])
+        # Of a mapped file, only these rows are read.
+        own = self.own_rows(len(whole))
+        rows = whole[own.start : own.stop].clone(memory_format=torch.contiguous_format)
+        return self.from_own_rows(rows, whole.shape)
+
+
+@functools.cache  # making a group takes all ranks, and a dry run is alone
+def _mesh_and_replicas(device: str, replicas: int) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
+    """Neighbouring ranks, such as a node's, share a copy."""
+    assert dist.group.WORLD is not None
+    if replicas == 1:
+        return DeviceMesh.from_group(dist.group.WORLD, device), None
+    shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
+    mesh = init_device_mesh(device, shape, mesh_dim_names=names)
+    return mesh["shard"], mesh.get_group("replicate")
 
 
 def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
@@ -117,8 +181,8 @@ def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
 
 class ShardedDryRun(ShardedRuntime):
     def setup(self, module: nn.Module) -> nn.Module:
-        assert dist.group.WORLD is not None
-        self.shard(module, DeviceMesh.from_group(dist.group.WORLD, self.device.type))
+        self._replica_group = None
+        self.shard(module)
         for part in self._parts:
             part.set_custom_all_gather(_Copying())
             part.set_custom_reduce_scatter(_Copying())

@@ -4,6 +4,7 @@ Reading all weights takes time and waits for a GPU, so it is done in the first s
 afterwards, and before anything is scored or saved.
 """
 
+import zlib
 from typing import Any
 
 import torch
@@ -141,6 +142,8 @@ class Audit(Observer):
             )
 
     def _differences(self, own: dict[str, str]) -> list[tuple[int, str]]:
+        if self._runtime.ranks.agree([zlib.crc32(repr(own).encode())]):
+            return []
         first, *others = self._runtime.ranks.all_gather(own)
         return [(n, name) for n, theirs in enumerate(others, 1) for name in changed(first, theirs)]
 

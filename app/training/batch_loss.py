@@ -70,7 +70,7 @@ class BatchLoss:
         if not micro_batch.is_filler:
             # Copies, because a view would keep all of its activation alive.
             self._kept[micro_batch.place] = {n: t.detach().clone() for n, t in rows.items()}
-            self.passes.append(PassMetrics(len(micro_batch.samples), scalars))
+            self.passes.append(self._metrics_of(micro_batch, scalars))
         return TaskOutput(_sum_of(list(rows.values())), {}, None, {})
 
     def _whole_loss(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
@@ -79,8 +79,8 @@ class BatchLoss:
         if micro_batch.is_filler:
             rows = {name: tensor[:0] for name, tensor in rows.items()}
         else:
-            self.passes.insert(0, PassMetrics(len(micro_batch.samples), scalars))
-        joined = self._joined(rows)
+            self.passes.insert(0, self._metrics_of(micro_batch, scalars))
+        joined = self._joined(rows, micro_batch.place)
         ends = [tensor.grad_fn for tensor in joined.values() if tensor.grad_fn]
         self.outputs = {} if self._module.training else dict(joined)
 
@@ -97,9 +97,13 @@ class BatchLoss:
             make_backward_reach_only(loss, ends)
         return TaskOutput(loss, {}, 1, {})
 
-    def _joined(self, first: Rows) -> Rows:
+    def _metrics_of(self, micro_batch: MicroBatch, scalars: dict[str, Any]) -> PassMetrics:
+        place = micro_batch.place if self._module.training else 0  # a split has many batches
+        return PassMetrics(len(micro_batch.samples), scalars, place)
+
+    def _joined(self, first: Rows, place: int) -> Rows:
         """The rows of the global batch, with gradients for this rank's own."""
-        own = [first, *self._kept.values()]
+        own = {place: first} | self._kept
         for name in [name for name, tensor in first.items() if tensor.requires_grad]:
             # In the layout that a second pass gets, or the kernels could follow the ranks.
             first[name] = first[name].clone()
@@ -113,6 +117,8 @@ class BatchLoss:
         kept = {} if micro_batch.is_filler else self._kept.pop(micro_batch.place)
         if kept and is_audited(self._module.progress.step + 1):
             _require_the_same(kept, rows)
+            if self._runtime.is_exactly_sharded:
+                _require_the_same_bits(kept, rows)
         ends = []
         for name, tensor in rows.items():
             gradient = kept[name].grad if kept else torch.zeros_like(tensor)
@@ -166,3 +172,12 @@ def _require_the_same(kept: Rows, again: Rows) -> None:
                 "batch_loss would get a wrong gradient. Draw random numbers from torch, np.random "
                 "or random, and keep no other state in the call; or give each rank one micro-batch."
             )
+
+
+def _require_the_same_bits(kept: Rows, again: Rows) -> None:
+    for name in [name for name in kept if not torch.equal(kept[name], again[name])]:
+        raise Refusal(
+            f"the task's outputs['{name}'] have other bits in the pass without gradients that FSDP "
+            "needs for batch_loss, so exact=true cannot hold. Give each rank one micro-batch, or "
+            "use strategy=ddp."
+        )

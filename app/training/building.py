@@ -11,6 +11,7 @@ from app.config.building import build, build_callable
 from app.config.optional_methods import optional_method
 from app.errors import Refusal
 from app.loading.data_loaders import DataLoaders
+from app.runtime.building_once import build_once_a_node
 from app.runtime.nested import map_tensors
 from app.runtime.plain import Runtime
 from app.runtime.seeding import derive, seed_all
@@ -26,9 +27,13 @@ def build_module(loaders: DataLoaders, runtime: Runtime) -> tuple[TaskModule, di
     seed_all(derive(config.seed, "task"), device)
     task = build_callable("task", config.task, "(model, batch) -> dict")
     arguments = splits.with_learned_sizes(config.model, task)
-    # The seed itself, so that torch.manual_seed(seed) in a script gives the same weights.
-    seed_all(config.seed, device)
-    model = build("model", arguments)
+
+    def build_model() -> Any:
+        # The seed itself, so that torch.manual_seed(seed) in a script gives the same weights.
+        seed_all(config.seed, device)
+        return build("model", arguments)
+
+    model = build_once_a_node(build_model, runtime)
     if not isinstance(model, nn.Module):
         raise Refusal(f"the model config built a {type(model).__name__}. Build an nn.Module.")
     if setup := optional_method(task, "setup"):

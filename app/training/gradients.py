@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from app.loading.batches import LocalBatch, MicroBatch, places_of
 from app.runtime.plain import Runtime
 from app.runtime.sparse import dense_values, rows_of
+from app.runtime.subtrees import Subtrees, spans_of
 from app.training.optimizer_state import optimizers_within
 from app.training.updates import Update
 
@@ -17,7 +18,7 @@ class RunningSum:
 
     def __init__(self, runtime: Runtime, update: Update) -> None:
         self._runtime, self.parameters = runtime, list(update.parameters.values())
-        self.divisor = runtime.ranks.size
+        self.divisor = runtime.gradient_divisor
 
     def defers_sync(self, is_last_pass: bool) -> bool:
         """Whether the strategy should leave the gradient of this pass on its rank."""
@@ -79,7 +80,7 @@ class PairwiseSum(RunningSum):
 
     def reduce(self, batch: LocalBatch) -> None:
         ranks, count = self._runtime.ranks, batch.global_micro_batches
-        spans = [Subtrees.spans(places_of(rank, ranks.size, count)) for rank in range(ranks.size)]
+        spans = [spans_of(places_of(rank, ranks.size, count)) for rank in range(ranks.size)]
         own = [row for _, _, row in self._subtrees.stack]
         rows = torch.stack(own) if own else self._row.new_empty(0, len(self._row))
         columns = ranks.scatter_columns(rows, [len(of_rank) for of_rank in spans])
@@ -104,34 +105,6 @@ class PairwiseSum(RunningSum):
             if table.grad is not None:
                 table.grad = rows_of(table.grad, of_rows.nonzero()[:, 0])
         self._subtrees, self._all_were_used = Subtrees(), False
-
-
-class Subtrees:
-    """The sums of complete subtrees, as (first place, number of places, sum), left to right."""
-
-    def __init__(self) -> None:
-        self.stack: list[tuple[int, int, Tensor]] = []
-
-    def push(self, first: int, count: int, row: Tensor) -> None:
-        # A right child joins its left sibling, if that one is here and complete.
-        while self.stack and self.stack[-1][1] == count and first // count % 2:
-            first, _, left = self.stack.pop()
-            count, row = 2 * count, left.add_(row)
-        self.stack.append((first, count, row))
-
-    def total(self) -> Tensor:
-        *others, (_, _, row) = self.stack
-        for _, _, left in reversed(others):
-            row = left.add_(row)
-        return row
-
-    @classmethod
-    def spans(cls, places: range) -> list[tuple[int, int]]:
-        """The subtrees that a rank with these places ends up with."""
-        subtrees = cls()
-        for place in places:
-            subtrees.push(place, 1, torch.empty(0))
-        return [(first, count) for first, count, _ in subtrees.stack]
 
 
 def _looked_up(table: Tensor) -> Tensor:

@@ -2,7 +2,9 @@
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from app.checkpoints.checkpointer import Checkpointer
@@ -55,6 +57,10 @@ class Trainer:
                 self.save_checkpoint()
                 self.save_last_weights()
             raise
+        except Exception:
+            with suppress(Exception):  # the first error is the one to tell
+                self.checkpointer.wait()
+            raise
 
     def train_and_score(self) -> dict[str, Any]:
         state, loaders = self.state, self.loaders
@@ -89,7 +95,9 @@ class Trainer:
             if signal:
                 return self.finish("interrupted", signal)
             if should_save:
-                self.save_checkpoint()
+                # One that is timed must take as long as a last one would.
+                self.save_checkpoint(in_background=not self.alarms.wants_a_timed_save)
+            self.checkpointer.raise_if_failed()
 
         if not self.is_done():
             return self.finish("paused")
@@ -171,20 +179,14 @@ class Trainer:
                     scores = evaluate(self.model, self.loaders, split, state.best_step)
                 state.best_metrics |= numbers(scores)
 
-    def save_checkpoint(self, in_haste: bool = False) -> None:
+    def save_checkpoint(self, in_haste: bool = False, in_background: bool = False) -> None:
         self.observer.on_phase("checkpoint")
         step, began = self.state.step, time.monotonic()
         self.observer.before_storing()
-        gauges = self.recorder.log_gauges(step)
-        name = self.checkpointer.save(step, self.recorder.log_sizes(), in_haste)
+        fields = {"step": step, "best": self.state.best_so_far(), **self.recorder.log_gauges(step)}
+        when_whole = partial(self.recorder.note_checkpoint, self.loaders.as_it_runs(), fields)
+        self.checkpointer.save(step, self.recorder.log_sizes(), when_whole, in_haste, in_background)
         self.alarms.note_checkpoint(time.monotonic() - began)
-        self.recorder.update_result(
-            self.loaders.as_it_runs(),
-            step=step,
-            best=self.state.best_so_far(),
-            checkpoint=name,
-            **gauges,
-        )
 
     def save_last_weights(self, **result_fields: Any) -> dict[str, Any]:
         return self.recorder.update_result(

@@ -7,9 +7,10 @@ is corrected afterwards.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from app.errors import Refusal
@@ -24,7 +25,7 @@ class MeanLoss:
         self._model, self._observer, self._ranks = model, observer, model.runtime.ranks
         self.task_has_weights: bool | None = None
         self._weight_per_sample: float | None = None  # the estimate
-        self._all_weights: Callable[[], list[float]] = list
+        self._all_weights: Callable[[], Iterable[float]] = list
 
     def begin(self, batch: LocalBatch) -> None:
         self._batch = batch
@@ -35,7 +36,7 @@ class MeanLoss:
         output, weight = self._model.forward(micro_batch, inputs)
         self._observer.after_forward()
         if weight:
-            self.passes.append(PassMetrics(weight, output.scalars))
+            self.passes.append(PassMetrics(weight, output.scalars, micro_batch.place))
         # The ranks exchange weights only for a task that has them, so they must agree on that.
         if self.task_has_weights is None:
             self.task_has_weights = self._ranks.broadcast(output.weight is not None)
@@ -52,7 +53,7 @@ class MeanLoss:
         """The ranks' loss weights travel during that pass."""
         if self.task_has_weights:
             # Each weight has a slot of its own, so that the ranks do not round the sum.
-            slots = [0.0] * len(self._batch.micro_batches) * self._ranks.size
+            slots = np.zeros(len(self._batch.micro_batches) * self._ranks.size)
             first = len(self._batch.micro_batches) * self._ranks.rank
             slots[first : first + len(self.passes)] = [each.weight for each in self.passes]
             self._all_weights = self._ranks.all_reduce_sum_async(slots)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from app.checkpoints import weights
-from app.checkpoints.checkpointer import Stateful
+from app.checkpoints.stored import Stateful
 from app.config.optional_methods import optional_method
 from app.errors import Refusal
 from app.loading.batches import MicroBatch
@@ -28,6 +28,7 @@ from app.training.layers import (
     renormed_tables,
 )
 from app.training.modes import ChangedFlags, in_eval_mode
+from app.training.recompute import recompute_blocks
 from app.training.task_module import TaskOutput
 
 _CHEAP_TO_COPY_BYTES = 2**28
@@ -44,6 +45,8 @@ class WrappedModel:
             refuse_renormed_tables(module)
         self.buffers = Buffers(module, runtime)
         module.is_sharded = runtime.is_sharded
+        if config.strategy.recompute and config.trains():
+            recompute_blocks(module, config, runtime.notices)
         if config.compile:
             module.use_compiler()
         runtime.notices.add(*module.notices())

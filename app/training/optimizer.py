@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from app.checkpoints.checkpointer import Stateful
+from app.checkpoints.stored import Stateful
 from app.config.optional_methods import optional_method
 from app.errors import Refusal
 from app.runtime.memory import is_out_of_memory
 from app.runtime.plain import Runtime
 from app.runtime.seeding import derive, seed_all
+from app.training.exact_rows import on_aligned_rows, require_same_bits_by_rows
 from app.training.optimizer_state import OwnState, StateByParameter, is_torchs
 from app.training.schedules import FactorSchedule, TorchSchedule
 from app.training.task_module import TaskModule
@@ -31,6 +32,7 @@ class ScheduledOptimizer:
         name: str | None = None,
         every: int = 1,
         needs_closure: bool = False,
+        make: Callable[..., Any] | None = None,
     ) -> None:
         self.optimizer, self.schedule = optimizer, schedule
         self.name, self.every, self.needs_closure = name, every, needs_closure
@@ -40,6 +42,8 @@ class ScheduledOptimizer:
             n: p for n, p in module.named_parameters() if p in own and p.requires_grad
         }
         self.is_fused = is_torchs(optimizer) and bool(optimizer.defaults.get("fused"))
+        if runtime.is_exactly_sharded and not (self.is_fused or needs_closure):
+            require_same_bits_by_rows(optimizer, make)
         self._own_state = OwnState(optimizer, self.schedule.groups, runtime)
         self._train, self._eval = (optional_method(optimizer, name) for name in ("train", "eval"))
         self.is_schedule_free = bool(self._train and self._eval)
@@ -59,8 +63,10 @@ class ScheduledOptimizer:
         if isinstance(skip, Tensor) and self.is_fused:
             optimizer.found_inf = skip.float()  # as GradScaler tells it
         self._seed_for(step)
+        is_aligned = self.is_fused and self._runtime.is_exactly_sharded
         try:
-            optimizer.step()
+            with on_aligned_rows(optimizer, self._runtime) if is_aligned else nullcontext():
+                optimizer.step()
         except Exception as error:
             if not self._runtime.is_sharded or is_out_of_memory(error):
                 raise

@@ -39,12 +39,12 @@ def build_optimizers(
         if not entry.optimizer.get("_partial_"):
             raise Refusal(f"the {key} is called with the parameters. Add `_partial_: true`.")
         make = build_callable(key, entry.optimizer, "(parameters) -> optimizer")
-        optimizer = _build(make, params, module, key)
+        optimizer = _build(make, params, _can_fuse(make, module, runtime), key)
         _start_momentum(optimizer)
         schedule = _build_schedule(entry, optimizer, config, length, runtime)
         needs_closure = _needs_closure(optimizer, make)
         yield ScheduledOptimizer(
-            optimizer, schedule, module, runtime, entry.name, entry.every, needs_closure
+            optimizer, schedule, module, runtime, entry.name, entry.every, needs_closure, make
         )
 
 
@@ -55,7 +55,7 @@ def _of_the_task(
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:
         groups = optimizer.param_groups
         has_chosen = any(group[key] != _KERNELS[key] for group in groups for key in _KERNELS)
-        if not has_chosen and _can_fuse(partial(torch.optim.Adam), module):
+        if not has_chosen and _can_fuse(partial(torch.optim.Adam), module, runtime):
             for settings in [optimizer.defaults, *groups]:
                 settings["fused"] = True
     follows_length = built.get("follows_length", False)
@@ -66,8 +66,8 @@ def _of_the_task(
     return ScheduledOptimizer(optimizer, schedule, module, runtime, needs_closure=needs_closure)
 
 
-def _build(make: Any, params: Params, module: TaskModule, key: str) -> torch.optim.Optimizer:
-    fused = {"fused": True} if _can_fuse(make, module) else {}
+def _build(make: Any, params: Params, can_fuse: bool, key: str) -> torch.optim.Optimizer:
+    fused = {"fused": True} if can_fuse else {}
     try:
         optimizer: torch.optim.Optimizer = make(params, **fused)
     except (TypeError, ValueError) as error:
@@ -115,10 +115,11 @@ def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
     return False
 
 
-def _can_fuse(make: Any, module: nn.Module) -> bool:
+def _can_fuse(make: Any, module: nn.Module, runtime: Runtime) -> bool:
     kinds: list[type] = [torch.optim.Adam, torch.optim.AdamW]
     # The other fused kernels do not take sharded tensors, and Adagrad's is for CPUs.
-    if all(type(parameter) is nn.Parameter for parameter in module.parameters()):
+    is_plain = all(type(parameter) is nn.Parameter for parameter in module.parameters())
+    if is_plain or runtime.is_exactly_sharded:  # which steps on plain rows
         on_cpu = all(parameter.is_cpu for parameter in module.parameters())
         kinds += [torch.optim.SGD, torch.optim.Adagrad] if on_cpu else [torch.optim.SGD]
     return (

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from app.checkpoints.checkpointer import Checkpoint, Stateful
+from app.checkpoints.stored import Checkpoint, Stateful
 from app.config.kinds import LENGTH, VALIDATE_EVERY
 from app.config.optional_methods import optional_method
 from app.errors import Refusal
 from app.loading.data_loaders import DataLoaders
 from app.records.continuing import Start
 from app.runtime.notices import Notices
+from app.runtime.plain import Runtime
 from app.training.state import TrainState
 from app.training.updates import Optimizers
 
@@ -19,11 +20,11 @@ def restore(
     parts: Mapping[str, Stateful],
     state: TrainState,
     optimizers: Optimizers,
-    notices: Notices,
+    runtime: Runtime,
 ) -> None:
     if start.checkpoint is None:
         return
-    checkpoint, afresh = Checkpoint(start.checkpoint), set()
+    checkpoint, notices, afresh = Checkpoint(start.checkpoint, runtime), runtime.notices, set()
     sizes, sizes_now = checkpoint.state_of("data_sizes"), parts["data_sizes"].state_dict()
     if not start.in_place and sizes != sizes_now:
         afresh |= {"data_sizes"}

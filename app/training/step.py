@@ -48,7 +48,8 @@ class TrainStep:
         self.scaler = self.runtime.precision.scaler  # does nothing except in fp16
         self.hooks = Hooks(model.module, self.runtime, config.seed)
         self.loss = BatchLoss(model, observer) if model.batch_loss else MeanLoss(model, observer)
-        summation = PairwiseSum if config.exact else RunningSum
+        # A runtime that shards the gradient adds it along the same tree itself.
+        summation = PairwiseSum if config.exact and not self.runtime.is_sharded else RunningSum
         self.gradient_sums = {each: summation(self.runtime, each) for each in optimizers.updates}
         self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, self.runtime)
         first, *later = optimizers.updates
@@ -146,6 +147,7 @@ class TrainStep:
 
     def accumulate_gradients(self, batch: LocalBatch, gradient_sum: RunningSum) -> None:
         observer = self.observer
+        self.runtime.begin_gradient(batch.global_micro_batches)
         self.loss.begin(batch)
         for number, (micro_batch, inputs) in enumerate(batch):
             is_first, is_last = number == 0, number == len(batch.micro_batches) - 1

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from app.checkpoints import weights
-from app.checkpoints.checkpointer import Checkpoint
+from app.checkpoints.stored import Checkpoint
 from app.config.building import build, build_callable
 from app.config.schema import Config
 from app.errors import Refusal

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from app.checkpoints import weights
-from app.checkpoints.checkpointer import Checkpoint
 from app.checkpoints.initial import load_initial
+from app.checkpoints.stored import Checkpoint
 from app.config.optimizers import optimizer_entries
 from app.loading.data_loaders import DataLoaders
 from app.records.folder import RunFolder
@@ -23,7 +23,7 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
     if not path.is_file():
         found, damaged = checkpoint_at(path)
         notices.add(*damaged, f"{verb} {found}")
-        checkpoint = Checkpoint(found)
+        checkpoint = Checkpoint(found, model.runtime)
         checkpoint.load(parts)
         # One that is not torch's may be schedule-free.
         if any(checkpoint.state_of(e.key("optimizer_own")) for e in optimizer_entries(config)):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from app.checkpoints.checkpointer import check_storable
+from app.checkpoints.weights import check_storable
 from app.errors import Refusal
 from app.runtime.fingerprints import changed, fingerprint
 from app.runtime.nested import attributes_of

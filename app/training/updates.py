@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from app.checkpoints.checkpointer import Stateful
+from app.checkpoints.stored import Stateful
 from app.config.schema import Config
 from app.errors import Refusal
 from app.loading.data_loaders import Length

@@ -73,11 +73,6 @@ class Points(torch.utils.data.Dataset):
         return torch.rand(50_000).mean().item() + np.random.rand() + random.random()
 
 
-class Stream(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        yield from range(3)
-
-
 def rotated(dataset, epoch, generator):
     """An order that a reference can follow, with one repeat."""
     return [(index + 3 * epoch) % len(dataset) for index in range(len(dataset) + 1)]

@@ -1,0 +1,160 @@
+"""exact=true under FSDP: the bits of plain torch, with gradients that stay sharded.
+
+The ranks take a step's micro-batches in turn, so a pass covers consecutive places of the tree. In
+place of FSDP's reduce-scatter, each rank receives its rows of every rank's gradient, and adds them
+along that tree.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from app.errors import Refusal
+from app.runtime.blocks import clone_views
+from app.runtime.fabric import FSDPRuntime
+from app.runtime.plain_inputs import PlainInputs
+from app.runtime.sharded_norms import norms_of_whole
+from app.runtime.sparse import sparse_tables
+from app.runtime.subtrees import Subtrees, spans_of, summed
+
+
+class ExactFSDPRuntime(FSDPRuntime):
+    is_exactly_sharded = True
+
+    def shard(self, module: Any) -> Any:
+        if sparse_tables(module):
+            raise Refusal(
+                "FSDP has no sparse gradients, so exact=true could not give the bits of other "
+                "strategies. Give the embeddings sparse=False, or use strategy=ddp."
+            )
+        super().shard(module)
+        self.gradient_divisor = 1
+        self._parameters = [p for p in module.parameters() if p.requires_grad]
+        self._dtype = functools.reduce(
+            torch.promote_types, {p.dtype for p in self._parameters}, torch.float32
+        )
+        module.register_forward_pre_hook(lambda *_: self._inputs.forget())
+        self._exchange = _Exchange(self._dtype, self._replica_group)
+        for part in self._parts:
+            part.set_custom_reduce_scatter(self._exchange)
+            part.set_gradient_divide_factor(1)
+            part.set_force_sum_reduction_for_comms(True)
+        return module
+
+    def _shard_blocks(self, blocks: list[nn.Module]) -> None:
+        for block in blocks:
+            block.register_forward_hook(clone_views)
+        self._inputs = PlainInputs(blocks, self._shard_part, self.device)
+
+    def _join_replicas(self, part: Any) -> None:
+        """`_Exchange` does that."""
+
+    def begin_gradient(self, micro_batches: int) -> None:
+        self._places_left = range(micro_batches)
+        self._trees: dict[Tensor, Subtrees] = defaultdict(Subtrees)
+        self._added: list[tuple[int, int]] = []  # the spans of the passes so far
+
+    def backward(self, loss: Tensor) -> None:
+        size = self.ranks.size
+        places, self._places_left = self._places_left[:size], self._places_left[size:]
+        self._exchange.places = places
+        super().backward(self._inputs.tied_to(loss))
+        sums = self._sums_of_rows() | self._sums_of_scalars(places)
+        for parameter in {**self._trees, **sums}:
+            self._push(parameter, sums.get(parameter), spans_of(places))
+            parameter.grad = None
+        self._added += spans_of(places)
+
+    def average_gradients(self) -> None:
+        self._lockstep.end_step()
+        for parameter, tree in self._trees.items():
+            total = tree.total().to(parameter.dtype)
+            parameter.grad = (
+                self.from_own_rows(total, parameter.shape) if parameter.ndim else total[0]
+            )
+        self._trees.clear()
+
+    def total_norm(self, tensors: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(norms_of_whole(tensors, self._mesh))
+
+    def _push(self, parameter: Tensor, sums: Tensor | None, spans: list[tuple[int, int]]) -> None:
+        """A pass that has not used the parameter adds zeros, as under other strategies."""
+        size = self.to_local(parameter.detach()).numel()
+
+        def zeros(count: int) -> Tensor:
+            return torch.zeros(count, size, dtype=self._dtype, device=self.device)
+
+        if parameter not in self._trees:
+            for span in self._added:
+                self._trees[parameter].push(*span, zeros(1)[0])
+        for span, row in zip(spans, zeros(len(spans)) if sums is None else sums, strict=True):
+            self._trees[parameter].push(*span, row)
+
+    @torch.no_grad()
+    def _sums_of_rows(self) -> dict[Tensor, Tensor]:
+        """FSDP has made each `.grad` a view of the exchange's output, which tells its columns."""
+        sums, results, claimed = {}, self._exchange.results, set()
+        for parameter in [p for p in self._parameters if p.ndim and p.grad is not None]:
+            local = self.to_local(parameter.grad)
+            if self.ranks.size == 1:  # FSDP then exchanges nothing
+                sums[parameter] = local.reshape(1, -1).to(self._dtype)
+                continue
+            claimed.add(output := local.untyped_storage().data_ptr())
+            sums[parameter] = results[output][1].narrow(1, local.storage_offset(), local.numel())
+        if results.keys() - claimed:
+            raise Refusal(
+                "a block gets its gradient in several backward passes, as under reentrant "
+                "checkpointing, so FSDP cannot add it as exact=true needs. Use "
+                "use_reentrant=False, strategy.blocks=[] or strategy=ddp."
+            )
+        results.clear()
+        return sums
+
+    def _sums_of_scalars(self, places: range) -> dict[Tensor, Tensor]:
+        """Every rank keeps these whole. Some may not have used one."""
+        if not self._scalars:
+            return {}
+        used = self.ranks.all_reduce_max([p.grad is not None for p in self._scalars])
+        own = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._scalars]
+        rows = self.ranks.concatenate(torch.stack([each.to(self._dtype) for each in own]))
+        sums = summed(rows.view(self.ranks.size, -1), places)
+        return {p: sums[:, n : n + 1] for n, p in enumerate(self._scalars) if used[n]}
+
+
+class _Exchange:
+    """What FSDP calls for a reduce-scatter. It leaves the sums in `results`, not in the output."""
+
+    def __init__(self, dtype: torch.dtype, replica_group: dist.ProcessGroup | None) -> None:
+        self._dtype, self._replica_group = dtype, replica_group
+        self.places = range(0)  # of this pass. Ranks past their end run fillers
+        # By the address of an output: it, and a row for each subtree of the pass.
+        self.results: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        rows = torch.empty_like(input_tensor)
+        dist.all_to_all_single(rows, input_tensor, group=group)
+        rows = rows.view(group.size(), -1).to(self._dtype)
+        sums = self._over_replicas(rows) if self._replica_group else summed(rows, self.places)
+        self.results[output_tensor.untyped_storage().data_ptr()] = output_tensor, sums
+
+    def _over_replicas(self, rows: Tensor) -> Tensor:
+        group: Any = self._replica_group
+        places = [self.places[n * len(rows) :][: len(rows)] for n in range(group.size())]
+        spans = [spans_of(each) for each in places]
+        own = rows.new_zeros(max(map(len, spans)), rows.shape[1])
+        own[: len(spans[group.rank()])] = summed(rows, places[group.rank()])
+        received = [torch.empty_like(own) for _ in spans]
+        dist.all_gather(received, own, group=group)
+        tree = Subtrees()
+        for of_replica, sums in zip(spans, received, strict=True):
+            for span, row in zip(of_replica, sums, strict=False):
+                tree.push(*span, row)
+        return torch.stack([row for _, _, row in tree.stack])

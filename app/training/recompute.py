@@ -1,0 +1,105 @@
+"""strategy.recompute: a block keeps only its inputs, and runs again for its backward pass."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from app.config.schema import Config
+from app.errors import Refusal
+from app.runtime.blocks import find_blocks
+from app.runtime.fingerprints import fingerprint, is_audited
+from app.runtime.nested import tensors_in
+from app.runtime.notices import Notices
+
+
+def recompute_blocks(module: nn.Module, config: Config, notices: Notices) -> None:
+    names = {each: name for name, each in module.named_modules()}
+    found = find_blocks(module, config.strategy.blocks)
+    # One of torch's single layers keeps no more than its input anyway.
+    blocks = [b for b in found if list(b.children()) or not type(b).__module__.startswith("torch.")]
+    if not blocks:
+        notices.add(
+            "strategy.recompute saves nothing, as the model has no blocks of several layers in a "
+            "Sequential or ModuleList; name their classes in strategy.blocks"
+        )
+    elif config.compile:
+        notices.add("under compile=true, strategy.recompute may change the last digits")
+    for block in blocks:
+        block.forward = update_wrapper(partial(_Recomputed(block, names[block])), block.forward)
+
+
+class _Recomputed:
+    def __init__(self, block: nn.Module, name: str) -> None:
+        self._forward, self._name, self._calls = block.forward, name, 0
+        self._modules = list(block.modules())
+        stored = block.state_dict().keys()  # other buffers are taken for constants and caches
+        paths = [name.rpartition(".") for name, _ in block.named_buffers() if name in stored]
+        self._buffers = [(block.get_submodule(owner), key) for owner, _, key in paths]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._forward(*arguments, **keywords)
+        if torch.compiler.is_compiling():  # which takes care of side effects itself
+            return checkpoint(self._forward, *arguments, use_reentrant=False, **keywords)
+        self._calls += 1
+        is_checked = is_audited(self._calls)
+        run = self._twice(partial(self._forward, **keywords), is_checked)
+        with set_checkpoint_early_stop(not is_checked):
+            # The keywords' tensors go along, so that torch finds the GPU whose generator it keeps.
+            return checkpoint(
+                run, arguments, *tensors_in([arguments, keywords]), use_reentrant=False
+            )
+
+    def _twice(self, forward: Callable[..., Any], is_checked: bool) -> Callable[..., Any]:
+        """What gives the same outputs when it is called again, and then leaves no trace."""
+        before, first = self._state(), list[str]()
+
+        def run(arguments: tuple[Any, ...], *_: Any) -> Any:
+            if not first:
+                output = forward(*arguments)
+                first.append(fingerprint(tensors_in(output)) if is_checked else "")
+                return output
+            with self._as_in(before):
+                output = forward(*arguments)
+            if is_checked and fingerprint(tensors_in(output)) != first[0]:
+                raise Refusal(
+                    f"{self._name} gives other outputs when it runs a second time, so "
+                    "strategy.recompute would give a wrong gradient. Keep it from changing its "
+                    "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
+                )
+            return output
+
+        return run
+
+    def _state(self) -> tuple[Any, ...]:
+        attributes = [dict(vars(module)) for module in self._modules]
+        buffers = [getattr(*slot).clone() for slot in self._buffers]
+        return attributes, buffers, np.random.get_state(), random.getstate()
+
+    @contextmanager
+    def _as_in(self, state: tuple[Any, ...]) -> Iterator[None]:
+        """torch does this for its own generators. Batch norm then moves only copies."""
+        attributes, _, *generators = self._state()
+        buffers = [getattr(*slot) for slot in self._buffers]
+        self._set(state[0], [buffer.clone() for buffer in state[1]], *state[2:])
+        try:
+            yield
+        finally:
+            self._set(attributes, buffers, *generators)
+
+    def _set(
+        self, attributes: list[Any], buffers: list[Any], of_numpy: Any, of_random: Any
+    ) -> None:
+        for module, values in zip(self._modules, attributes, strict=True):
+            vars(module).update(values)
+        for (owner, key), buffer in zip(self._buffers, buffers, strict=True):
+            setattr(owner, key, buffer)
+        np.random.set_state(of_numpy)
+        random.setstate(of_random)
