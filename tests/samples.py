@@ -1,8 +1,12 @@
 """Small data in the formats that users bring."""
 
 import datetime
+import io
+import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
 BASINS = {"01022500": 5e8, "02064000": 2e8}  # and their areas
@@ -69,6 +73,31 @@ def write_fashion(root, count):
             header = np.array([0x800 + len(shape), *shape], ">u4").tobytes()
             content = random.integers(most, size=shape, dtype=np.uint8).tobytes()
             (root / f"{part}-{kind}-ubyte").write_bytes(header + content)
+
+
+def write_parquet(root, shards, rows):
+    root.mkdir(exist_ok=True)
+    for shard in range(shards):
+        indices = np.arange(shard * rows, (shard + 1) * rows)
+        points = np.random.default_rng(shard).random((rows, 4), np.float32)
+        table = pa.table({"index": indices, "x": list(points)})
+        pq.write_table(table, root / f"part-{shard:03}.parquet")
+
+
+def write_tar(path, samples):
+    """Each sample is its key, and its bytes by extension."""
+    with tarfile.open(path, "w") as archive:
+        for key, files in samples:
+            for extension, content in files.items():
+                member = tarfile.TarInfo(f"{key}.{extension}")
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+
+
+def write_tars(root, shards, rows):
+    for shard in range(shards):
+        indices = range(shard * rows, (shard + 1) * rows)
+        write_tar(root / f"part-{shard:03}.tar", [(n, {"txt": b"%100d" % n}) for n in indices])
 
 
 def write_workloads(data):

@@ -57,7 +57,7 @@ def test_exact_gives_the_same_bits_on_one_rank_and_on_three(here, recipe):
     run = f"experiment=recipe/{recipe} exact=true"
     run += " task._target_=recipes.Noisy" * (recipe == "teacher")
     here.run(f"{run} name=one")
-    here.run(f"{run} name=three strategy=ddp devices=3")
+    here.run(f"{run} name=three strategy={'ddp' if recipe in WITH_CLOSURE else 'fsdp'} devices=3")
     assert here.sha("one") == here.sha("three")
     assert metrics_of(here.folder("one")) == metrics_of(here.folder("three"))
 

@@ -1,0 +1,87 @@
+"""FSDP with exact=true, replicas and low precision; recompute; a model that is built once."""
+
+import pytest
+import torch
+
+from tests.by_hand import stopped_after
+from tests.harness import metrics_of
+from tests.lab import large
+from tests.reference import assert_matches_reference
+
+DECODER = "experiment=noisy model=null +model._target_=large.Decoder ~model.dropout ~model.norm"
+WIDE = f"{DECODER.replace('Decoder', 'Wide')} optimizer.lr=0.0001 train.max_steps=2"
+
+
+def outcome(project, name):
+    return project.sha(name), metrics_of(project.folder(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "layouts"),
+    [
+        ("", ["devices=2", "devices=4 strategy.replicas=2"]),
+        ("precision=bf16-mixed optimizer=sgd", ["devices=3 strategy.recompute=true"]),
+        ("precision=16-mixed imports=[small_scale] +optimizer.fused=false", ["devices=4"]),
+    ],
+)
+def test_exact_fsdp_has_the_bits_of_plain_torch(here, settings, layouts):
+    """In batches of seven micro-batches and a last one of five, with clipping and an EMA."""
+    run = f"{DECODER} exact=true dataloader.batch_size=21 dataloader.micro_batch_size=3 {settings}"
+    run += " data.train.size=57 train.max_steps=4 train.ema=0.9 train.clip_norm=0.1"
+    here.run(f"{run} name=plain")
+    for layout in layouts[1:]:
+        here.run(f"{run} name=a strategy=fsdp {layout} {stopped_after(2)}", status=143)
+    here.run(f"{run} name=a strategy=fsdp {layouts[0]}")
+    assert outcome(here, "a") == outcome(here, "plain")
+
+
+@pytest.mark.slow
+def test_an_optimizer_that_mixes_rows_is_refused_there(project):
+    optimizer = "optimizer=null '+optimizer={_target_: torch.optim.Adafactor, _partial_: true}'"
+    project.refused(f"{optimizer} exact=true strategy=fsdp", "Adafactor updates a slice of rows")
+
+
+@pytest.mark.slow
+def test_replicas_give_the_gradient_of_the_whole_batch(project):
+    layout = "strategy=fsdp devices=4 strategy.replicas=2 dataloader.micro_batch_size=2"
+    project.run(f"experiment=plain task.weighted=true name=a {layout}")
+    assert_matches_reference(project.folder("a"), project.result("a"), weighted=True)
+    files = (project.folder("a") / "checkpoints/step-00000009").glob("shard-*")
+    assert sorted(path.name for path in files) == ["shard-0.pt", "shard-1.pt"]
+
+
+@pytest.mark.slow
+def test_low_precision_only_rounds(here):
+    run = f"{DECODER} precision=bf16-mixed optimizer=sgd dataloader.micro_batch_size=8"
+    here.run(f"{run} train.max_steps=3 name=plain")
+    here.run(f"{run} train.max_steps=3 name=low strategy=fsdp strategy.low_precision=true")
+    plain, low = (torch.load(here.folder(name) / "weights.pt") for name in ("plain", "low"))
+    torch.testing.assert_close(low, plain, atol=0.03, rtol=0)
+    assert here.sha("low") != here.sha("plain")
+
+
+def test_recompute_keeps_the_bits(here):
+    here.run(f"{DECODER} name=plain")
+    here.run(f"{DECODER} name=again strategy.recompute=true")
+    assert outcome(here, "again") == outcome(here, "plain")
+
+
+def test_recompute_says_where_it_cannot_work(here):
+    unrepeatable = DECODER.replace("Decoder", "Unrepeatable")
+    here.refused(f"{unrepeatable} strategy.recompute=true", "model.0 gives other outputs")
+    assert "saves nothing" in here.run("strategy.recompute=true train.max_steps=1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keeps_a_draw", [False, True])
+def test_a_node_builds_the_model_once_unless_that_would_change_it(here, keeps_a_draw, monkeypatch):
+    run = f"{WIDE} +model.keeps_a_draw={keeps_a_draw} optimizer.lr=0 train.max_steps=1"
+    output = here.run(f"{run} name=a strategy=fsdp")
+    real = sorted(note["rank"] for note in here.notes("built") if note["is_real"])
+    assert real == ([0, 0, 1] if keeps_a_draw else [0])
+    assert ("each rank builds the whole model" in output) == keeps_a_draw
+    monkeypatch.chdir(here.path)
+    torch.manual_seed(0)
+    expected = dict(large.Wide().state_dict())
+    torch.testing.assert_close(torch.load("outputs/a/weights.pt"), expected, atol=0, rtol=0)
