@@ -19,7 +19,7 @@ from tests.in_process import run_in_process
 from tests.warm import WarmCommand
 
 ROOT = Path(__file__).parents[1]
-TIMEOUT_SECONDS = 400
+TIMEOUT_SECONDS = int(os.environ.get("SAMERUN_TIMEOUT", 400))  # of one command
 LAB = ROOT / "tests" / "lab"
 APP = [sys.executable, "-m", "app"]
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.

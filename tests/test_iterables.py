@@ -87,7 +87,9 @@ def test_the_other_modes_read_it_too(here, monkeypatch):
     here.run(f"{run} name=a")
     indices = seen(here)[-14:-6]
     here.run("mode=replay resume=outputs/a replay.step=8 name=replay")
-    assert json.loads((here.folder("replay") / "replay.json").read_text())["indices"] == indices
+    assert json.loads((here.folder("replay") / "replay.json").read_text())["indices"] == [
+        *range(8, 16)
+    ]
     assert "to the bit" in (here.folder("replay") / "run.log").read_text()
     monkeypatch.syspath_prepend(here.lab)
     monkeypatch.chdir(here.path)

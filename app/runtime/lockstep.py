@@ -6,6 +6,7 @@ weight is lost.
 """
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -42,6 +43,8 @@ class Lockstep:
         self._reached: list[set[str]] = []
         self._hooked: set[str] = set()
         self._is_watching_backward = False
+        # For each call of a block in this pass, the nodes of its outputs.
+        self._calls: dict[nn.Module, list[list[Any]]] = defaultdict(list)
         uncompiled: Any = torch.compiler.disable
         for part in self._parts:
             part.register_forward_pre_hook(uncompiled(self._before_gather), prepend=True)
@@ -108,9 +111,11 @@ class Lockstep:
             self._is_in_forward = False
             self._end_forward(getattr(output, "loss", None))
         elif gathered:
-            for tensor in tensors_in(output):
-                if tensor.grad_fn:
-                    tensor.register_hook(partial(self._refuse_second_derivative, part))
+            outputs = [tensor for tensor in tensors_in(output) if tensor.grad_fn]
+            for tensor in outputs:
+                tensor.register_hook(partial(self._refuse_second_derivative, part))
+            if self._is_in_forward:
+                self._calls[part].append([tensor.grad_fn for tensor in outputs])
 
     def _refuse_second_derivative(self, block: nn.Module, _: Tensor) -> None:
         # A backward pass has gradients enabled only with create_graph=True.
@@ -124,6 +129,7 @@ class Lockstep:
         """Give a zero gradient to each parameter that only other ranks have used."""
         nodes = list(graph_of(loss)) if isinstance(loss, Tensor) and self._ranks.size > 1 else []
         leaves = {getattr(node, "variable", None) for node in nodes}
+        self._reduce_each_block_once(nodes)
         if torch.is_grad_enabled():
             self._reached.append(set())
         if any(map(is_reentrant, nodes)):
@@ -146,6 +152,18 @@ class Lockstep:
                     )
                 parameter.grad = parameter.new_zeros(parameter.shape)
                 self._reached[-1].add(name)
+
+    def _reduce_each_block_once(self, nodes: list[Any]) -> None:
+        """FSDP would do so after each of its calls, with whichever gradients a rank has by then."""
+        repeated: dict[Any, Any] = {b: calls for b, calls in self._calls.items() if len(calls) > 1}
+        self._calls.clear()
+        in_graph = set(nodes) if repeated else set()
+        for block, calls in repeated.items():
+            syncs = partial(block.set_requires_gradient_sync, recurse=False)
+            if first := next(filter(None, map(in_graph.intersection, calls)), None):
+                syncs(False)
+                for node in first:  # which backward reaches last
+                    node.register_prehook(lambda _, syncs=syncs: syncs(True))
 
     def _agree(self, part: nn.Module, detail: int = 0) -> bool:
         """Refuse unless all ranks are at this part, and say whether they have the same `detail`."""
