@@ -129,7 +129,7 @@ class Lockstep:
         """Give a zero gradient to each parameter that only other ranks have used."""
         nodes = list(graph_of(loss)) if isinstance(loss, Tensor) and self._ranks.size > 1 else []
         leaves = {getattr(node, "variable", None) for node in nodes}
-        self._reduce_each_block_once(nodes)
+        self._reduce_each_block_once(nodes, leaves)
         if torch.is_grad_enabled():
             self._reached.append(set())
         if any(map(is_reentrant, nodes)):
@@ -153,7 +153,7 @@ class Lockstep:
                 parameter.grad = parameter.new_zeros(parameter.shape)
                 self._reached[-1].add(name)
 
-    def _reduce_each_block_once(self, nodes: list[Any]) -> None:
+    def _reduce_each_block_once(self, nodes: list[Any], leaves: set[Any]) -> None:
         """FSDP would do so after each of its calls, with whichever gradients a rank has by then."""
         repeated: dict[Any, Any] = {b: calls for b, calls in self._calls.items() if len(calls) > 1}
         self._calls.clear()
@@ -164,6 +164,10 @@ class Lockstep:
                 syncs(False)
                 for node in first:  # which backward reaches last
                     node.register_prehook(lambda _, syncs=syncs: syncs(True))
+                # Meanwhile FSDP widens the half-precision gradients that exist, and needs one dtype.
+                for parameter in leaves.intersection(self._gathered[block].values()):
+                    if parameter.element_size() == 2:
+                        parameter.grad = torch.zeros_like(parameter)
 
     def _agree(self, part: nn.Module, detail: int = 0) -> bool:
         """Refuse unless all ranks are at this part, and say whether they have the same `detail`."""
