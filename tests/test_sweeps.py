@@ -169,7 +169,6 @@ def test_what_users_typed_stays_text(swept):
     page = (swept.folder("s") / "report.html").read_text()
     parser.feed(page)
     assert "img" not in dict(tags) and not any({"src", "href"} & a.keys() for _, a in tags)
-    assert page.count('"type":"heatmap","x"') == 1
 
 
 def test_a_group_stands_for_its_own_keys_only():

@@ -22,6 +22,7 @@ Examples (`samerun` does the same as `python -m app`):
   python -m app mode=tune                             find faster settings, by timing them
   python -m app mode=profile                          where does a step's time go?
   python -m app report PATH...                        compare runs and sweeps
+  python -m app report PATH --over data.fold          average over folds, instead of seeds
   python -m app diff RUN_A RUN_B                      why do two runs differ?
 """
 

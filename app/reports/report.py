@@ -1,16 +1,18 @@
 """`python -m app report PATH...`: a table in the terminal, with a page and a CSV file."""
 
 import argparse
-import csv
-import io
+from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from app import terminal
 from app.errors import Refusal
 from app.records.files import write_text
-from app.reports.comparison import Comparison, text
+from app.reports.comparison import SEED, Comparison
+from app.reports.keys import check_over
+from app.reports.page import page
 from app.reports.runs import Run, find_runs
+from app.reports.spreadsheet import spreadsheet
+from app.reports.tables import jobs_table, means_table
 
 
 def report_command(arguments: list[str]) -> None:
@@ -20,7 +22,16 @@ def report_command(arguments: list[str]) -> None:
     )
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="run or sweep folder")
     parser.add_argument("--out", type=Path, metavar="DIR", help="write one report of all to here")
-    options = parser.parse_args(arguments)
+    parser.add_argument(
+        "--over",
+        action="extend",
+        type=_keys,
+        default=[],
+        metavar="KEY[,KEY]",
+        help="average over these keys, such as data.fold or data.fold,seed (default: seed)",
+    )
+    options = parser.parse_intermixed_args(arguments)
+    over = list(dict.fromkeys(options.over)) or SEED
 
     found: dict[Path, list[Run]] = {}
     for path in options.paths:
@@ -30,69 +41,53 @@ def report_command(arguments: list[str]) -> None:
             problem = "holds no runs" if path.exists() else "does not exist"
             raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
     everything = Comparison(
-        list({r.path.resolve(): r for runs in found.values() for r in runs}.values())
+        list({r.path.resolve(): r for runs in found.values() for r in runs}.values()), over
     )
+    check_over(options.over, everything.readable, everything.swept)
     _show(everything)
+    if options.over and not means_table(everything).rows:
+        terminal.notice(
+            "nothing is averaged: no two finished jobs of the same code and data differ in "
+            f"{', '.join(over)} alone"
+        )
     if options.out:
         _write(everything, options.out)
     for path, runs in found.items():
         if not options.out and runs[0].path != path:
-            _write(everything if len(found) == 1 else Comparison(runs), path)
+            _write(everything if len(found) == 1 else Comparison(runs, over), path)
 
 
 def report_sweep(folder: Path) -> None:
     comparison = Comparison(list(find_runs(folder, shown_from=folder)))
     terminal.say("")
     _show(comparison)
-    page = folder / "report.html"
-    # Drawing takes longer than all the rest of repeating a finished sweep. A folder's time moves
-    # whenever its result is replaced.
-    newest = max((run.path.stat().st_mtime for run in comparison.runs), default=0)
-    if page.exists() and page.stat().st_mtime > newest:
-        terminal.say(f"Report: {terminal.short(page)}")
-    else:
-        _write(comparison, folder)
+    _write(comparison, folder)
+
+
+def _keys(argument: str) -> list[str]:
+    keys = [key.strip() for key in argument.split(",")]
+    if not all(keys):
+        raise argparse.ArgumentTypeError("name a key, or several with commas between them")
+    return keys
 
 
 def _show(comparison: Comparison) -> None:
-    table = comparison.table()
-    terminal.table(table.header, table.rows)
-    if seeds := comparison.over_seeds():
+    jobs, means = jobs_table(comparison), means_table(comparison)
+    terminal.table(jobs.header, jobs.rows)
+    if means.rows:
         terminal.say("")
-        terminal.table(seeds.header, seeds.rows)
+        terminal.table(means.header, means.rows)
     for problem in comparison.problems():
         terminal.say(problem, "red")
+    for reason, count in Counter(comparison.stale.values()).items():
+        terminal.say(f"{count} stale: {reason}", "yellow")
 
 
 def _write(comparison: Comparison, folder: Path) -> None:
-    from app.reports.page import page
-
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        write_text(folder / "report.csv", _csv(comparison))
+        write_text(folder / "report.csv", spreadsheet(comparison))
         write_text(folder / "report.html", page(comparison, folder.resolve().name))
     except OSError as error:
         raise Refusal(f"cannot write to {folder}: {error.strerror}. Use --out DIR.") from None
     terminal.say(f"Report: {terminal.short(folder.absolute() / 'report.html')}")
-
-
-def _csv(comparison: Comparison) -> str:
-    figures = ["status", "step", "objective", "value", "samples_per_second", "data_wait_fraction"]
-    names = ["metric" if name == "objective" else name for name in figures]  # that is a key too
-    header = ["job", *comparison.keys, *names, "peak_bytes", "weights_sha256", "marks", "problem"]
-    of_best = list(dict.fromkeys(name for run in comparison.runs for name in run.best_metrics))
-    rows: list[list[Any]] = [[*header, "best_step", "best_value", *(f"best/{n}" for n in of_best)]]
-    for run in comparison.runs:
-        settings = [v if type(v) in (int, float) else text(v) for v in comparison.values(run)]
-        rest = [run.peak_bytes, run.weights, comparison.marks(run), run.problem]
-        rest += [run.best_step, run.best_value, *map(run.best_metrics.get, of_best)]
-        rows.append([run.label, *settings, *(getattr(run, name) for name in figures), *rest])
-    out = io.StringIO()
-    csv.writer(out).writerows([_inert(cell) for cell in row] for row in rows)
-    return out.getvalue()
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{cell}" if is_formula else cell

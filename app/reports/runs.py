@@ -1,5 +1,6 @@
 """Run folders found beneath a path, and read for a report. None of them can stop it."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,10 +11,11 @@ from app.config.schema import Config, flatten, untyped
 from app.errors import Refusal
 from app.records.attempt import is_live
 from app.records.folder import RunFolder
-from app.records.logs import read_metrics
 from app.records.origin import Origin, versions_in
+from app.reports.curves import Curve, read_curves
 
 _MARKS_OF_A_RUN = {"result.json", "portable.yaml", "config.yaml"}
+ENDED = ("finished", "paused")  # where it was told to, with all its scores in result.json
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Run:
     objective: str = ""
     goal: str = "min"
     value: float | None = None  # of the last weights
+    metrics: dict[str, float | None] = field(default_factory=dict)  # the last value of each
+    curves: dict[str, Curve] = field(default_factory=dict)
     best_step: int | None = None
     best_value: float | None = None
     best_metrics: dict[str, float | None] = field(default_factory=dict)
@@ -57,7 +61,7 @@ def read_run(path: Path, label: str) -> Run:
         return _run(folder, label, folder.config(), folder.result(), folder.ticket())
     except Refusal as error:
         return Run(path, label, "damaged", problem=str(error))
-    except (OSError, TypeError, ValueError, AttributeError, KeyError) as error:
+    except (OSError, TypeError, ValueError, AttributeError, KeyError, OverflowError) as error:
         return Run(path, label, "damaged", problem=f"its files are not as written: {error!r}")
 
 
@@ -83,17 +87,12 @@ def _run(
     error = str(result["error"] or "").partition("\nhint: ")[0]
     run.problem = error.strip().rpartition("\n")[2]  # of a traceback, the last line says what
     run.step, run.total_steps = int(result["step"]), result.get("total_steps")
-    run.value = _number(result["metrics"].get(run.objective))
+    _add_metrics(run, {name: _number(value) for name, value in result["metrics"].items()})
     if best := result.get("best"):
         run.best_step, run.best_value = int(best["step"]), _number(best["value"])
         run.best_metrics = {name: _number(value) for name, value in best.get("metrics", {}).items()}
     run.code, run.data = versions_in(result, "code_sha256"), versions_in(result, "data_sha256")
     run.origin, run.started = Origin.of(folder.path), float(result.get("started") or 0)
-    if run.status not in ("finished", "paused"):
-        # result.json is rewritten only with a checkpoint; the log is further on.
-        for row in read_metrics(folder.path):
-            run.step = max(run.step, row["step"])
-            run.value = _number(row.get(run.objective, run.value))
     run.samples_per_second = _number(result["speed"].get("samples_per_second"))
     run.data_wait_fraction = _number(result["speed"].get("data_wait_fraction"))
     memory = result["memory"]
@@ -102,5 +101,17 @@ def _run(
     return run
 
 
+def _add_metrics(run: Run, stored: dict[str, float | None]) -> None:
+    run.curves = read_curves(run.path)
+    logged = {name: _number(curve.values[-1]) for name, curve in run.curves.items()}
+    if run.status in ENDED:
+        run.metrics = stored | {name: logged[name] for name in logged if name not in stored}
+    else:
+        # result.json is rewritten only with a checkpoint; the log is further on.
+        run.metrics = stored | logged
+        run.step = max([run.step or 0, *(curve.steps[-1] for curve in run.curves.values())])
+    run.value = run.metrics.get(run.objective)
+
+
 def _number(value: Any) -> float | None:
-    return None if value is None else float(value)
+    return float(value) if value is not None and math.isfinite(value) else None

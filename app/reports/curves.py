@@ -1,0 +1,41 @@
+"""A run's logged metrics, with few enough points to keep those of a thousand runs."""
+
+import math
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from app.records.logs import read_metrics
+
+MOST_POINTS = 300
+
+
+@dataclass
+class Curve:
+    steps: "array[int]" = field(default_factory=lambda: array("q"))
+    values: "array[float]" = field(default_factory=lambda: array("d"))  # NaN where not finite
+
+    def thinned(self, most: int) -> "Curve":
+        """Keeps the first and the last point.
+
+        The stride is a power of two, so that runs of other lengths still share their steps.
+        """
+        if len(self.steps) <= most:
+            return self
+        stride = 2 ** math.ceil(math.log2((len(self.steps) - 1) / (most - 1)))
+        return Curve(
+            self.steps[:-1:stride] + self.steps[-1:], self.values[:-1:stride] + self.values[-1:]
+        )
+
+
+def read_curves(folder: Path) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(Curve)
+    for row in read_metrics(folder):
+        step = row.pop("step")
+        for name, value in row.items():
+            if value is None or isinstance(value, int | float):
+                curve = curves[name]
+                curve.steps.append(step)
+                curve.values.append(math.nan if value is None else value)
+    return {name: curve.thinned(MOST_POINTS) for name, curve in curves.items()}
