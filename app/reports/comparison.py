@@ -18,8 +18,9 @@ class Comparison:
         self.readable = [run for run in self.runs if run.settings]
         self.over = tuple(over)
         self.keys = varying_keys(self.readable)
-        self.swept = swept_keys(self.readable, self.keys, over)
-        self.apart = [key for key in self.swept if key not in over]  # each value gets its own mean
+        swept = swept_keys(self.readable, self.keys, over)
+        self.apart = [key for key in swept if key not in over]  # each value gets its own mean
+        self.swept = self.apart + [key for key in over if key in swept]
         self.finished = [run for run in self.readable if run.status == "finished"]
         objectives = {run.objective for run in self.readable}
         self.objective = objectives.pop() if len(objectives) == 1 else "value"

@@ -46,7 +46,7 @@ def page_data(comparison: Comparison, title: str) -> dict[str, Any]:
     return {
         "title": title,
         "metrics": metrics,  # the objective is the first
-        "goal": comparison.ranked[0].goal if comparison.ranked else None,
+        "goal": scored[0].goal if len({(run.objective, run.goal) for run in scored}) == 1 else None,
         "losses": losses,
         "drawn": len(curves.metrics),
         "keys": keys,

@@ -13,7 +13,10 @@ function linesOf(shown, groups, isBanded) {
   const hasCurves = (job) => job.curves.some(Boolean);
   const single = shown.filter((job) => hasCurves(job) && !(isBanded && job.group != null));
   // Of the unfinished, those that got furthest.
-  const ordered = sortedBy(sortedBy(single, (job) => job.step, -1), (job) => job.rank);
+  const ordered = sortedBy(
+    sortedBy(single, (job) => job.step, -1),
+    (job) => job.rank,
+  );
   return [...(isBanded ? groups : []), ...ordered.map(ofJob)];
 }
 
@@ -25,7 +28,8 @@ function lineTraces(line, metric, colour, isLog) {
   const { x, y, std } = curves.length > 1 ? bandOf(curves) : curves[0];
   const dash = !isFinished(line.members[0]) ? "dot" : line.isStale ? "dash" : "solid";
   const trace = {
-    x, y,
+    x,
+    y,
     name: plain(lineLabel(line)),
     mode: x.length > 1 ? "lines" : "markers",
     line: { color: colour ?? GREY, width: colour ? 1.8 : 1, dash },
@@ -35,12 +39,18 @@ function lineTraces(line, metric, colour, isLog) {
   if (!std || !colour) return [trace];
   // A log axis has no place for zero or less, so there the band ends at the lowest job.
   const lowest = (index) => Math.min(...curves.map((curve) => valueAt(curve, x[index])));
-  const lower = y.map((mean, index) => (isLog && mean <= std[index] ? lowest(index) : mean - std[index]));
+  const lower = y.map((mean, index) =>
+    isLog && mean <= std[index] ? lowest(index) : mean - std[index],
+  );
   const upper = y.map((mean, index) => mean + std[index]);
   const band = {
     x: [...x, ...[...x].reverse()],
     y: [...upper, ...lower.reverse()],
-    name: trace.name, mode: "none", fill: "toself", fillcolor: `${colour}2b`, hoverinfo: "skip",
+    name: trace.name,
+    mode: "none",
+    fill: "toself",
+    fillcolor: `${colour}2b`,
+    hoverinfo: "skip",
   };
   return [band, trace];
 }
@@ -48,10 +58,22 @@ function lineTraces(line, metric, colour, isLog) {
 function curveChart({ lines, colours, picked }, metric, isLog) {
   const tracesOf = (line) => lineTraces(line, metric, colours.get(line), isLog);
   const traces = lines.slice(0, MOST_LINES).reverse().flatMap(tracesOf); // the best on top
-  if (picked) traces.push(...linesOf([picked], [], false).flatMap((line) => lineTraces(line, metric, "#000", isLog)));
-  const lack = metric < report.drawn ? "no job has logged it" : "this page has no room for its curves";
+  if (picked)
+    traces.push(
+      ...linesOf([picked], [], false).flatMap((line) => lineTraces(line, metric, "#000", isLog)),
+    );
+  const lack =
+    metric < report.drawn ? "no job has logged it" : "this page has no room for its curves";
   const title = metrics[metric] + (traces.length || !lines.length ? "" : `: ${lack}`);
-  return { title, traces, x: { title: { text: "step" } }, y: scale(isLog) };
+  return {
+    title,
+    traces,
+    x: { title: { text: "step" } },
+    y: scale(
+      isLog,
+      traces.flatMap((trace) => trace.y),
+    ),
+  };
 }
 
 function keyChart({ shown, metric, colours, isLog, picked }, key) {
@@ -64,18 +86,21 @@ function keyChart({ shown, metric, colours, isLog, picked }, key) {
   const beside = (job) => (((jobs.indexOf(job) * 0.618) % 1) - 0.5) * 0.3;
   const trace = {
     mode: "markers",
-    x: points.map((job) => (isContinuous ? valueOf(job, key).number : placeOf(job, key) + beside(job))),
+    x: points.map((job) =>
+      isContinuous ? valueOf(job, key).number : placeOf(job, key) + beside(job),
+    ),
     y: points.map((job) => job.last[metric]),
     text: points.map((job) => plain([jobLabel(job), job.status, ...job.marks].join(", "))),
     hovertemplate: "%{text}<br>%{y:.4~g}<extra></extra>",
     marker: {
       size: points.length > 100 ? 6 : 9,
-      color: points.map((job) => (job === picked ? "#000" : colours.get(job) ?? GREY)),
+      color: points.map((job) => (job === picked ? "#000" : (colours.get(job) ?? GREY))),
       symbol: points.map((job) => (job.stale ? "x" : "circle") + (isFinished(job) ? "" : "-open")),
     },
   };
   const spansDecades = numbers[0] > 0 && numbers.at(-1) / numbers[0] >= 50;
-  return { title: key.name, traces: [trace], x: isContinuous ? scale(spansDecades) : axisOfValues(key), y: scale(isLog) };
+  const x = isContinuous ? scale(spansDecades, trace.x) : axisOfValues(key);
+  return { title: key.name, traces: [trace], x, y: scale(isLog, trace.y) };
 }
 
 function speedCharts({ shown }) {
@@ -100,8 +125,13 @@ function speedCharts({ shown }) {
 }
 
 function drawCharts(view) {
-  const losses = report.losses.map((name) => metrics.indexOf(name)).filter((loss) => loss !== view.metric);
-  const curves = [curveChart(view, view.metric, view.isLog), ...losses.map((loss) => curveChart(view, loss, suitsLog(loss)))];
+  const losses = report.losses
+    .map((name) => metrics.indexOf(name))
+    .filter((loss) => loss !== view.metric);
+  const curves = [
+    curveChart(view, view.metric, view.isLog),
+    ...losses.map((loss) => curveChart(view, loss, suitsLog(loss))),
+  ];
   return Promise.all([
     ...draw(byId("curves"), curves),
     ...draw(byId("by-key"), [...keys.map((key) => keyChart(view, key)), ...speedCharts(view)]),
@@ -109,5 +139,9 @@ function drawCharts(view) {
 }
 
 const isPositive = (metric) =>
-  jobs.every((job) => [job.last[metric], ...(curveOf(job, metric)?.y ?? [])].every((value) => value == null || value > 0));
+  jobs.every((job) =>
+    [job.last[metric], ...(curveOf(job, metric)?.y ?? [])].every(
+      (value) => value == null || value > 0,
+    ),
+  );
 const suitsLog = (metric) => metrics[metric].endsWith("loss") && isPositive(metric);

@@ -32,13 +32,24 @@ function currentView() {
   });
   if (!shown.includes(picked)) picked = null;
   const metric = byId("metric").selectedIndex;
-  return { shown, unknown, groups, isBanded, lines, colours, picked, metric, isLog: byId("log").checked };
+  return {
+    shown,
+    unknown,
+    groups,
+    isBanded,
+    lines,
+    colours,
+    picked,
+    metric,
+    isLog: byId("log").checked,
+  };
 }
 
 async function update() {
   document.body.ariaBusy = "true";
   const view = currentView();
-  const hint = !view.shown.length && view.unknown.length ? `; ${view.unknown[0]} is no key or metric` : "";
+  const hint =
+    !view.shown.length && view.unknown.length ? `; ${view.unknown[0]} is no key or metric` : "";
   byId("count").textContent = `${whole(view.shown.length)} of ${whole(jobs.length)} jobs${hint}`;
   byId("by-key-title").textContent = `${metrics[view.metric]} against each key`;
   meansTable.show(meanColumns(view), view.groups);
@@ -61,34 +72,53 @@ function updateSoon() {
 }
 
 function showPicked() {
-  const facts = !picked ? [] : [
-    ["folder", picked.folder],
-    ["problem", picked.problem],
-    ["stale", picked.stale],
-    ...keys.map((key) => [key.name, valueOf(picked, key)?.text]),
-    ...metrics.map((name, index) => [name, figure(picked.last[index], 6)]),
-  ];
-  const entry = ([name, value]) => (value ? [element("dt", {}, name), element("dd", {}, value)] : []);
+  const facts = !picked
+    ? []
+    : [
+        ["folder", picked.folder],
+        ["problem", picked.problem],
+        ["stale", picked.stale],
+        ...keys.map((key) => [key.name, valueOf(picked, key)?.text]),
+        ...metrics.map((name, index) => [name, figure(picked.last[index], 6)]),
+      ];
+  const entry = ([name, value]) =>
+    value ? [element("dt", {}, name), element("dd", {}, value)] : [];
   byId("picked").replaceChildren(...facts.flatMap(entry));
 }
 
 function showProblems({ shown }) {
-  const each = (field) => [...grouped(shown.filter((job) => job[field]), (job) => job[field])];
-  const who = ([first, ...rest]) => jobLabel(first) + (rest.length ? ` and ${whole(rest.length)} more` : "");
+  const each = (field) => [
+    ...grouped(
+      shown.filter((job) => job[field]),
+      (job) => job[field],
+    ),
+  ];
+  const who = ([first, ...rest]) =>
+    jobLabel(first) + (rest.length ? ` and ${whole(rest.length)} more` : "");
   byId("problems").replaceChildren(
     ...each("problem").map(([problem, some]) => element("li", {}, `${who(some)}: ${problem}`)),
-    ...each("stale").map(([reason, some]) => element("li", { className: "stale" }, `${whole(some.length)} stale: ${reason}`)),
+    ...each("stale").map(([reason, some]) =>
+      element("li", { className: "stale" }, `${whole(some.length)} stale: ${reason}`),
+    ),
     ...report.notes.map((note) => element("li", { className: "stale" }, note)),
   );
 }
 
 function showLegend({ lines, colours, isBanded }) {
-  const named = lines.slice(0, COLOURS.length), others = lines.length - named.length;
+  const named = lines.slice(0, COLOURS.length),
+    others = lines.length - named.length;
   const entry = (colour, words) => element("span", {}, swatch(colour), ` ${words}`);
   const grey = Math.min(lines.length, MOST_LINES) - named.length;
   byId("legend").replaceChildren(
     ...named.map((line) => entry(colours.get(line), lineLabel(line))),
-    others ? entry(GREY, grey < others ? `${grey} of ${whole(others)} others; filter to see the rest` : `${others} more`) : "",
+    others
+      ? entry(
+          GREY,
+          grey < others
+            ? `${grey} of ${whole(others)} others; filter to see the rest`
+            : `${others} more`,
+        )
+      : "",
   );
   const band = isBanded ? "A band is the mean ± one standard deviation. " : "";
   byId("curves-note").textContent = `${band}Unfinished jobs are dotted, and stale ones dashed.`;
@@ -100,19 +130,36 @@ function showHeader() {
   byId("summary").textContent = tally(jobs) + (stale ? `; ${whole(stale)} stale` : "");
   const best = jobs.find((job) => job.rank === 0);
   if (!best) return;
-  const claim = (what, value, by, isStale) =>
-    [`${what}: `, element("b", {}, value), `, by ${by}${isStale ? " (stale)" : ""}. `];
-  byId("best").append(...claim(`Best ${metrics[0]}`, figure(best.last[0]), jobLabel(best), best.stale));
+  const claim = (what, value, by, isStale) => [
+    `${what}: `,
+    element("b", {}, value),
+    `, by ${by}${isStale ? " (stale)" : ""}. `,
+  ];
+  byId("best").append(
+    ...claim(`Best ${metrics[0]}`, figure(best.last[0]), jobLabel(best), best.stale),
+  );
   const means = groupsOf(jobs).filter((group) => group.members.length > 1);
   if (means.length > 1) {
     const { mean, std, count } = spread(means[0].members.map((job) => job.last[0]));
-    byId("best").append(...claim("Best mean", `${figure(mean)} ± ${figure(std, 2)}`, `${means[0].label}, of ${count} jobs`, means[0].isStale));
+    byId("best").append(
+      ...claim(
+        "Best mean",
+        `${figure(mean)} ± ${figure(std, 2)}`,
+        `${means[0].label}, of ${count} jobs`,
+        means[0].isStale,
+      ),
+    );
   }
 }
 
 function setUpControls() {
-  const statuses = new Set(jobs.flatMap((job) => (job.stale ? [job.status, "stale"] : [job.status])));
-  byId("status").append(new Option("all", ""), ...[...statuses].sort().map((word) => new Option(word, word)));
+  const statuses = new Set(
+    jobs.flatMap((job) => (job.stale ? [job.status, "stale"] : [job.status])),
+  );
+  byId("status").append(
+    new Option("all", ""),
+    ...[...statuses].sort().map((word) => new Option(word, word)),
+  );
   byId("metric").append(...metrics.map((name) => new Option(name)));
   const example = keys.length ? `${keys[0].short}=${keys[0].values[0].short}  ` : "";
   byId("filter").placeholder = `such as  ${example}${metrics[0]}<0.5  or any word`;
@@ -129,7 +176,8 @@ function setUpControls() {
   };
   chooseScale();
   byId("metric").addEventListener("change", chooseScale);
-  for (const id of ["metric", "status", "bands", "log"]) byId(id).addEventListener("change", update);
+  for (const id of ["metric", "status", "bands", "log"])
+    byId(id).addEventListener("change", update);
   byId("filter").addEventListener("input", updateSoon);
   addEventListener("resize", updateSoon);
 }

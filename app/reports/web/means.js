@@ -2,7 +2,8 @@
 
 // The mean and the sample standard deviation of the values that there are.
 function spread(values) {
-  const known = values.filter((value) => value != null), count = known.length;
+  const known = values.filter((value) => value != null),
+    count = known.length;
   const mean = count ? known.reduce((sum, value) => sum + value, 0) / count : null;
   const squares = known.reduce((sum, value) => sum + (value - mean) ** 2, 0);
   return { count, mean, std: count > 1 ? Math.sqrt(squares / (count - 1)) : null };
@@ -11,7 +12,10 @@ function spread(values) {
 // The groups among these jobs, the best mean of the objective first.
 function groupsOf(some) {
   const settingOf = (job) => apartKeys.map((key) => placeOf(job, key)).join();
-  const leftOut = grouped(some.filter((job) => !isFinished(job)), settingOf);
+  const leftOut = grouped(
+    some.filter((job) => !isFinished(job)),
+    settingOf,
+  );
   const counted = some.filter((job) => job.group != null);
   const groups = [...grouped(counted, (job) => job.group).values()].map((members) => ({
     members,

@@ -1,17 +1,27 @@
 // What all charts share: their place in the page, their look, and text that plotly leaves alone.
 
 const COLOURS = [
-  "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd",
-  "#8c564b", "#e377c2", "#17becf", "#bcbd22", "#393b79",
+  "#1f77b4",
+  "#ff7f0e",
+  "#2ca02c",
+  "#d62728",
+  "#9467bd",
+  "#8c564b",
+  "#e377c2",
+  "#17becf",
+  "#bcbd22",
+  "#393b79",
 ];
 const GREY = "#b9c0c9";
 
 // plotly reads tags and entities in any text.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const plain = (text) =>
+  text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 // An axis with a key's values at 0, 1, 2. Given the texts, plotly would guess at numbers and dates.
 function axisOfValues(key) {
-  const count = key.values.length, stride = Math.ceil(count / 12);
+  const count = key.values.length,
+    stride = Math.ceil(count / 12);
   const tickvals = [...key.values.keys()].filter((place) => place % stride === 0);
   const ticktext = tickvals.map((place) => plain(key.values[place].short));
   return { tickvals, ticktext, range: [-0.5, count - 0.5], showgrid: false };
@@ -45,4 +55,11 @@ function draw(container, charts) {
   });
 }
 
-const scale = (isLog) => (isLog ? { type: "log", tickformat: ".3~g", nticks: 6 } : {});
+function scale(isLog, values) {
+  if (!isLog) return {};
+  const sorted = Float64Array.from(values.filter((value) => value > 0)).sort();
+  const decades = Math.log10(sorted.at(-1) / sorted[0]);
+  // Over about two decades plotly would label each digit, and the labels would collide.
+  const ticks = decades > 0.7 && decades < 3 ? { dtick: "D2" } : { nticks: 6 };
+  return { type: "log", tickformat: ".3~g", ...ticks };
+}

@@ -20,14 +20,18 @@ function element(tag, properties, ...children) {
 
 function settingLabel(job, shownKeys) {
   const has = (key) => valueOf(job, key)?.text;
-  return shownKeys.filter(has).map((key) => `${key.short}=${valueOf(job, key).short}`).join(" ");
+  return shownKeys
+    .filter(has)
+    .map((key) => `${key.short}=${valueOf(job, key).short}`)
+    .join(" ");
 }
 
 const jobLabel = (job) => (!report.showsFolders && settingLabel(job, keys)) || job.folder;
 
 function figure(value, digits = 4) {
   if (value == null) return "";
-  const rounded = Number(value.toPrecision(digits)), size = Math.abs(rounded);
+  const rounded = Number(value.toPrecision(digits)),
+    size = Math.abs(rounded);
   return size && (size < 1e-4 || size >= 1e7) ? rounded.toExponential() : String(rounded);
 }
 

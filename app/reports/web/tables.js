@@ -1,21 +1,24 @@
 // The table of jobs and the table of means. A column has an `id`, a `title`, a `value` to sort
 // by and a `cell` to show.
 
-// A browser takes most of a second to lay out a thousand rows, after every click.
+// Laying out a thousand rows would slow every click.
 const FIRST_ROWS = 100;
 
-const swatch = (colour) => element("span", { className: "swatch", style: `background: ${colour ?? "none"}` });
+const swatch = (colour) =>
+  element("span", { className: "swatch", style: `background: ${colour ?? "none"}` });
 
 function mark(word, title = "") {
   const made = element("span", { className: "mark", title }, word);
-  made.classList.toggle(word, /^[a-z]+$/.test(word));
+  made.dataset.word = word;
   return made;
 }
 
 function keyColumn(key, jobOf) {
   const value = (row) => valueOf(jobOf(row), key);
   return {
-    id: `key ${key.name}`, title: key.short, hint: key.name,
+    id: `key ${key.name}`,
+    title: key.short,
+    hint: key.name,
     kind: [key, ...key.values].every((each) => each.short.length <= 12) ? "brief" : "",
     value: (row) => placeOf(jobOf(row), key),
     cell: (row) => element("span", { title: value(row)?.text ?? "" }, value(row)?.short ?? ""),
@@ -38,20 +41,49 @@ function jobColumns({ metric, colours }) {
   const test = name.startsWith("val/") ? metrics.indexOf(name.replace("val/", "test/")) : -1;
   const best = (value, job) =>
     `${figure(value)} at ${job.bestStep}${job.best[test] == null ? "" : `, test ${figure(job.best[test])}`}`;
-  const progress = (step, job) => ([null, step].includes(job.totalSteps) ? `${step}` : `${step}/${job.totalSteps}`);
+  const progress = (step, job) =>
+    [null, step].includes(job.totalSteps) ? `${step}` : `${step}/${job.totalSteps}`;
   return [
     { title: "", cell: (job) => swatch(colours.get(job)) },
-    report.showsFolders && { id: "job", title: "job", value: (job) => jobs.indexOf(job), cell: (job) => job.folder },
+    report.showsFolders && {
+      id: "job",
+      title: "job",
+      value: (job) => jobs.indexOf(job),
+      cell: (job) => job.folder,
+    },
     ...keys.map((key) => keyColumn(key, (job) => job)),
-    { id: "status", title: "status", kind: "brief", value: (job) => job.status, cell: (job) => mark(job.status, job.problem) },
+    {
+      id: "status",
+      title: "status",
+      kind: "brief",
+      value: (job) => job.status,
+      cell: (job) => mark(job.status, job.problem),
+    },
     numberColumn("step", (job) => job.step, progress),
-    scoreColumn("last", name, metric, (job) => job.last[metric], (value) => figure(value)),
+    scoreColumn(
+      "last",
+      name,
+      metric,
+      (job) => job.last[metric],
+      (value) => figure(value),
+    ),
     report.showsBest && scoreColumn("best", "best.pt", metric, (job) => job.best[metric], best),
     numberColumn("samples/s", (job) => job.speed, speed, -1),
-    numberColumn("data wait", (job) => job.wait, (share) => `${whole(100 * share)}%`),
-    numberColumn("peak memory", (job) => job.memory, (bytes) => `${whole(bytes / 1e6)} MB`),
+    numberColumn(
+      "data wait",
+      (job) => job.wait,
+      (share) => `${whole(100 * share)}%`,
+    ),
+    numberColumn(
+      "peak memory",
+      (job) => job.memory,
+      (bytes) => `${whole(bytes / 1e6)} MB`,
+    ),
     {
-      id: "marks", title: "marks", kind: "brief", value: (job) => job.marks.join() || null,
+      id: "marks",
+      title: "marks",
+      kind: "brief",
+      value: (job) => job.marks.join() || null,
       cell: (job) => job.marks.map((word) => mark(word, word === "stale" ? job.stale : "")),
     },
   ].filter(Boolean);
@@ -60,25 +92,50 @@ function jobColumns({ metric, colours }) {
 function meanColumns({ metric, colours }) {
   const column = (field, title) => {
     const of = (group) => spread(group.members.map((job) => job[field][metric]));
-    const shown = (mean, group) => figure(mean) + (of(group).std == null ? "" : ` ± ${figure(of(group).std, 2)}`);
+    const shown = (mean, group) =>
+      figure(mean) + (of(group).std == null ? "" : ` ± ${figure(of(group).std, 2)}`);
     return scoreColumn(field, title, metric, (group) => of(group).mean, shown);
   };
   const marks = (group) => [group.members[0].version, group.isStale && "stale"].filter(Boolean);
   return [
     { title: "", cell: (group) => swatch(colours.get(group)) },
     ...apartKeys.map((key) => keyColumn(key, (group) => group.members[0])),
-    numberColumn("jobs", (group) => group.members.filter((job) => job.last[metric] != null).length, String, -1),
+    numberColumn(
+      "jobs",
+      (group) => group.members.filter((job) => job.last[metric] != null).length,
+      String,
+      -1,
+    ),
     column("last", metrics[metric]),
     report.showsBest && column("best", "best.pt"),
-    { id: "left out", title: "left out", kind: "brief", value: (group) => group.leftOut.length, cell: (group) => tally(group.leftOut) },
-    { id: "marks", title: "marks", kind: "brief", value: (group) => marks(group).join() || null, cell: (group) => marks(group).map((word) => mark(word)) },
+    !jobs.every(isFinished) && {
+      id: "left out",
+      title: "left out",
+      kind: "brief",
+      value: (group) => group.leftOut.length,
+      cell: (group) => tally(group.leftOut),
+    },
+    jobs.some((job) => job.version || job.stale) && {
+      id: "marks",
+      title: "marks",
+      kind: "brief",
+      value: (group) => marks(group).join() || null,
+      cell: (group) => marks(group).map((word) => mark(word)),
+    },
   ].filter(Boolean);
 }
 
 class Table {
   // `isRanked` tells the rows whose scores compete. `decorate` is given each <tr> with its row.
   constructor(id, { isRanked = () => true, decorate = () => {} } = {}) {
-    Object.assign(this, { id, isRanked, decorate, sortedBy: "last", isReversed: false, showsAll: false });
+    Object.assign(this, {
+      id,
+      isRanked,
+      decorate,
+      sortedBy: "last",
+      isReversed: false,
+      showsAll: false,
+    });
     byId(`${id}-more`).onclick = () => {
       this.showsAll = true;
       this.show(this.columns, this.rows);
@@ -99,7 +156,10 @@ class Table {
       element("tbody", {}, ...visible.map((row) => this.line(row))),
     );
     const more = `These are the first ${visible.length}. Show all ${whole(rows.length)}`;
-    Object.assign(byId(`${this.id}-more`), { hidden: visible.length === rows.length, textContent: more });
+    Object.assign(byId(`${this.id}-more`), {
+      hidden: visible.length === rows.length,
+      textContent: more,
+    });
   }
 
   heading(column, direction) {
@@ -117,7 +177,8 @@ class Table {
   }
 
   line(row) {
-    const cell = (column) => element("td", { className: column.kind ?? "" }, ...[column.cell(row)].flat());
+    const cell = (column) =>
+      element("td", { className: column.kind ?? "" }, ...[column.cell(row)].flat());
     const made = element("tr", {}, ...this.columns.map(cell));
     this.decorate(made, row);
     return made;
