@@ -137,6 +137,15 @@ def test_paused_and_stale_jobs_are_marked_and_kept_out_of_the_means(report, cv, 
     page.check()
 
 
+def test_the_highest_comes_first_if_that_is_the_goal(report, cv, tmp_path):
+    for source in cv.glob("*/"):
+        copy_job(source, tmp_path / "s" / source.name, {"goal": "max"})
+    page = report(tmp_path / "s", "--over data.fold,seed")
+    assert page.folders() == ranking(scores(cv, "val/loss"))[::-1]
+    assert [row["lr"] for row in page.rows("means")] == ["0.02", "0.1"]
+    assert "by lr=0.02, of 4 jobs" in page.find("#best").text
+
+
 def test_what_users_wrote_stays_text(report, cv, tmp_path):
     def renamed(name, value):
         return HOSTILE if name == "val/mae" else name, value

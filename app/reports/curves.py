@@ -34,7 +34,7 @@ def read_curves(folder: Path) -> dict[str, Curve]:
     for row in read_metrics(folder):
         step = row.pop("step")
         for name, value in row.items():
-            if value is None or isinstance(value, int | float):
+            if type(value) in (float, int) or value is None:
                 curve = curves[name]
                 curve.steps.append(step)
                 curve.values.append(math.nan if value is None else value)

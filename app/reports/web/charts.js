@@ -81,7 +81,7 @@ function keyChart({ shown, metric, colours, isLog, picked }, key) {
   const scored = shown.filter((job) => hasEnded(job) && job.last[metric] != null);
   const points = sortedBy(scored, (job) => colours.has(job) + 2 * (job === picked)); // colours on top
   const numbers = key.values.map((value) => value.number);
-  const isContinuous = numbers.length > 8 && !numbers.includes(null);
+  const isContinuous = numbers.length > 10 && !numbers.includes(null);
   // Spread a little, and the same way each time, so that equal scores do not hide each other.
   const beside = (job) => (((jobs.indexOf(job) * 0.618) % 1) - 0.5) * 0.3;
   const trace = {
@@ -98,8 +98,8 @@ function keyChart({ shown, metric, colours, isLog, picked }, key) {
       symbol: points.map((job) => (job.stale ? "x" : "circle") + (isFinished(job) ? "" : "-open")),
     },
   };
-  const spansDecades = numbers[0] > 0 && numbers.at(-1) / numbers[0] >= 50;
-  const x = isContinuous ? scale(spansDecades, trace.x) : axisOfValues(key);
+  const isCrowdedLow = numbers[0] > 0 && numbers[numbers.length >> 1] < numbers.at(-1) / 5;
+  const x = isContinuous ? scale(isCrowdedLow, trace.x, 4) : axisOfValues(key);
   return { title: key.name, traces: [trace], x, y: scale(isLog, trace.y) };
 }
 

@@ -22,8 +22,8 @@ function fits(value, operator, wanted) {
   if (operator in ORDERS) {
     return value?.number != null && ORDERS[operator](value.number, numberIn(wanted));
   }
-  const equals = (one) =>
-    [value?.text, value?.short].includes(one) || value?.number === numberIn(one);
+  const texts = [value?.text, value?.short].map((text) => text?.replaceAll(" ", ""));
+  const equals = (one) => texts.includes(one) || value?.number === numberIn(one);
   // A list, such as [64,64], has commas of its own.
   return [wanted, ...wanted.split(",")].some(equals) === (operator === "=");
 }

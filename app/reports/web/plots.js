@@ -23,7 +23,8 @@ function axisOfValues(key) {
   const count = key.values.length,
     stride = Math.ceil(count / 12);
   const tickvals = [...key.values.keys()].filter((place) => place % stride === 0);
-  const ticktext = tickvals.map((place) => plain(key.values[place].short));
+  const lines = (place) => key.values[place].short.match(/.{1,16}/gsu) ?? [];
+  const ticktext = tickvals.map((place) => lines(place).map(plain).join("<br>"));
   return { tickvals, ticktext, range: [-0.5, count - 0.5], showgrid: false };
 }
 
@@ -55,11 +56,13 @@ function draw(container, charts) {
   });
 }
 
-function scale(isLog, values) {
+// `room` is the number of labels that fit along the axis.
+function scale(isLog, values, room = 9) {
   if (!isLog) return {};
   const sorted = Float64Array.from(values.filter((value) => value > 0)).sort();
   const decades = Math.log10(sorted.at(-1) / sorted[0]);
-  // Over about two decades plotly would label each digit, and the labels would collide.
-  const ticks = decades > 0.7 && decades < 3 ? { dtick: "D2" } : { nticks: 6 };
+  // plotly would label each digit, and the labels would collide. "D2" labels 1, 2 and 5.
+  const dtick = 3 * decades < room ? "D2" : Math.ceil(decades / room);
+  const ticks = decades > 0.7 ? { dtick } : { nticks: 6 };
   return { type: "log", tickformat: ".3~g", ...ticks };
 }

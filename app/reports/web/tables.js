@@ -7,6 +7,19 @@ const FIRST_ROWS = 100;
 const swatch = (colour) =>
   element("span", { className: "swatch", style: `background: ${colour ?? "none"}` });
 
+// A long name may wrap at its joints, and so leave room for the last column. A number may not.
+function breakable(text) {
+  if (text.length < 10) return text;
+  const parts = text
+    .split(/(?<=[_/,…])|(?<=\.)(?=\D)/)
+    .flatMap((part) => part.match(/.{1,14}/gsu) ?? []);
+  return element(
+    "span",
+    {},
+    ...parts.flatMap((part, index) => (index ? [element("wbr"), part] : [part])),
+  );
+}
+
 function mark(word, title = "") {
   const made = element("span", { className: "mark", title }, word);
   made.dataset.word = word;
@@ -19,21 +32,20 @@ function keyColumn(key, jobOf) {
     id: `key ${key.name}`,
     title: key.short,
     hint: key.name,
-    kind: [key, ...key.values].every((each) => each.short.length <= 12) ? "brief" : "",
     value: (row) => placeOf(jobOf(row), key),
-    cell: (row) => element("span", { title: value(row)?.text ?? "" }, value(row)?.short ?? ""),
+    cell: (row) =>
+      element("span", { title: value(row)?.text ?? "" }, breakable(value(row)?.short ?? "")),
   };
 }
 
 function numberColumn(title, value, shown, direction = 1) {
   const cell = (row) => (value(row) == null ? "" : shown(value(row), row));
-  return { id: title, title, kind: "number brief", value, cell, direction };
+  return { id: title, title, kind: "number", value, cell, direction };
 }
 
 // A column of the chosen metric. It keeps its `id`, and so the sorting, when another is chosen.
 function scoreColumn(id, title, metric, value, shown) {
-  const kind = title.length <= 16 ? "number brief" : "number";
-  return { ...numberColumn(title, value, shown, directionOf(metric)), id, kind, isScore: true };
+  return { ...numberColumn(title, value, shown, directionOf(metric)), id, isScore: true };
 }
 
 function jobColumns({ metric, colours }) {
@@ -49,13 +61,12 @@ function jobColumns({ metric, colours }) {
       id: "job",
       title: "job",
       value: (job) => jobs.indexOf(job),
-      cell: (job) => job.folder,
+      cell: (job) => breakable(job.folder),
     },
     ...keys.map((key) => keyColumn(key, (job) => job)),
     {
       id: "status",
       title: "status",
-      kind: "brief",
       value: (job) => job.status,
       cell: (job) => mark(job.status, job.problem),
     },
@@ -82,7 +93,6 @@ function jobColumns({ metric, colours }) {
     {
       id: "marks",
       title: "marks",
-      kind: "brief",
       value: (job) => job.marks.join() || null,
       cell: (job) => job.marks.map((word) => mark(word, word === "stale" ? job.stale : "")),
     },
@@ -111,14 +121,12 @@ function meanColumns({ metric, colours }) {
     !jobs.every(isFinished) && {
       id: "left out",
       title: "left out",
-      kind: "brief",
       value: (group) => group.leftOut.length,
       cell: (group) => tally(group.leftOut),
     },
     jobs.some((job) => job.version || job.stale) && {
       id: "marks",
       title: "marks",
-      kind: "brief",
       value: (group) => marks(group).join() || null,
       cell: (group) => marks(group).map((word) => mark(word)),
     },
@@ -172,7 +180,7 @@ class Table {
       byId(this.id).querySelector("[aria-sort] button").focus({ preventScroll: true });
       byId(this.id).parentElement.scrollTop = 0;
     };
-    if (column.id) made.append(element("button", { onclick }, column.title));
+    if (column.id) made.append(element("button", { onclick }, breakable(column.title)));
     return made;
   }
 
