@@ -67,7 +67,7 @@ class Page:
             assert not (logged := browser.get_log("browser")), logged
             return self.find("body").get_dom_attribute("aria-busy") == "false"
 
-        WebDriverWait(self.browser, 120, poll_frequency=0.05).until(is_drawn)
+        WebDriverWait(self.browser, 120, poll_frequency=0.2).until(is_drawn)
 
     def click(self, selector):
         self._click(self.find(selector))

@@ -53,7 +53,8 @@ class _Member:
         """What it may have in common with another, from the closest tie to the loosest."""
         origin = self.run.origin
         files = [*origin.code, *origin.data.files] if origin else []
-        return [*self.recipes.items(), self.group, *files]
+        split = (self.recipes["data"], self.run.settings["seed"])  # a random one follows the seed
+        return [split, *self.recipes.items(), self.group, *files]
 
 
 @dataclass
