@@ -85,10 +85,10 @@ class Runner:
             of_loader = [
                 k for k, value in written["dataloader"].items() if "${of_loader:" in str(value)
             ]
+            portable = typed(with_references(resolved_but_for_places(values, written), written))
             if settings.job.chdir:
                 values = anchored(values, workdir)
             config, shown = typed(values), typed(with_references(values, written))
-            portable = typed(with_references(resolved_but_for_places(composed), written))
         except CONFIG_ERRORS as error:
             raise as_refusal(error) from None
         config.of_loader = shown.of_loader = portable.of_loader = sorted(of_loader)

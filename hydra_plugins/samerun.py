@@ -4,6 +4,7 @@ Every Hydra program in the environment imports this module, so `app` is imported
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from hydra.core.plugins import Plugins
@@ -11,6 +12,8 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher
+
+Jobs = Sequence[Sequence[str]]  # the overrides of each
 
 
 class Grid(Sweeper):
@@ -23,28 +26,37 @@ class Grid(Sweeper):
             hydra_context, task_function, config
         )
 
-    def sweep(self, arguments: list[str]) -> Any:
+    def sweep(self, arguments: list[str]) -> None:
         from app.sweeps.grid import sweep
 
-        return sweep(self, [*(f"{key}={value}" for key, value in self.params.items()), *arguments])
+        sweep(self, arguments)
 
 
 class Local(Launcher):
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
 
-    def launch(
-        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
-    ) -> list[JobReturn]:
-        from app.sweeps.local import launch
+    def open(self, jobs: Jobs, first: int) -> AbstractContextManager[Any]:
+        from app.sweeps.local import open_sweep
 
-        return launch(self, job_overrides, initial_job_idx)
+        return open_sweep(self, jobs, first)
+
+    def launch(self, job_overrides: Jobs, initial_job_idx: int) -> list[JobReturn]:
+        return _launch(self, job_overrides, initial_job_idx)
 
 
 class Slurm(submitit_launcher.SlurmLauncher):
-    def launch(
-        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
-    ) -> list[JobReturn]:
-        from app.sweeps.slurm import launch
+    def open(self, jobs: Jobs, first: int) -> AbstractContextManager[Any]:
+        from app.sweeps.slurm import open_sweep
 
-        return launch(self, job_overrides, initial_job_idx)
+        return open_sweep(self, jobs, first)
+
+    def launch(self, job_overrides: Jobs, initial_job_idx: int) -> list[JobReturn]:
+        return _launch(self, job_overrides, initial_job_idx)
+
+
+def _launch(launcher: Launcher, jobs: Jobs, first: int) -> list[JobReturn]:
+    """For sweepers other than samerun's."""
+    from app.sweeps.planning import job_return, run_all
+
+    return [job_return(entry) for entry in run_all(launcher, jobs, first)]

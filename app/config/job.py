@@ -1,5 +1,6 @@
 """A composed config turned into plain data that can be handed to other processes."""
 
+import copy
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,10 +45,11 @@ def unresolved(composed: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(composed))
 
 
-def resolved_but_for_places(composed: DictConfig) -> dict[str, Any]:
-    written, paths = unresolved(composed), resolved(composed.paths)
+def resolved_but_for_places(values: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    """From a config as `resolved` and `unresolved` give it."""
     if not re.search(r"\$\{.*(paths|root)", repr(written)):
-        return resolved(composed)
+        return copy.deepcopy(values)
+    paths = copy.deepcopy(values["paths"])
     masked = OmegaConf.create(written)
     for key in flatten(paths, "paths."):
         OmegaConf.update(masked, key, rf"\${{{key}}}", merge=False)

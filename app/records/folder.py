@@ -1,5 +1,7 @@
 """One run's folder: its config, environment and result."""
 
+import copy
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -106,21 +108,29 @@ class RunFolder:
         return result
 
     def write_configs(self, job: Job) -> None:
-        write_config(self.path / "portable.yaml", job.portable)  # first, as it marks a run's folder
-        write_config(self.path / "config.yaml", job.shown)
+        portable = _as_yaml(job.portable)
+        write_text(self.path / "portable.yaml", portable)  # first, as it marks a run's folder
+        shown = portable if repr(job.shown) == repr(job.portable) else _as_yaml(job.shown)
+        write_text(self.path / "config.yaml", shown)
 
 
 def write_config(path: Path, config: Config) -> None:
+    write_text(path, _as_yaml(config))
+
+
+def _as_yaml(config: Config) -> str:
     content = untyped(config) | ({"env_digests": config.env_digests} if config.env_digests else {})
-    write_text(
-        path,
-        yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True),
-    )
+    return yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> Config:
+    return typed(copy.deepcopy(_read(path, _parse_yaml)))
+
+
+@functools.lru_cache(maxsize=2000)  # a repeated sweep asks for each job's several times
+def _parse_yaml(text: bytes) -> Any:
     # OmegaConf would take twenty times as long, and a report reads a thousand of these.
-    return typed(_read(path, lambda text: yaml.load(text, yaml.CSafeLoader)))
+    return yaml.load(text, yaml.CSafeLoader)
 
 
 def read_json(path: Path) -> dict[str, Any]:

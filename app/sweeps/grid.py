@@ -11,31 +11,42 @@ from hydra.core.utils import JobStatus
 
 from app.errors import Refusal
 from app.sweeps.freezing import frozen_code
-from app.sweeps.planning import jobs_of
+from app.sweeps.planning import jobs_of, run_all
 
 MAX_JOBS = 1000
 
 
-def sweep(sweeper: Any, arguments: list[str]) -> Any:
+def sweep(sweeper: Any, arguments: list[str]) -> None:
+    jobs = combinations(sweeper, arguments)
+    if has_own_launcher(sweeper):
+        run_all(sweeper.launcher, jobs)
+        return
+    sweeper.validate_batch_is_legal(jobs)
+    is_queued = type(sweeper.launcher).__name__ == "SlurmLauncher"  # Hydra's own
+    with frozen_code(sweeper.task_function, jobs_of(sweeper, jobs) if is_queued else []):
+        returns = sweeper.launcher.launch(jobs, initial_job_idx=0)
+    for returned in returns:
+        if returned.status != JobStatus.COMPLETED:
+            _ = returned.return_value  # raises the job's error
+        sweeper.task_function.folders.append(Path(returned.hydra_cfg.hydra.runtime.output_dir))
+
+
+def has_own_launcher(sweeper: Any) -> bool:
+    """samerun's launchers check the jobs and report on them; other launchers do neither."""
+    return type(sweeper.launcher).__module__ == type(sweeper).__module__
+
+
+def combinations(sweeper: Any, arguments: list[str]) -> list[list[str]]:
+    """The overrides of each job."""
     parser = OverridesParser.create(sweeper.hydra_context.config_loader)
-    axes = {o.get_key_element(): _choices(o) for o in parser.parse_overrides(arguments)}
+    lines = [*(f"{key}={value}" for key, value in sweeper.params.items()), *arguments]
+    axes = {o.get_key_element(): _choices(o) for o in parser.parse_overrides(lines)}
     if math.prod(map(len, axes.values())) > MAX_JOBS:
         raise Refusal(f"this sweep has more than {MAX_JOBS} jobs. Split it into several.")
     jobs = [list(job) for job in itertools.product(*axes.values())]
     if not jobs:
         raise Refusal("this sweep has no jobs. Give every swept key at least one value.")
-    # samerun's launchers check the jobs and report on them; other launchers do neither.
-    is_foreign = type(sweeper.launcher).__module__ != type(sweeper).__module__
-    if is_foreign:
-        sweeper.validate_batch_is_legal(jobs)
-    is_queued = type(sweeper.launcher).__name__ == "SlurmLauncher"  # Hydra's own
-    with frozen_code(sweeper.task_function, jobs_of(sweeper, jobs) if is_queued else []):
-        returns = sweeper.launcher.launch(jobs, initial_job_idx=0)
-    for returned in returns if is_foreign else []:
-        if returned.status != JobStatus.COMPLETED:
-            _ = returned.return_value  # raises the job's error
-        sweeper.task_function.folders.append(Path(returned.hydra_cfg.hydra.runtime.output_dir))
-    return [returns]
+    return jobs
 
 
 def _choices(override: Override) -> list[str]:

@@ -1,17 +1,16 @@
 """A sweep's jobs, all composed, checked and given their folders before the first one starts."""
 
-import copy
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, run_job
-from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig
 
 from app import terminal
 from app.config.job import Job
@@ -20,19 +19,21 @@ from app.monitoring.provenance import changed_since
 from app.records.attempt import locked
 from app.records.continuing import holds_work, is_finished
 from app.records.folder import RunFolder
+from app.records.origin import Origin
 from app.records.summary import objective_of
 from app.runner import Runner
 from app.runtime.allocation import is_follower
 from app.runtime.imports import import_targets
 from app.runtime.stored_code import import_from
 from app.runtime.user_code import note_job
-from app.sweeps.composing import compose_jobs, key_of
+from app.sweeps.composing import Composition, compose_jobs
 from app.sweeps.matching import find_folders
+from app.sweeps.variants import Variants
 
 
 @dataclass
 class Planned:
-    composed: DictConfig
+    composition: Composition
     job: Job
     was_finished: bool = False
 
@@ -43,20 +44,25 @@ class Planned:
     def has_finished(self) -> bool:
         """By now. A shorter run that finished in this folder earlier does not count."""
         if self.job.config.mode == "train":
-            return is_finished(self.job)
+            return self.was_finished or is_finished(self.job)
         return self.folder.result().get("status") == "finished"
-
-    def swept_keys(self) -> list[str]:
-        unswept = self.composed.hydra.job.config.override_dirname.exclude_keys
-        return [key for key in map(key_of, self.job.overrides) if key not in unswept]
 
     def reserve(self) -> None:
         """Make a job that has yet to start visible to reports and to a repeat of its sweep."""
         self.job.folder.mkdir(parents=True, exist_ok=True)
         if not holds_work(self.folder):
             self.folder.write_configs(self.job)
-        swept = sorted({*self.folder.ticket().get("swept", []), *self.swept_keys()})
+        swept = sorted({*self.folder.ticket().get("swept", []), *self.composition.swept_keys()})
         self.folder.update_ticket(overrides=self.job.overrides, swept=swept)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What samerun's launchers give a sweeper."""
+
+    planned: list[Planned]
+    # Runs those of the given jobs that have not finished, and returns when all have ended.
+    run: Callable[[list[Planned]], None]
 
 
 def run_composed(composed: DictConfig, hydra_context: Any, runner: Runner) -> Exception | None:
@@ -76,7 +82,7 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
     root.mkdir(parents=True, exist_ok=True)
     try:
         with locked(root):
-            paths = find_folders([(entry.job, entry.swept_keys()) for entry in planned], root)
+            paths = find_folders([(e.job, e.composition.swept_keys()) for e in planned], root)
             planned = [
                 entry if path == entry.job.folder else _moved(entry, runner, root, path)
                 for entry, path in zip(planned, paths, strict=True)
@@ -94,12 +100,16 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
 def _tell_of_stale_jobs(planned: list[Planned]) -> None:
     if is_follower():
         return
-    stale = Counter(
-        (entry.was_finished, changes)
-        for entry in planned
-        if (entry.was_finished or not entry.job.stored_code)
-        and (changes := changed_since(entry.job))
-    )
+    stale: Counter[tuple[bool, str]] = Counter()
+    known: dict[str, str | None] = {}  # most jobs were made from the same files
+    for entry in planned:
+        job = entry.job
+        if (entry.was_finished or not job.stored_code) and (origin := Origin.of(job.folder)):
+            made_from = repr([origin.code, origin.paths, origin.data.files, job.definitions])
+            if made_from not in known:
+                known[made_from] = changed_since(job)
+            if changed := known[made_from]:
+                stale[entry.was_finished, changed] += 1
     for (is_done, changes), count in stale.items():
         jobs, advice = (
             ("finished", "to train them with today's, give the sweep another name")
@@ -117,33 +127,39 @@ def unfinished(planned: list[Planned]) -> list[Planned]:
 
 def check_targets(entries: list[Planned]) -> None:
     """Refuse a `_target_` that does not exist. What the user's own code raises is the job's."""
-    for entry in entries:
+    # Noted, so that these imports do not count as another job's.
+    distinct = {(note_job(entry.job), entry.job.stored_code): entry.job for entry in entries}
+    for job in distinct.values():
         import_path = list(sys.path)
-        import_from(entry.job.stored_code)
-        note_job(entry.job)  # so that these imports do not count as another job's
+        import_from(job.stored_code)
         with suppress(Failure):
-            import_targets(entry.job.config, entry.job.workdir)
+            import_targets(job.config, job.workdir)
         sys.path[:] = import_path  # ranks inherit it, and a user's app.py would shadow this package
 
 
-def job_returns(planned: list[Planned], runner: Runner) -> list[JobReturn]:
-    """What Hydra's sweepers expect, read from the folders."""
-    returns = []
-    for entry in planned:
-        result = entry.folder.result()
-        finished = entry.has_finished()
-        returned = JobReturn(
-            overrides=entry.job.overrides,
-            cfg=entry.composed,
-            working_dir=str(entry.job.folder),
-            status=JobStatus.COMPLETED if finished else JobStatus.FAILED,
-        )
-        error = Failure(f"error: {entry.job.folder} did not finish.")
-        returned.return_value = objective_of(result) if finished else error
-        runner.finished.append(finished)
-        runner.folders.append(entry.job.folder)
-        returns.append(returned)
-    return returns
+def run_all(launcher: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> list[Planned]:
+    """Each job to its end, under one of samerun's launchers."""
+    runner: Runner = launcher.task_function
+    with launcher.open(jobs, first) as sweep:
+        planned: list[Planned] = sweep.planned
+        sweep.run(planned)
+    runner.finished += [entry.has_finished() for entry in planned]
+    runner.folders += [entry.job.folder for entry in planned]
+    return planned
+
+
+def job_return(entry: Planned) -> JobReturn:
+    """What Hydra's sweepers expect, read from the folder."""
+    finished = entry.has_finished()
+    returned = JobReturn(
+        overrides=entry.job.overrides,
+        cfg=entry.composition.config(),
+        working_dir=str(entry.job.folder),
+        status=JobStatus.COMPLETED if finished else JobStatus.FAILED,
+    )
+    error = Failure(f"error: {entry.job.folder} did not finish.")
+    returned.return_value = objective_of(entry.folder.result()) if finished else error
+    return returned
 
 
 def jobs_of(sweeper: Any, jobs: Sequence[Sequence[str]]) -> list[Job]:
@@ -152,29 +168,26 @@ def jobs_of(sweeper: Any, jobs: Sequence[Sequence[str]]) -> list[Job]:
 
 
 def _plan_each(plugin: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Planned]:
-    master = plugin.config
-    composed_jobs = compose_jobs(plugin.hydra_context.config_loader, master, jobs)
-    for number, composed in enumerate(composed_jobs, first):
-        with open_dict(composed):
-            composed.hydra.job.id, composed.hydra.job.num = str(number), number
-        composed.hydra.sweep.dir = master.hydra.sweep.dir  # even if `name` is swept
-        yield _plan(composed, plugin.task_function, Path(master.hydra.sweep.dir).absolute())
+    root = Path(plugin.config.hydra.sweep.dir).absolute()
+    variants = Variants(root)
+    for composition in compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first):
+        if (job := variants.job_for(composition)) is None:
+            job = _plan(composition, plugin.task_function, root).job
+            variants.note(composition, job)
+        yield Planned(composition, job)
 
 
-def _plan(composed: DictConfig, runner: Runner, root: Path) -> Planned:
-    settings, previous = composed.hydra, HydraConfig.instance().cfg
+def _plan(composition: Composition, runner: Runner, root: Path) -> Planned:
+    whole, task = composition.borrow()
+    previous = HydraConfig.instance().cfg
     # For ${hydra:...} in the config. set_config() would make a costly copy.
-    HydraConfig.instance().cfg = composed  # type: ignore[assignment]
+    HydraConfig.instance().cfg = whole  # type: ignore[assignment]
     try:
-        settings.runtime.output_dir = str(root / str(settings.sweep.subdir))
-        own_keys = [key for key in composed if key != "hydra"]
-        unresolved = OmegaConf.masked_copy(composed, own_keys)  # type: ignore[arg-type]
-        return Planned(composed, runner.job(unresolved))
+        whole.hydra.runtime.output_dir = str(root / str(whole.hydra.sweep.subdir))
+        return Planned(composition, runner.job(task))
     finally:
         HydraConfig.instance().cfg = previous
 
 
 def _moved(entry: Planned, runner: Runner, root: Path, path: Path) -> Planned:
-    composed = copy.deepcopy(entry.composed)
-    composed.hydra.sweep.subdir = str(path.relative_to(root))
-    return _plan(composed, runner, root)
+    return _plan(replace(entry.composition, subdir=str(path.relative_to(root))), runner, root)

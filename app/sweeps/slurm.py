@@ -1,36 +1,35 @@
-"""hydra/launcher=slurm: submit what is left of a sweep, and follow it to its end."""
+"""hydra/launcher=slurm: submit what is left of a sweep."""
 
 import io
 import os
 import re
-import shlex
 import sys
-import time
-from collections.abc import Sequence
-from contextlib import redirect_stderr, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stderr
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import submitit
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, setup_globals
+from hydra.core.utils import setup_globals
 from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from submitit.core.utils import FailedJobError
 
 from app import terminal
 from app.config.kinds import experiment_of
 from app.errors import Refusal
-from app.records.attempt import is_live
+from app.records.attempt import is_live, locked
 from app.runner import Runner, exit_with
 from app.runtime.imports import refuse_definitions
 from app.runtime.slurm_job import GPUS_ASKED
 from app.sweeps import cluster
+from app.sweeps.following import follow
 from app.sweeps.freezing import frozen_code
 from app.sweeps.planning import (
     Planned,
+    Sweep,
     check_targets,
-    job_returns,
     planning,
     run_composed,
     unfinished,
@@ -38,30 +37,46 @@ from app.sweeps.planning import (
 from app.sweeps.resources import Shape, Share, request, shape_of, share_of, stated
 
 
-def launch(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+@contextmanager
+def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Sweep]:
     cluster.require_slurm()
+    runner: Runner = launcher.task_function
     settings = launcher.params
     share = share_of(cluster.gpu_nodes(stated(settings).get("partition")), settings)
-    with planning(launcher, jobs, first) as planned:
-        left, active = unfinished(planned), cluster.active_jobs()
-        new = [entry for entry in left if not _is_under_way(entry, active)]
-        arrays: dict[Shape, list[Planned]] = {}
-        for entry in new:
-            shape = shape_of(entry.job.config, share.gpus_a_node, settings)
-            arrays.setdefault(shape, []).append(entry)
-        for entry in new:
-            refuse_definitions(entry.job.config, "a job on another machine")
-        check_targets(new)
-        if len(new) < len(planned):
-            terminal.say(
-                f"of {len(planned)} jobs, {len(planned) - len(left)} have already finished and "
-                f"{len(left) - len(new)} are queued or running"
-            )
-        with frozen_code(launcher.task_function, [entry.job for entry in new]):
-            for shape, entries in arrays.items():
-                _submit(launcher, shape, share, entries)
-    _follow(left, launcher.task_function)
-    return job_returns(planned, launcher.task_function)
+    with ExitStack() as claim, ExitStack() as code:
+        planned = claim.enter_context(planning(launcher, jobs, first))
+
+        def run(entries: list[Planned]) -> None:
+            with claim:  # given up while the jobs run, so that another command can follow them too
+                claim.enter_context(locked(cast(Path, runner.sweep_folder)))
+                arrays = _arrays_to_submit(entries, share, settings)
+                if arrays and not runner.submitted_code:  # one copy for all of a sweeper's rounds
+                    code.enter_context(frozen_code(runner, [e.job for e in unfinished(planned)]))
+                for shape, array in arrays.items():
+                    _submit(launcher, shape, share, array)
+            follow(unfinished(entries), runner)
+
+        yield Sweep(planned, run)
+
+
+def _arrays_to_submit(
+    entries: list[Planned], share: Share, settings: dict[str, Any]
+) -> dict[Shape, list[Planned]]:
+    left, active = unfinished(entries), cluster.active_jobs()
+    new = [entry for entry in left if not _is_under_way(entry, active)]
+    arrays: dict[Shape, list[Planned]] = {}
+    for entry in new:
+        shape = shape_of(entry.job.config, share.gpus_a_node, settings)
+        arrays.setdefault(shape, []).append(entry)
+    for entry in new:
+        refuse_definitions(entry.job.config, "a job on another machine")
+    check_targets(new)
+    if len(new) < len(entries):
+        terminal.say(
+            f"of {len(entries)} jobs, {len(entries) - len(left)} have already finished and "
+            f"{len(left) - len(new)} are queued or running"
+        )
+    return arrays
 
 
 class _Task(submitit.helpers.Checkpointable):
@@ -69,7 +84,7 @@ class _Task(submitit.helpers.Checkpointable):
 
     def __init__(self, launcher: Any, entry: Planned, gpus: int) -> None:
         # Not its job, which holds what the config takes from the environment: this is pickled.
-        self._composed, self._runner = entry.composed, launcher.task_function
+        self._composed, self._runner = entry.composition.config(), launcher.task_function
         self._hydra_context, self._hydra_state = launcher.hydra_context, Singleton.get_state()
         self._gpus = gpus
         self._has_own_cpus = bool(
@@ -148,57 +163,3 @@ def _submit(launcher: Any, shape: Shape, share: Share, entries: list[Planned]) -
 def _resources_in(script: Path) -> str:
     names = "partition|nodes|ntasks|cpus|gpus|gres|mem|exclusive|time"
     return " ".join(re.findall(rf"^#SBATCH (--(?:{names}).*)", script.read_text(), re.MULTILINE))
-
-
-def _follow(entries: list[Planned], runner: Runner) -> None:
-    waiting = {entry.job.folder: entry for entry in entries}
-    if waiting:
-        terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
-    states: dict[Path, str] = {}
-    began = time.monotonic()
-    earlier = {path: entry.folder.result() for path, entry in waiting.items()}
-    try:
-        while waiting:
-            time.sleep(min(30, 1 + (time.monotonic() - began) / 60))
-            with suppress(Refusal):  # a busy controller answers next time
-                active = cluster.active_jobs()
-                for path, entry in list(waiting.items()):
-                    job_id = entry.folder.ticket().get("slurm_job", "")
-                    if job_id not in active and not is_live(path):
-                        _tell_ending(waiting.pop(path), job_id, earlier[path])
-                    elif active.get(job_id) == "running" != states.get(path):
-                        terminal.say(f"job {job_id} is running")
-                    states[path] = active.get(job_id, "")
-    except KeyboardInterrupt:
-        ids = {
-            entry.folder.ticket().get("slurm_job", "").split("_")[0] for entry in waiting.values()
-        }
-        sweep = shlex.quote(terminal.short(runner.sweep_folder or Path()))
-        terminal.say(f"\nThe jobs carry on. To look: python -m app report {sweep}")
-        terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
-        raise
-
-
-def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
-    result, ticket = entry.folder.result(), entry.folder.ticket()
-    job = f"job {job_id} ({entry.job.folder.name})"
-    is_new = result != earlier  # a job may end before it gets as far as to write one
-    if entry.has_finished():
-        terminal.say(f"{job} finished")
-    elif is_new and result["error"]:
-        print(f"{job} failed:\n{result['error']}", file=sys.stderr)
-    elif is_new and result["status"] == "interrupted":
-        terminal.say(f"{job} was stopped, and saved at step {result['step']}")
-    else:
-        entry.folder.update_ticket(slurm_job="")  # it is no longer queued
-        log = Path(ticket.get("slurm_log", entry.folder.log))
-        # A task on a bad node fails alone, and the others' logs say only that they were killed.
-        logs = [log, *sorted(log.parent.glob(f"{job_id}_*_log{log.suffix}"))]
-        log = next((p for p in logs if any(line.startswith("error: ") for line in _end_of(p))), log)
-        ending = _end_of(log)
-        why = "\n".join([f"The end of {log}:", *ending]) if ending else "It left no log."
-        print(f"{job} ended without a result. {why}", file=sys.stderr)
-
-
-def _end_of(log: Path) -> list[str]:
-    return log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []

@@ -1,0 +1,69 @@
+"""Waiting for the jobs that SLURM has, and telling what becomes of each."""
+
+import shlex
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from app import terminal
+from app.errors import Refusal
+from app.records.attempt import is_live
+from app.runner import Runner
+from app.sweeps import cluster
+from app.sweeps.planning import Planned
+
+
+def follow(entries: list[Planned], runner: Runner) -> None:
+    waiting = {entry.job.folder: entry for entry in entries}
+    if waiting:
+        terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
+    states: dict[Path, str] = {}
+    began = time.monotonic()
+    earlier = {path: entry.folder.result() for path, entry in waiting.items()}
+    try:
+        while waiting:
+            time.sleep(min(30, 1 + (time.monotonic() - began) / 60))
+            with suppress(Refusal):  # a busy controller answers next time
+                active = cluster.active_jobs()
+                for path, entry in list(waiting.items()):
+                    job_id = entry.folder.ticket().get("slurm_job", "")
+                    if job_id not in active and not is_live(path):
+                        _tell_ending(waiting.pop(path), job_id, earlier[path])
+                    elif active.get(job_id) == "running" != states.get(path):
+                        terminal.say(f"job {job_id} is running")
+                    states[path] = active.get(job_id, "")
+    except KeyboardInterrupt:
+        ids = {
+            entry.folder.ticket().get("slurm_job", "").split("_")[0] for entry in waiting.values()
+        }
+        sweep = shlex.quote(terminal.short(runner.sweep_folder or Path()))
+        terminal.say(f"\nThe jobs carry on. To look: python -m app report {sweep}")
+        terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
+        raise
+
+
+def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
+    result, ticket = entry.folder.result(), entry.folder.ticket()
+    job = f"job {job_id} ({entry.job.folder.name})"
+    is_new = result != earlier  # a job may end before it gets as far as to write one
+    if entry.has_finished():
+        terminal.say(f"{job} finished")
+    elif is_new and result["error"]:
+        print(f"{job} failed:\n{result['error']}", file=sys.stderr)
+    elif is_new and result["status"] == "interrupted":
+        terminal.say(f"{job} was stopped, and saved at step {result['step']}")
+    else:
+        entry.folder.update_ticket(slurm_job="")  # it is no longer queued
+        log = Path(ticket.get("slurm_log", entry.folder.log))
+        # A task on a bad node fails alone, and the others' logs say only that they were killed.
+        logs = [log, *sorted(log.parent.glob(f"{job_id}_*_log{log.suffix}"))]
+        log = next((p for p in logs if any(line.startswith("error: ") for line in _end_of(p))), log)
+        ending = _end_of(log)
+        why = "\n".join([f"The end of {log}:", *ending]) if ending else "It left no log."
+        print(f"{job} ended without a result. {why}", file=sys.stderr)
+
+
+def _end_of(log: Path) -> list[str]:
+    return log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
