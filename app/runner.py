@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from app import terminal
 from app.config.checks import check
 from app.config.command import Command, quoted
 from app.config.definitions import read_definitions
 from app.config.environment_values import with_references
 from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
-from app.config.job import Job, resolved, resolved_but_for_places, unresolved
+from app.config.job import Job, Rung, resolved, resolved_but_for_places, unresolved
 from app.config.leftovers import drop_leftover_keys
 from app.config.optimizers import check_overrides
 from app.config.relative_paths import anchored
@@ -40,6 +42,9 @@ class Runner:
     sweep_folder: Path | None = None
     finished: list[bool] = field(default_factory=list)  # for each job launched
     submitted_code: Path | None = None  # a copy, for jobs that wait in a queue
+    # The halving sweeper fills in these two.
+    rung: Rung | None = None
+    verdict: str | Failure | None = None
     # Reading it from Hydra's JobReturn would print a line.
     last_error: Exception | None = None
     folders: list[Path] = field(default_factory=list)  # of the jobs
@@ -66,11 +71,8 @@ class Runner:
         """The checked job for a config, with `HydraConfig` set to that job's."""
         settings = HydraConfig.get()
         in_sweep = settings.mode == RunMode.MULTIRUN
-        launcher = settings.runtime.choices["hydra/launcher"]
-        if not in_sweep and launcher not in ("local", "basic"):
-            raise Refusal(
-                f"hydra/launcher={launcher} acts only in a sweep. Add -m, even for one job."
-            )
+        if not in_sweep:
+            _refuse_what_needs_a_sweep(settings)
         workdir = Path(settings.runtime.cwd)
         folder = Path(settings.runtime.output_dir)
         try:
@@ -115,6 +117,7 @@ class Runner:
             definitions=read_definitions(values),
             code_store=(workdir / settings.sweep.dir if in_sweep else folder) / STORE,
             stored_code=code,
+            rung=self.rung,
         )
 
     def report(self) -> None:
@@ -122,11 +125,25 @@ class Runner:
             from app.reports.report import report_sweep
 
             report_sweep(self.sweep_folder)
+        if isinstance(self.verdict, str):
+            terminal.say(self.verdict, "bold green")
 
     def conclude_sweep(self) -> None:
         self.report()
+        if isinstance(self.verdict, Failure):
+            raise self.verdict
         if (unfinished := self.finished.count(False)) and not is_follower():
             raise Failure(f"error: {unfinished} of {len(self.finished)} jobs did not finish.")
+
+
+def _refuse_what_needs_a_sweep(settings: HydraConf) -> None:
+    launcher = settings.runtime.choices["hydra/launcher"]
+    if launcher not in ("local", "basic"):
+        raise Refusal(f"hydra/launcher={launcher} acts only in a sweep. Add -m, even for one job.")
+    # One that an experiment's file chooses is for its sweeps, and leaves its single runs alone.
+    for line in settings.overrides.hydra:
+        if line == "hydra/sweeper=halving" or line.startswith("hydra.launcher.parallel="):
+            raise Refusal(f"{line} acts only in a sweep. Add -m.")
 
 
 def exit_with(error: Exception) -> NoReturn:

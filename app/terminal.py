@@ -2,18 +2,38 @@
 
 import itertools
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
+from rich.text import Text
 
+# Set for a job that runs beside others. Its sweep shows what ends in "\r" as the job's live row.
+IN_A_ROW = "SAMERUN_IN_A_ROW"
 _MOST_FIGURES = 8
 
-# In a notebook too it prints text, where rich would draw a block for each line.
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+
+def _console() -> Console:
+    # In a notebook too it prints text, where rich would draw a block for each line.
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
+
+
+console = _console()
 _log: TextIO | None = None
+
+
+def redirect(pipe: int) -> None:
+    """All that this process and its children print, for good."""
+    global console
+    for stream in (1, 2):
+        os.dup2(pipe, stream)
+    sys.stdout, sys.stderr = (
+        os.fdopen(stream, "w", 1, "utf-8", "backslashreplace", closefd=False) for stream in (1, 2)
+    )
+    console = _console()  # rich decides at its start whether it has a terminal
 
 
 def copy_to(log: Path | None) -> None:
@@ -37,16 +57,28 @@ def notice(text: str) -> None:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """A line a row. rich's tables would wrap or cut the cells, and take seconds over a sweep."""
-    lines = [[_printable(cell).replace("\n", r"\n") for cell in row] for row in [header, *rows]]
+    first, *rest = _aligned([header, *rows])
+    say(first, "bold")
+    say("\n".join(rest))
+
+
+def cropped(rows: Sequence[Sequence[str]]) -> Text:
+    """For a live display, which a row that wraps would throw out of step."""
+    lines = [Text(line) for line in _aligned(rows)]
+    for line in lines:
+        line.truncate(console.width - 1, overflow="ellipsis")
+    return Text("\n").join(lines)
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    lines = [[_printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    first, *rest = (
+    return [
         "  ".join(
             cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)
         ).rstrip()
         for line in lines
-    )
-    say(first, "bold")
-    say("\n".join(rest))
+    ]
 
 
 def figures(metrics: dict[str, float]) -> str:

@@ -32,7 +32,21 @@ class Grid(Sweeper):
         sweep(self, arguments)
 
 
+class Halving(Grid):
+    def __init__(self, params: dict[str, str] | None = None, rungs: Any = None) -> None:
+        super().__init__(params)
+        self.rungs = rungs
+
+    def sweep(self, arguments: list[str]) -> None:
+        from app.sweeps.halving import sweep
+
+        sweep(self, arguments)
+
+
 class Local(Launcher):
+    def __init__(self, parallel: Any = 1) -> None:
+        self.parallel = parallel
+
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
 

@@ -71,7 +71,8 @@ def _unknown_key(error: errors.OmegaConfBaseException) -> Refusal:
         known |= {*flatten(siblings, section), *(section + name for name in siblings)}
     if key == "experiment":
         return Refusal(_NOT_GLOBAL)
-    known = {name for name in known | {"experiment"} if not name.startswith("hydra.")} - {key}
+    is_hydras = key.startswith("hydra.")
+    known = {n for n in known | {"experiment"} if n.startswith("hydra.") == is_hydras} - {key}
     same_leaf = sorted(name for name in known if name.endswith(f".{leaf}"))
     beside = [name.removeprefix(section) for name in known if name.startswith(section)]
     nearest = same_leaf or [section + name for name in difflib.get_close_matches(leaf, beside, 1)]

@@ -1,8 +1,10 @@
 """A composed config turned into plain data that can be handed to other processes."""
 
 import copy
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,6 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from app.config.definitions import Definitions
 from app.config.schema import Config, flatten
+
+Rung = int | Fraction  # a step, or a part of a job's length
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,12 @@ class Job:
     stored_code: Path | None  # the copy that the job runs, instead of the current files
     # Of the folder's lock file, by which a folder that was deleted and made anew is told apart.
     lock_inode: int | None = None
+    # Where a halving sweep pauses it. It becomes `train.stop_at` once the job knows its length.
+    rung: Rung | None = None
+
+
+def step_of(rung: Rung, total_steps: int) -> int:
+    return min(rung, total_steps) if isinstance(rung, int) else math.ceil(rung * total_steps)
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:

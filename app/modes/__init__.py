@@ -21,8 +21,7 @@ def run(job: Job) -> float | None:
     requeueing = Requeueing()
     with catching_signals(announce=True) as stop:
         try:
-            slurm_job.require_granted_gpus(job.config)
-            result = _attempt(job, stop)
+            result = attempt(job, stop)
         except KeyboardInterrupt:
             requeueing.leave_unsaved(job, stop.signal or signal.SIGINT)
         # A signal that came too late for this job is not too late for a sweep's next.
@@ -35,7 +34,9 @@ def run(job: Job) -> float | None:
     return objective_of(result)
 
 
-def _attempt(job: Job, stop: Stop) -> dict[str, Any]:
+def attempt(job: Job, stop: Stop) -> dict[str, Any]:
+    """Returns the stored result. What follows from a signal is the caller's to decide."""
+    slurm_job.require_granted_gpus(job.config)
     ranks = started_ranks(job.config)
     mode = importlib.import_module(f"app.modes.{job.config.mode}")
     with holding(job) if ranks.is_main else nullcontext(job) as job:

@@ -1,10 +1,11 @@
 """mode=train."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from app import terminal
-from app.config.job import Job
+from app.config.job import Job, step_of
 from app.monitoring.provenance import changed_since
 from app.records.continuing import Start, find_start
 from app.records.folder import RunFolder
@@ -40,4 +41,7 @@ def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, 
 
     with open_data(job, runtime, start) as loaders:
         model = WrappedModel(loaders, runtime)
+        if job.rung:
+            pausing = replace(job.config.train, stop_at=step_of(job.rung, loaders.total_steps))
+            job = replace(job, config=replace(job.config, train=pausing))
         return train(job, start, model, loaders, stop)

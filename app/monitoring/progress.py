@@ -1,5 +1,6 @@
 """Progress on the terminal: a bar where there is one, and plain lines elsewhere."""
 
+import os
 import time
 from datetime import timedelta
 from typing import Any
@@ -32,6 +33,7 @@ class ProgressBar(Observer):
         status = TextColumn("{task.description}", markup=False)
         self._bar = _bar(MofNCompleteColumn(), status, TimeRemainingColumn())
         self._is_live = terminal.console.is_interactive
+        self._is_in_a_row, self._status = bool(os.environ.get(terminal.IN_A_ROW)), ""
 
     def on_start(self, step: int) -> None:
         self._first_step, self._began = step, time.monotonic()
@@ -40,22 +42,25 @@ class ProgressBar(Observer):
             self._bar.start()
 
     def on_step(self, metrics: StepMetrics) -> None:
-        if self._is_live and time.monotonic() - self._last_shown >= _SECONDS_BETWEEN_FRAMES:
+        is_drawn = self._is_live or self._is_in_a_row
+        if is_drawn and time.monotonic() - self._last_shown >= _SECONDS_BETWEEN_FRAMES:
             self._last_shown = time.monotonic()
-            self._bar.update(self._task, completed=metrics.step, refresh=True)
+            if self._is_live:
+                self._bar.update(self._task, completed=metrics.step, refresh=True)
+            else:
+                print(f"\r{self._line(metrics.step)}\r", end="", flush=True)
 
     def on_log(self, step: int, values: dict[str, Any]) -> None:
         losses = {n.removeprefix("train/"): v for n, v in training_losses(values).items()}
         if not losses or not (timing := self._stopwatch.overall()):
             return
         speed, now = terminal.speed(timing.samples_per_second), time.monotonic()
-        status = f"{terminal.figures(losses)}  {speed} samples/s"
+        self._status = f"{terminal.figures(losses)}  {speed} samples/s  "
         if self._is_live:
-            self._bar.update(self._task, description=status)
-        elif now - self._last_shown >= _SECONDS_BETWEEN_LINES:
+            self._bar.update(self._task, description=self._status.rstrip())
+        elif not self._is_in_a_row and now - self._last_shown >= _SECONDS_BETWEEN_LINES:
             self._last_shown = now
-            left = (now - self._began) * (self._total_steps - step) / (step - self._first_step)
-            terminal.say(f"{self._position(step)}  {status}  {timedelta(seconds=round(left))} left")
+            terminal.say(self._line(step))
 
     def on_validation(
         self, step: int, metrics: dict[str, float], is_best: bool, is_last: bool
@@ -69,6 +74,11 @@ class ProgressBar(Observer):
     def close(self) -> None:
         if self._is_live:
             self._bar.stop()
+
+    def _line(self, step: int) -> str:
+        spent = time.monotonic() - self._began
+        left = round(spent * (self._total_steps - step) / (step - self._first_step))
+        return f"{self._position(step)}  {self._status}{timedelta(seconds=left)} left"
 
     def _position(self, step: int) -> str:
         return f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"

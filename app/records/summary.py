@@ -41,7 +41,7 @@ def summarize(result: dict[str, Any], job: Job) -> None:
         terminal.notice(f"{waited:.0%} of the training time went to waiting for data; try {advice}")
     if result["status"] == "interrupted":
         terminal.say(f"To continue: {job.continue_command}")
-    if result["status"] == "paused":
+    if result["status"] == "paused" and not job.rung:
         command, was_typed = re.subn(r" train\.stop_at=\d+(?!\S)", "", job.continue_command)
         how = "" if was_typed else ", raise train.stop_at or leave it out"
         terminal.say(f"To continue{how}: {command}")

@@ -70,28 +70,19 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     config, placement = job.config, place(job.config)
     if allocation() or (placement.strategy == "none" and not job.isolated):
         return _work_here(work, config, placement, started_ranks(config), stop)
-    # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
     if not placement.gpus:
         _start_fork_server(placement.backend == "fabric")
-    context: Any = multiprocessing.get_context("spawn" if placement.gpus else "forkserver")
-    if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
-        # joblib's workers have a default of their own, which a rank would inherit and not know.
-        multiprocessing.set_start_method("spawn", force=True)
     ranks: dict[Connection, BaseProcess] = {}
     work = partial(_with_users_code, job.stored_code, pickled_definitions(config), work)
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
     with tempfile.TemporaryDirectory(prefix="samerun-") as meeting:
         try:
             for rank in range(placement.world_size):
-                reports, writer = context.Pipe(duplex=False)
+                reports, writer = multiprocessing.Pipe(duplex=False)
                 own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
                 arguments = (work, config, placement, own, dict(os.environ), meeting, writer)
-                process = context.Process(target=_rank, args=arguments, name=f"rank {rank}")
-                _start_resource_tracker()
-                with signals.signals_held(), _without_main_script():
-                    process.start()
+                ranks[reports] = start_process(_rank, arguments, f"rank {rank}", placement.gpus)
                 writer.close()
-                ranks[reports] = process
             result: T = _supervise(ranks, stop)
             return result
         finally:
@@ -100,6 +91,20 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
             for reports, process in ranks.items():
                 process.join()
                 reports.close()
+
+
+def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> BaseProcess:
+    """It is deaf to signals until it calls `release_signals`."""
+    # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
+    context: Any = multiprocessing.get_context("spawn" if gpus else "forkserver")
+    if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
+        # joblib's workers have a default of their own, which a rank would inherit and not know.
+        multiprocessing.set_start_method("spawn", force=True)
+    process: BaseProcess = context.Process(target=target, args=arguments, name=name)
+    _start_resource_tracker()
+    with signals.signals_held(), _without_main_script():
+        process.start()
+    return process
 
 
 def _with_users_code(
@@ -177,7 +182,7 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
         ended = wait([rank.sentinel for rank in silent], timeout=0.3 if errors else 0)
         for rank in silent:
             if rank.sentinel in ended:
-                raise _death_of(rank)
+                raise death_of(rank)
         if errors:
             raise errors[0]
     return results[next(iter(ranks))]
@@ -190,7 +195,7 @@ def _receive(reports: Connection) -> tuple[Any] | None:
         return None
 
 
-def _death_of(rank: BaseProcess) -> Failure:
+def death_of(rank: BaseProcess) -> Failure:
     rank.join()
     code = rank.exitcode or 0
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"

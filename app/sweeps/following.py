@@ -19,6 +19,8 @@ def follow(entries: list[Planned], runner: Runner) -> None:
     waiting = {entry.job.folder: entry for entry in entries}
     if waiting:
         terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
+    if waiting and runner.rung:
+        terminal.say("The next rung is submitted by this command, or by a repeat of it.")
     states: dict[Path, str] = {}
     began = time.monotonic()
     earlier = {path: entry.folder.result() for path, entry in waiting.items()}
@@ -41,6 +43,8 @@ def follow(entries: list[Planned], runner: Runner) -> None:
         sweep = shlex.quote(terminal.short(runner.sweep_folder or Path()))
         terminal.say(f"\nThe jobs carry on. To look: python -m app report {sweep}")
         terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
+        if runner.rung:
+            terminal.say(f"They pause at this rung. To go on: {entries[0].job.continue_command}")
         raise
 
 
@@ -49,7 +53,8 @@ def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
     job = f"job {job_id} ({entry.job.folder.name})"
     is_new = result != earlier  # a job may end before it gets as far as to write one
     if entry.has_finished():
-        terminal.say(f"{job} finished")
+        is_paused = result["status"] == "paused"
+        terminal.say(f"{job} paused at step {result['step']}" if is_paused else f"{job} finished")
     elif is_new and result["error"]:
         print(f"{job} failed:\n{result['error']}", file=sys.stderr)
     elif is_new and result["status"] == "interrupted":

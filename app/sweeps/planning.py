@@ -13,7 +13,7 @@ from hydra.core.utils import JobReturn, JobStatus, run_job
 from omegaconf import DictConfig
 
 from app import terminal
-from app.config.job import Job
+from app.config.job import Job, Rung, step_of
 from app.errors import Failure, Refusal
 from app.monitoring.provenance import changed_since
 from app.records.attempt import locked
@@ -42,10 +42,17 @@ class Planned:
         return RunFolder(self.job.folder)
 
     def has_finished(self) -> bool:
-        """By now. A shorter run that finished in this folder earlier does not count."""
+        """By now, as far as it is to go. A shorter run that finished here does not count."""
+        if self.job.rung and (result := self.folder.result()).get("status") == "paused":
+            return bool(result["step"] >= step_of(self.job.rung, result["total_steps"]))
         if self.job.config.mode == "train":
             return self.was_finished or is_finished(self.job)
         return self.folder.result().get("status") == "finished"
+
+    def until(self, rung: Rung | None) -> "Planned":
+        """The same job, to be paused at a rung, or with None to run to its end."""
+        entry = Planned(self.composition, replace(self.job, rung=rung))
+        return replace(entry, was_finished=entry.has_finished())
 
     def reserve(self) -> None:
         """Make a job that has yet to start visible to reports and to a repeat of its sweep."""

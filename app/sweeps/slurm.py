@@ -54,7 +54,7 @@ def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iter
                     code.enter_context(frozen_code(runner, [e.job for e in unfinished(planned)]))
                 for shape, array in arrays.items():
                     _submit(launcher, shape, share, array)
-            follow(unfinished(entries), runner)
+            follow([*unfinished(entries), *_leaving(entries)], runner)
 
         yield Sweep(planned, run)
 
@@ -72,8 +72,9 @@ def _arrays_to_submit(
         refuse_definitions(entry.job.config, "a job on another machine")
     check_targets(new)
     if len(new) < len(entries):
+        done = "are there already" if entries[0].job.rung else "have already finished"
         terminal.say(
-            f"of {len(entries)} jobs, {len(entries) - len(left)} have already finished and "
+            f"of {len(entries)} jobs, {len(entries) - len(left)} {done} and "
             f"{len(left) - len(new)} are queued or running"
         )
     return arrays
@@ -101,6 +102,13 @@ class _Task(submitit.helpers.Checkpointable):
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         if error := run_composed(self._composed, self._hydra_context, self._runner):
             exit_with(error)
+
+
+def _leaving(entries: list[Planned]) -> list[Planned]:
+    """Jobs that have just paused. While SLURM lists them, they would pass for the next round's."""
+    paused = [entry for entry in entries if entry.was_finished and entry.job.rung]
+    active = cluster.active_jobs() if paused else {}
+    return [entry for entry in paused if _is_under_way(entry, active)]
 
 
 def _is_under_way(entry: Planned, active: dict[str, str]) -> bool:

@@ -1,0 +1,108 @@
+"""Where a halving sweep's jobs pause, and the scores that they have there."""
+
+import itertools
+from fractions import Fraction
+from typing import Any
+
+from omegaconf import ListConfig
+
+from app.config.job import Rung, step_of
+from app.errors import Refusal
+from app.records.continuing import holds_work
+from app.records.summary import objective_of
+from app.sweeps.planning import Planned
+
+
+def read_rungs(given: Any) -> list[Rung]:
+    if given is None:
+        return [Fraction(1, 9), Fraction(1, 3)]
+    rungs = list(given) if isinstance(given, list | ListConfig) else [given]
+    are_steps = all(type(rung) is int and rung >= 1 for rung in rungs)
+    are_fractions = all(type(rung) is float and 0 < rung < 1 for rung in rungs)
+    if not (rungs and (are_steps or are_fractions)) or any(
+        earlier >= later for earlier, later in itertools.pairwise(rungs)
+    ):
+        raise Refusal(
+            f"hydra.sweeper.rungs={given} is not valid. Give rising steps, such as [100,300], or "
+            "rising fractions of a job's length, such as [0.1,0.5]."
+        )
+    # By their text, since 0.1 as a float is a little more than a tenth.
+    return rungs if are_steps else [Fraction(str(rung)) for rung in rungs]
+
+
+def describe(rung: Rung | None) -> str:
+    if rung is None:
+        return "the end"
+    return f"step {rung}" if isinstance(rung, int) else f"{rung} of the length"
+
+
+def check_jobs(planned: list[Planned], rungs: list[Rung]) -> None:
+    """Refuse, before any job starts, what could not be compared."""
+    first = planned[0].job.config
+    for entry in planned:
+        config = entry.job.config
+        if config.mode != "train":
+            raise Refusal(f"halving needs mode=train. For mode={config.mode}, leave it out.")
+        if config.train.stop_at:
+            raise Refusal("halving sets train.stop_at itself. Give hydra.sweeper.rungs instead.")
+        if (config.objective, config.goal or "min") != (first.objective, first.goal or "min"):
+            raise Refusal("halving compares jobs by one `objective` and `goal`. Sweep neither.")
+        if config.resume and isinstance(rungs[0], Fraction):
+            raise Refusal(
+                "with resume=, a job may begin beyond a fraction of its length. Give "
+                "hydra.sweeper.rungs as steps after the checkpoint's."
+            )
+        if holds_work(entry.folder):
+            _check_stored(entry, rungs)
+
+
+def has_score(rung: Rung, entry: Planned) -> bool:
+    return _key(rung, entry.folder.result()) in entry.folder.ticket().get("scores", {})
+
+
+def keep_score(rung: Rung, entry: Planned) -> None:
+    """Of a job that has arrived. Its result.json moves on with it, and job.json stays."""
+    _check_not_beyond(rung, entry)
+    result = entry.folder.result()
+    kept = entry.folder.ticket().get("scores", {})
+    entry.folder.update_ticket(scores=kept | {_key(rung, result): objective_of(result)})
+
+
+def score_at(rung: Rung | None, entry: Planned) -> float | None:
+    """None if the objective was not finite. A job that ended before the rung has its last."""
+    result = entry.folder.result()
+    if rung is None:
+        return objective_of(result)
+    score: float | None = entry.folder.ticket()["scores"][_key(rung, result)]
+    return score
+
+
+def _key(rung: Rung, result: dict[str, Any]) -> str | None:
+    """With the length, since the schedule follows it. None before the job has built its data."""
+    total = result.get("total_steps")
+    return None if total is None else f"{step_of(rung, total)}/{total}"
+
+
+def _check_stored(entry: Planned, rungs: list[Rung]) -> None:
+    stored, asked = entry.folder.config().train, entry.job.config.train
+    if (stored.max_steps, stored.max_steps or stored.epochs) != (
+        asked.max_steps,
+        asked.max_steps or asked.epochs,
+    ):
+        raise Refusal(
+            f"{entry.job.folder} was begun with another length, and its scores would not compare "
+            "with those of this one. Give the sweep another name."
+        )
+    for rung in rungs:
+        if not has_score(rung, entry):
+            _check_not_beyond(rung, entry)
+
+
+def _check_not_beyond(rung: Rung, entry: Planned) -> None:
+    result = entry.folder.result()
+    if "total_steps" in result and result["step"] > (step := step_of(rung, result["total_steps"])):
+        raise Refusal(
+            f"{entry.job.folder} is at step {result['step']}, and was not scored at step {step}. "
+            "Give hydra.sweeper.rungs that it has paused at or not yet reached, or give the sweep "
+            "another name."
+        )

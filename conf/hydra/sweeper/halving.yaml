@@ -1,0 +1,3 @@
+_target_: hydra_plugins.samerun.Halving # a grid, of which only the best third goes on at each rung
+rungs: null # steps, or fractions of a job's length; null is a ninth and a third
+params: null # sweeps written in a config, as for Hydra's basic sweeper
