@@ -424,6 +424,23 @@ def test_a_sweep_is_one_array_and_a_failure_reaches_the_terminal(ahead, expected
     assert layout == ["1", "2", "2"]
 
 
+HALVING = (
+    f"{SUBMIT} hydra/sweeper=halving {RUN} name=s optimizer.lr=0,0.01 hydra.sweeper.rungs=[0.5]"
+)
+
+
+@submitted_by(lambda project: project.start(HALVING))
+def test_halving_submits_each_rung_and_a_paused_job_holds_no_allocation(ahead, expected):
+    project, process = ahead
+    output = finish(process)
+    assert output.count("paused at step 8") == 2 and "winner: optimizer.lr=0.01" in output
+    assert project.sha("s/optimizer.lr-0.01") == expected
+    assert project.result("s/optimizer.lr-0")["status"] == "paused" and not queued(project)
+    first, second = project.result("s/optimizer.lr-0.01")["attempts"]
+    assert (first["last_step"], second["first_step"]) == (8, 8)
+    assert first["slurm_job"] != second["slurm_job"] and first["code"] == second["code"]
+
+
 @submitted_by(
     lambda project: [
         project.start(f"{SUBMIT} {SGD} name=s strategy=ddp nodes=2 devices=1,2"),

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import examples, growth, modules, throughput, tuning, waiting
+from tests.benchmarks import examples, growth, modules, sweeping, throughput, tuning, waiting
 from tests.benchmarks.measuring import Bench
 
 PARTS = throughput.MODELS | {
@@ -16,6 +16,7 @@ PARTS = throughput.MODELS | {
         *(growth.sharding, growth.more_data, growth.more_steps),
         *(examples.dcgan, examples.simclr),
         *(waiting.commands, waiting.report, waiting.resume),
+        *(sweeping.parallel, sweeping.halving, sweeping.planning),
     )
 }
 GROUPS = {"peers": list(throughput.MODELS), "gpu": [*throughput.MODELS, "rounding"]}
