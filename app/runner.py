@@ -141,7 +141,7 @@ def _refuse_what_needs_a_sweep(settings: HydraConf) -> None:
     if launcher not in ("local", "basic"):
         raise Refusal(f"hydra/launcher={launcher} acts only in a sweep. Add -m, even for one job.")
     # One that an experiment's file chooses is for its sweeps, and leaves its single runs alone.
-    for line in settings.overrides.hydra:
+    for line in unresolved(settings.overrides)["hydra"]:  # type: ignore[arg-type]
         if line == "hydra/sweeper=halving" or line.startswith("hydra.launcher.parallel="):
             raise Refusal(f"{line} acts only in a sweep. Add -m.")
 

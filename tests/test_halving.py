@@ -40,6 +40,7 @@ def test_a_killed_sweep_reaches_the_winner_that_whole_runs_foretell_with_their_b
 
     output = here.run(f"{sweep} hydra.launcher.parallel=2")
     assert f"winner: optimizer.lr={winner}, with val/loss {losses[winner][36]:.4g}" in output
+    assert "has changed" not in output  # a job's code is the same in turn and side by side
     expected = dict.fromkeys(rates, ("paused", 4)) | dict.fromkeys(second, ("paused", 12))
     expected[winner] = ("finished", 36)
     assert ends(here, "s") == {f"optimizer.lr-{rate}": end for rate, end in expected.items()}

@@ -168,6 +168,11 @@ def test_refusals(project):
     assert not list(project.path.glob("outputs/*"))
 
 
+def test_a_job_runs_in_the_folder_that_was_planned_for_it(project):
+    project.run(f"-m {RUN} name=s seed=0,1 train.epochs=1 'hydra.sweep.subdir=${{now:%f}}'")
+    assert len(project.jobs("s")) == len(list(project.folder("s").glob("*/job.json"))) == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("note", ["${paths.data}/${oc.env:HOME}", "${seed}"])
 def test_a_planned_job_has_the_config_that_it_has_alone(project, note):

@@ -19,7 +19,7 @@ class _Template:
         self.whole, self.task = whole, copy.deepcopy(whole)
         with open_dict(self.task):
             del self.task["hydra"]
-        self.cache = copy.deepcopy(OmegaConf.get_cache(whole))
+        self.answers = copy.deepcopy(OmegaConf.get_cache(whole))
         self.subdir = OmegaConf.to_container(whole.hydra.sweep)["subdir"]  # type: ignore[call-overload,index]
         self.naming: Any = OmegaConf.to_object(whole.hydra.job.config.override_dirname)
 
@@ -32,13 +32,14 @@ class Composition:
     overrides: Sequence[str]
     values: list[tuple[str, Any]]
     number: int
+    answers: dict[str, Any]  # of resolvers that keep theirs, such as `now`
     subdir: str | None = None  # in place of the one that follows from the overrides
 
     def borrow(self) -> tuple[DictConfig, DictConfig]:
         """The config with and without Hydra's keys. The next job to borrow them changes both."""
         template = self.template
         for config in (template.whole, template.task):
-            OmegaConf.set_cache(config, template.cache)  # a resolver's answer may be another job's
+            OmegaConf.set_cache(config, self.answers)
             for key, value in self.values:
                 OmegaConf.update(config, key, value)
         settings = template.whole.hydra
@@ -88,7 +89,7 @@ def compose_jobs(
             whole.hydra.sweep.dir = master.hydra.sweep.dir  # even if `name` is swept
             templates[shape] = _Template(whole)
         own = [values[line] for line in job if line in values]
-        yield Composition(templates[shape], job, own, number)
+        yield Composition(templates[shape], job, own, number, templates[shape].answers)
 
 
 def key_of(override: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, run_job
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from app import terminal
 from app.config.job import Job, Rung, step_of
@@ -157,10 +157,11 @@ def run_all(launcher: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> lis
 
 def job_return(entry: Planned) -> JobReturn:
     """What Hydra's sweepers expect, read from the folder."""
-    finished = entry.has_finished()
+    finished, composed = entry.has_finished(), entry.composition.config()
+    composed.hydra.runtime.output_dir = str(entry.job.folder)
     returned = JobReturn(
         overrides=entry.job.overrides,
-        cfg=entry.composition.config(),
+        cfg=composed,
         working_dir=str(entry.job.folder),
         status=JobStatus.COMPLETED if finished else JobStatus.FAILED,
     )
@@ -178,10 +179,12 @@ def _plan_each(plugin: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
     root = Path(plugin.config.hydra.sweep.dir).absolute()
     variants = Variants(root)
     for composition in compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first):
-        if (job := variants.job_for(composition)) is None:
-            job = _plan(composition, plugin.task_function, root).job
-            variants.note(composition, job)
-        yield Planned(composition, job)
+        if job := variants.job_for(composition):
+            yield Planned(composition, job)
+        else:
+            entry = _plan(composition, plugin.task_function, root)
+            variants.note(composition, entry.job)
+            yield entry
 
 
 def _plan(composition: Composition, runner: Runner, root: Path) -> Planned:
@@ -191,7 +194,8 @@ def _plan(composition: Composition, runner: Runner, root: Path) -> Planned:
     HydraConfig.instance().cfg = whole  # type: ignore[assignment]
     try:
         whole.hydra.runtime.output_dir = str(root / str(whole.hydra.sweep.subdir))
-        return Planned(composition, runner.job(task))
+        # With the resolvers' answers, so that a folder named after the time is found again.
+        return Planned(replace(composition, answers=OmegaConf.get_cache(whole)), runner.job(task))
     finally:
         HydraConfig.instance().cfg = previous
 
