@@ -1,7 +1,10 @@
 """A composed config turned into plain data that can be handed to other processes."""
 
+import copy
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,6 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from app.config.definitions import Definitions
 from app.config.schema import Config, flatten
+
+Rung = int | Fraction  # a step, or a part of a job's length
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,12 @@ class Job:
     stored_code: Path | None  # the copy that the job runs, instead of the current files
     # Of the folder's lock file, by which a folder that was deleted and made anew is told apart.
     lock_inode: int | None = None
+    # Where a halving sweep pauses it. It becomes `train.stop_at` once the job knows its length.
+    rung: Rung | None = None
+
+
+def step_of(rung: Rung, total_steps: int) -> int:
+    return min(rung, total_steps) if isinstance(rung, int) else math.ceil(rung * total_steps)
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
@@ -44,10 +55,11 @@ def unresolved(composed: DictConfig) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(composed))
 
 
-def resolved_but_for_places(composed: DictConfig) -> dict[str, Any]:
-    written, paths = unresolved(composed), resolved(composed.paths)
+def resolved_but_for_places(values: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    """From a config as `resolved` and `unresolved` give it."""
     if not re.search(r"\$\{.*(paths|root)", repr(written)):
-        return resolved(composed)
+        return copy.deepcopy(values)
+    paths = copy.deepcopy(values["paths"])
     masked = OmegaConf.create(written)
     for key in flatten(paths, "paths."):
         OmegaConf.update(masked, key, rf"\${{{key}}}", merge=False)
