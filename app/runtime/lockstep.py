@@ -164,7 +164,7 @@ class Lockstep:
                 syncs(False)
                 for node in first:  # which backward reaches last
                     node.register_prehook(lambda _, syncs=syncs: syncs(True))
-                # Meanwhile FSDP widens the half-precision gradients that exist, and needs one dtype.
+                # Meanwhile FSDP widens those half-precision gradients that exist, and no others.
                 for parameter in leaves.intersection(self._gathered[block].values()):
                     if parameter.element_size() == 2:
                         parameter.grad = torch.zeros_like(parameter)

@@ -203,6 +203,7 @@ class Breaking(Stream):
 def hugging_face(files, buffer=0):
     import datasets
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # five seconds after each shuffled pass
     stream = datasets.IterableDataset.from_parquet(files, cache_dir="cache")
     stream = stream.shuffle(seed=0, buffer_size=buffer) if buffer else stream
     return stream.map(lambda row: point(row["index"]))
