@@ -4,7 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from tests.benchmarks import examples, growth, modules, sweeping, throughput, tuning, waiting
+from tests.benchmarks import (
+    examples,
+    growth,
+    large_data,
+    large_models,
+    many_ranks,
+    modules,
+    sweeping,
+    throughput,
+    tuning,
+    waiting,
+)
 from tests.benchmarks.measuring import Bench
 
 PARTS = throughput.MODELS | {
@@ -17,6 +28,10 @@ PARTS = throughput.MODELS | {
         *(examples.dcgan, examples.simclr),
         *(waiting.commands, waiting.report, waiting.resume),
         *(sweeping.parallel, sweeping.halving, sweeping.planning),
+        *(large_data.ten_billion, large_data.bytes_read, large_data.more_shards),
+        *(large_data.streaming, large_data.sorted_shards),
+        *(large_models.model_memory, large_models.recompute, large_models.low_precision),
+        *(large_models.checkpoint_pause, large_models.exact_fsdp, many_ranks.many_ranks),
     )
 }
 GROUPS = {"peers": list(throughput.MODELS), "gpu": [*throughput.MODELS, "rounding"]}

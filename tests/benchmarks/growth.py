@@ -1,10 +1,7 @@
 """Memory and time that must shrink with sharding, and stay flat with more data or more steps."""
 
 import gc
-import time
-from contextlib import suppress
 
-import psutil
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -13,7 +10,6 @@ from tests.benchmarks.measuring import row
 from tests.benchmarks.throughput import samerun
 from tests.benchmarks.turns import race
 from tests.benchmarks.workloads import Garments
-from tests.harness import descendants, finish
 from tests.lab.lab import note
 
 
@@ -76,20 +72,9 @@ def more_data(bench, data, rounds):
 
 
 def more_steps(bench, data, rounds):
-    """The peak of all the run's processes together, with shared pages counted once."""
-
     def peak(steps):
-        process = bench.start(
-            f"strategy=ddp dataloader.num_workers=1 train.max_steps={steps} "
-            "train.validate_every=200 train.checkpoint_every=200"
-        )
-        highest = 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [psutil.Process(process.pid), *descendants(process)]
-                highest = max(highest, sum(p.memory_full_info().pss for p in family))
-            time.sleep(0.25)
-        finish(process)
-        return highest / 1e6
+        run = "strategy=ddp dataloader.num_workers=1 train.validate_every=200"
+        run += f" train.checkpoint_every=200 train.max_steps={steps}"
+        return bench.seconds_and_peak(run)[1] / 1e6
 
     row("Memory, 6,000 steps of DDP with workers", peak(6000), "600 steps", peak(600), "MB")

@@ -3,9 +3,12 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 
-from tests.harness import QUIET, Project
+import psutil
+
+from tests.harness import QUIET, Project, descendants, finish
 
 
 @dataclass
@@ -24,6 +27,18 @@ class Bench(Project):
         began = time.perf_counter()
         self.run(command, **options)
         return time.perf_counter() - began
+
+    def seconds_and_peak(self, command):
+        """The most bytes that all its processes held together, with shared pages counted once."""
+        began, highest = time.perf_counter(), 0
+        process = self.start(command)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                family = [psutil.Process(process.pid), *descendants(process)]
+                highest = max(highest, sum(p.memory_full_info().pss for p in family))
+            time.sleep(0.05)
+        finish(process)
+        return time.perf_counter() - began, highest
 
     def import_torch(self):
         began = time.perf_counter()

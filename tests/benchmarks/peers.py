@@ -99,6 +99,20 @@ def per_sample(address, workload, root, peer, workers):
     PEERS[peer](work, model, torch.optim.AdamW(model.parameters(), RATE), loader, Clock(address))
 
 
+def streamed(address, read, folder, workers):
+    """A plain loop with the MLP, on the `IterableDataset` that `read` makes."""
+    work, stream = begin("MLP"), read(folder)
+    model = work.model().to(_device())
+    loader = DataLoader(
+        stream,
+        None if getattr(stream, "is_batched", False) else work.batch,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        multiprocessing_context="fork" if workers else None,
+    )
+    _plain(work, model, torch.optim.AdamW(model.parameters(), RATE), loader, Clock(address))
+
+
 def tuned(address, workload, root, loads=True):
     """samerun's pipeline by hand: whole batches, channels_last, fused AdamW, a tuned malloc."""
     work = begin(workload)
