@@ -16,6 +16,8 @@ from app.config.job import Job
 from app.errors import Failure, Refusal
 from app.loading.data_loaders import DataLoaders
 from app.loading.probe import probe
+from app.loading.reading_notices import reading_notices
+from app.loading.shortcuts import cache_samples, try_getitems
 from app.loading.splits import Splits
 from app.monitoring.alarms import Alarms
 from app.monitoring.callbacks import Callbacks
@@ -67,6 +69,7 @@ def open_data(job: Job, runtime: Runtime, start: Start | None = None) -> Iterato
             before = Origin.of(job.folder) if runtime.ranks.is_main else None
             changed = before.data.changed_files(splits.origin) if before else []
             splits.changed_files = runtime.ranks.broadcast(changed)
+        runtime.notices.add(*try_getitems(splits.readers))
         release_memory()  # what loading it has freed would otherwise be kept
 
         checkpoint = start and start.checkpoint
@@ -74,8 +77,9 @@ def open_data(job: Job, runtime: Runtime, start: Start | None = None) -> Iterato
         config, auto_sizes = resolve_auto(
             splits.with_loader_settings(job.config), runtime, splits, earlier or {}
         )
+        runtime.notices.add(*cache_samples(splits.readers, config, runtime.ranks))
         with closing(DataLoaders(config, splits, runtime, auto_sizes)) as loaders:
-            runtime.notices.add(*loaders.notices())
+            runtime.notices.add(*reading_notices(loaders, runtime))
             yield loaders
     except Exception as error:
         if not is_out_of_memory(error):

@@ -67,6 +67,8 @@ def check(config: Config) -> None:
         raise Refusal("train.clip_norm must be above 0, or null for no clipping.")
     if config.train.ema is not None and not 0 < config.train.ema < 1:
         raise Refusal("train.ema is a decay between 0 and 1, such as 0.999, or null for none.")
+    if (limit := config.dataloader.cache_gigabytes) is not None and not 0 < limit <= 10**4:
+        raise Refusal("dataloader.cache_gigabytes must be above 0 and at most 10,000, or null.")
     for name, node in config.callbacks.items():
         if node is not None and not (isinstance(node, dict) and "_target_" in node):
             raise Refusal(

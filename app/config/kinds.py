@@ -48,6 +48,8 @@ _LISTED = {
         "dataloader.pin_memory",
         "dataloader.prefetch_factor",
         "dataloader.persistent_workers",
+        "dataloader.cache",
+        "dataloader.cache_gigabytes",
         "train.validate_every",
         "train.checkpoint_every",
         "train.keep_every",

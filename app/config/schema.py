@@ -58,6 +58,8 @@ class Loading:
     pin_memory: bool = True
     prefetch_factor: int | None = 2
     persistent_workers: bool = True
+    cache: bool = False
+    cache_gigabytes: float | None = None
 
     @property
     def workers(self) -> int:

@@ -10,9 +10,11 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
-from typing import Any, BinaryIO, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+
+from app.runtime.memory import file_in_memory
 
 Shard = TypeVar("Shard")
 T = TypeVar("T")
@@ -35,7 +37,7 @@ class SharedCache(Generic[Shard]):
         self._stored, self._used = self._slots["stored"], self._slots["used"]
         # Apart from the content, since closing any map of a file would drop its locks.
         self._locks = tempfile.TemporaryFile()  # noqa: SIM115
-        self._file = _file_in_memory()
+        self._file = file_in_memory()
         self._content = memoryview(b"")
         # This process's own: for a shard, its slot, when it was stored there, and its parse.
         self._parsed: dict[int, tuple[int, int, Shard]] = {}
@@ -96,9 +98,3 @@ class SharedCache(Generic[Shard]):
             self._parsed.clear()  # or the earlier maps would stay, each with a descriptor
             self._content = memoryview(mmap.mmap(self._file.fileno(), 0))
         return self._content[start : start + size]
-
-
-def _file_in_memory() -> BinaryIO:
-    if hasattr(os, "memfd_create"):  # macOS lacks it
-        return os.fdopen(os.memfd_create("shards"), "r+b")
-    return tempfile.TemporaryFile()

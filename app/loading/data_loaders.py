@@ -29,7 +29,8 @@ from app.loading.iterable_epochs import IterableEpochs
 from app.loading.iterables import IterableReader
 from app.loading.loader import Loader
 from app.loading.shard_order import ShardEpochs
-from app.loading.shard_use import keep_shards_open, shard_notices
+from app.loading.shard_use import keep_shards_open
+from app.loading.shortcuts import cache_notices
 from app.loading.splits import Splits
 from app.runtime.memory import PassOutOfMemory
 from app.runtime.plain import Runtime
@@ -99,6 +100,8 @@ class DataLoaders:
             self._stream = self._train_batches(step)
         self._next_step = step + 1
         batch = next(self._stream)
+        if self.config.dataloader.cache:
+            self._runtime.notices.add(*cache_notices(self.splits.readers))
         batch.inputs = map(self._training_inputs, batch.micro_batches, batch.inputs)
         return batch
 
@@ -201,29 +204,6 @@ class DataLoaders:
             f"a pass of {error.size} samples ran out of memory, and is done again with "
             f"dataloader.{error.key}={half}"
         )
-
-    def notices(self) -> Iterator[str]:
-        config, ranks, splits = self.config, self._runtime.ranks.size, self.splits
-        yield from splits.notices
-        yield from shard_notices(splits, config, ranks)
-        for key, reader in splits.readers.items():
-            if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
-                yield f"data.{key} is iterable, so each rank reads all of it itself, with no worker"
-        on_gpu = self._runtime.device.type != "cpu"
-        if on_gpu and config.dataloader.workers and splits.willing_to_move():
-            yield "workers cannot read from a GPU, so the data stays on the host"
-        if config.debug.eval_batches and not config.debug.overfit:
-            most = config.debug.eval_batches * config.dataloader.batch_size
-            if splits.largest_scored() > most:
-                yield f"debug.eval_batches scores only the first {most} samples of a split"
-        if splits.sampled_epochs:
-            yield (
-                f"data.batch_sampler makes the batches, of up to {self.epochs.batch_size} samples "
-                "in the first epoch; dataloader.batch_size does not size them"
-            )
-        if (count := self.as_it_runs().micro_batches(ranks)) < ranks:
-            idle = ranks - count
-            yield f"a batch has {count} micro-batches, so {idle} of {ranks} ranks add nothing"
 
     def state_dict(self) -> dict[str, int]:
         """The batch sizes that `auto` found. The position follows from the step."""

@@ -88,6 +88,9 @@ class IterableReader(Reader):
             except (TypeError, NotImplementedError):
                 self.stated_length = None
 
+    def reads_samples(self) -> bool:
+        return False
+
     def renew(self) -> None:
         """A pass may leave anything in the dataset, such as a count of its epochs."""
         if not self._is_as_built:

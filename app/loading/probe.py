@@ -15,8 +15,9 @@ from app.loading.batches import MicroBatch, seeded
 from app.loading.forking import drop_inherited_sockets, in_child
 from app.loading.iterables import IterableReader
 from app.loading.splits import Splits
+from app.records.data_fingerprints import fingerprints_of, shard_fingerprints_of
 from app.records.origin import NOT_READ, DataOrigin
-from app.runtime.data_files import fingerprints_of, noting_opened_files, shard_fingerprints_of
+from app.runtime.data_files import noting_opened_files
 from app.runtime.fingerprints import digest
 from app.runtime.notices import Notices
 

@@ -10,9 +10,12 @@ from torch.utils.data import default_collate
 from app.config.optional_methods import optional_method
 from app.loading.bad_samples import BadSample, bad_sample
 from app.loading.batches import MicroBatch, Samples
+from app.loading.sample_cache import SampleCache
+from app.loading.sample_reader import SampleReader
+from app.loading.tensor_rows import collated_rows
 from app.runtime.memory import is_out_of_memory
 from app.runtime.nested import tensors_in
-from app.runtime.seeding import derive, only_torch_drew, seed_all, seed_host
+from app.runtime.seeding import derive, seed_all, seed_host
 
 
 class Reader:
@@ -25,10 +28,13 @@ class Reader:
         self.read_ahead: int = getattr(dataset, "read_ahead", 0)  # samples
         self._collate = collate
         self._device = torch.device("cpu")
-        self._needs_torch_alone: bool | None = None
-        self._index_in_hand: int | None = None
-        self._get_sample = optional_method(dataset, "get_sample")
+        self.samples = SampleReader(dataset)
+        self.cache: SampleCache | None = None
         self._get_batch = None if collate else optional_method(dataset, "get_batch")
+
+    def reads_samples(self) -> bool:
+        """By their indices, and not whole batches."""
+        return not self._get_batch
 
     def keep_on(self, device: torch.device) -> None:
         if device != self._device:
@@ -49,6 +55,10 @@ class Reader:
         if self._get_batch and chosen.items is None:
             seed_all(derive(micro_batch.seed, "collate"), self._device)
             return self._get_batch(torch.from_numpy(chosen.indices), torch.from_numpy(chosen.seeds))
+        is_by_index = chosen.items is None and not self.samples.takes_seeds
+        may_be_rows = is_by_index and self._collate in (None, default_collate)
+        if may_be_rows and (rows := collated_rows(self.dataset, chosen.indices)) is not None:
+            return rows
         samples = self._samples(chosen)
         seed_host(derive(micro_batch.seed, "collate"))
         return (self._collate or default_collate)(samples)
@@ -56,8 +66,8 @@ class Reader:
     def _blame(self, error: Exception, micro_batch: MicroBatch) -> BadSample:
         """Which sample fails by itself, or else beside the first, as one of another shape does."""
         samples = micro_batch.samples
-        if self._index_in_hand is not None:
-            index, self._index_in_hand = self._index_in_hand, None
+        if (index := self.samples.index_in_hand) is not None:
+            self.samples.index_in_hand = None
             return bad_sample(error, self.split, [index])
         what = "read" if self._get_batch else "collated"
         numbers = range(len(samples))
@@ -75,29 +85,6 @@ class Reader:
         return bad_sample(error, self.split, samples.indices.tolist(), what)
 
     def _samples(self, chosen: Samples) -> list[Any]:
-        """Seeding NumPy and `random` can be a fifth of a cheap sample, so it stops if unused.
-
-        Should a later sample draw from them after all, its micro-batch is read again.
-        """
         if chosen.items is not None:
             return list(chosen.items)
-        indices, seeds = chosen.indices.tolist(), chosen.seeds.tolist()
-        if self._needs_torch_alone:
-            seed_host(0)
-            samples = self._read(indices, seeds, torch.default_generator.manual_seed)
-            self._needs_torch_alone = only_torch_drew(0)
-            if self._needs_torch_alone:
-                return samples
-        samples = self._read(indices, seeds, seed_host)
-        if self._needs_torch_alone is None:
-            self._needs_torch_alone = only_torch_drew(seeds[-1])
-        return samples
-
-    def _read(self, indices: list[int], seeds: list[int], seed: Callable[[int], Any]) -> list[Any]:
-        dataset, get_sample, samples = self.dataset, self._get_sample, []
-        for index, own in zip(indices, seeds, strict=True):
-            seed(own)
-            self._index_in_hand = index
-            samples.append(get_sample(index, own) if get_sample else dataset[index])
-        self._index_in_hand = None
-        return samples
+        return (self.cache or self.samples).read(chosen)

@@ -9,10 +9,10 @@ from app.config.definitions import Definitions
 from app.config.job import Job
 from app.records import code_copies
 from app.records.code_copies import Sources, module_at
+from app.records.data_fingerprints import edited_files
 from app.records.folder import RunFolder
 from app.records.origin import DataOrigin, Origin, differing, listed
 from app.records.sources import run_holding
-from app.runtime.data_files import fingerprints_of, shard_fingerprints_of
 from app.runtime.notices import Notices
 from app.runtime.snapshot import TOO_LARGE, snapshot
 from app.runtime.stored_code import stored_file
@@ -64,9 +64,7 @@ def changed_since(job: Job) -> str | None:
     if (before := Origin.of(job.folder)) is None:
         return None
     code = edited_code(before, job.workdir, job.definitions)
-    files = differing(before.data.files, fingerprints_of(before.data.files))
-    files += differing(before.data.shards, shard_fingerprints_of(before.data.shards)[0])
-    changes = {"code": code, "data": [Path(path).name for path in files]}
+    changes = {"code": code, "data": edited_files(before.data)}
     return " and ".join(f"other {what} ({listed(n)})" for what, n in changes.items() if n) or None
 
 

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from app.runtime.fingerprints import checksum
-from app.runtime.memory import release_memory, trim_heap
+from app.runtime.memory import file_in_memory, release_memory, trim_heap
 from app.runtime.plain import Runtime
 from app.runtime.seeding import generator_states, set_generator_states
 
@@ -83,7 +83,7 @@ def _share(model: Any, obstacle: str | None, runtime: Runtime) -> str | None:
             except Exception:
                 obstacle = "it cannot be pickled to compare the ranks' copies"
         if not obstacle and not ranks.local_rank:
-            file = cleanup.enter_context(os.fdopen(os.memfd_create("weights"), "r+b"))
+            file = cleanup.enter_context(file_in_memory())
             _map(model, file, is_source=True)
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
         told = ranks.all_gather((obstacle, outline, path))

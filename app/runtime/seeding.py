@@ -27,10 +27,16 @@ def seed_host(seed: int) -> None:
 
 
 def only_torch_drew(seed: int) -> bool:
-    """Whether NumPy and `random` are as `seed_host(seed)` left them. Asking moves all three."""
+    """Whether NumPy and `random` are as `seed_host(seed)` left them. Asking seeds all three."""
     drawn = np.random.random(), random.random()
     seed_host(seed)
     return drawn == (np.random.random(), random.random())
+
+
+def nothing_drew(seed: int) -> bool:
+    """The same for torch too."""
+    state = torch.get_rng_state()
+    return only_torch_drew(seed) and torch.equal(state, torch.get_rng_state())
 
 
 def generator_states() -> bytes:

@@ -14,11 +14,13 @@ from tests.benchmarks import (
     sweeping,
     throughput,
     tuning,
+    unchanged,
     waiting,
 )
 from tests.benchmarks.measuring import Bench
 
-PARTS = throughput.MODELS | {
+PARTS = throughput.MODELS | unchanged.PARTS
+PARTS |= {
     part.__name__: part
     for part in (
         *(throughput.strategies, throughput.exact, throughput.rounding),
@@ -34,7 +36,11 @@ PARTS = throughput.MODELS | {
         *(large_models.checkpoint_pause, large_models.exact_fsdp, many_ranks.many_ranks),
     )
 }
-GROUPS = {"peers": list(throughput.MODELS), "gpu": [*throughput.MODELS, "rounding"]}
+GROUPS = {
+    "unchanged": list(unchanged.PARTS),
+    "peers": list(throughput.MODELS),
+    "gpu": [*throughput.MODELS, "rounding"],
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 names = ", ".join([*PARTS, *GROUPS])

@@ -170,9 +170,8 @@ def sorted_shards(bench, data, rounds):
     def accuracy(overrides):
         name = str(time.monotonic_ns())
         bench.run(f"{run} {overrides} name={name}")
-        return 100 * statistics.mean(
-            j["metrics"]["val/accuracy"] for j in bench.jobs(name).values()
-        )
+        scores = [job["metrics"]["val/accuracy"] for job in bench.jobs(name).values()]
+        return 100 * statistics.mean(scores)
 
     full = accuracy("")
     for streams, window in [(1, 1), (8, 1), (8, 2), (8, 4), (8, 8), (16, 4), (32, 1)]:

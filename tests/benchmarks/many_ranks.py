@@ -26,8 +26,9 @@ def many_ranks(bench, data, rounds):
         run = (
             "experiment=large data.train._target_=large.Numbers +data.train.size=1000000000 "
             "model=null +model._target_=large.Wide +model.width=2048 optimizer.lr=0 strategy=fsdp "
-            f"dataloader.shuffle=shards dataloader.streams={ranks} dataloader.batch_size={8 * ranks}"
-            f" train.max_steps={10 * rounds} train.checkpoint_every=2 --config-dir {bench.lab}/conf"
+            f"dataloader.shuffle=shards dataloader.streams={ranks} train.checkpoint_every=2 "
+            f"dataloader.batch_size={8 * ranks} train.max_steps={10 * rounds} "
+            f"--config-dir {bench.lab}/conf"
         )
         started = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks)}
         for measure in ("ms", "kB"):  # tracing the memory slows Python down

@@ -14,7 +14,7 @@ from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
-from tests.benchmarks.turns import Clock
+from tests.benchmarks.turns import Clock, as_tuple
 from tests.benchmarks.workloads import WORKLOADS
 
 RATE = 1e-3
@@ -28,7 +28,7 @@ def _loop(work, model, optimizer, batches, clock, backward=torch.Tensor.backward
     while True:
         for batch in batches:
             clock.tick()
-            backward(work.loss_of(model, batch))
+            backward(work.loss_of(model, as_tuple(batch)))
             if work.clip:
                 torch.nn.utils.clip_grad_norm_(model.parameters(), work.clip)
             optimizer.step()
@@ -38,7 +38,7 @@ def _loop(work, model, optimizer, batches, clock, backward=torch.Tensor.backward
 def _plain(work, model, optimizer, loader, clock):
     device = _device()
     batches = (
-        [part.to(device, non_blocking=True) for part in batch]
+        [part.to(device, non_blocking=True) for part in as_tuple(batch)]
         for _ in itertools.count()
         for batch in loader
     )
@@ -64,7 +64,7 @@ def _trainer(work, model, optimizer, loader, clock):
 
         def training_step(self, batch):
             clock.tick()
-            return work.loss_of(self.model, batch)
+            return work.loss_of(self.model, as_tuple(batch))
 
         def configure_optimizers(self):
             return optimizer
@@ -83,11 +83,11 @@ PEERS = {
 }
 
 
-def per_sample(address, workload, root, peer, workers):
+def per_sample(address, workload, root, peer, workers, build=None):
     work = begin(workload)
     model = work.model().to(_device())
     loader = DataLoader(
-        work.per_sample(root),
+        (build or work.per_sample)(root),
         work.batch,
         shuffle=True,
         drop_last=True,

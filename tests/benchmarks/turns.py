@@ -50,6 +50,12 @@ def _now():
     return time.perf_counter()
 
 
+def as_tuple(batch):
+    """Hugging Face's datasets give their columns by name."""
+    is_by_name = isinstance(batch, dict) and "label" in batch
+    return (batch["image"], batch["label"]) if is_by_name else batch
+
+
 class Ticking:
     """A task for samerun that ticks, and otherwise is `task`."""
 
@@ -60,7 +66,7 @@ class Ticking:
 
     def __call__(self, model, batch):
         self._clock.tick()
-        return self._task(model, batch)
+        return self._task(model, as_tuple(batch))
 
 
 class Contender:

@@ -1,0 +1,133 @@
+"""Whole batches of a TensorDataset, `__getitems__` and dataloader.cache change no bit."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
+
+from app.loading.batches import MicroBatch, seeded
+from app.loading.reader import Reader
+from app.loading.sample_cache import Arena, SampleCache
+from app.loading.sample_reader import SampleReader
+from app.loading.tensor_rows import collated_rows
+from app.runtime.ranks import Ranks
+from tests.by_hand import stopped_after
+from tests.harness import metrics_of
+
+
+def table(*shape, dtype=torch.float32):
+    return (100 * torch.rand(20, *shape, generator=torch.Generator().manual_seed(0))).to(dtype)
+
+
+class Doubled(TensorDataset):
+    def __getitem__(self, index):
+        return tuple(2 * each for each in super().__getitem__(index))
+
+
+PLAIN = TensorDataset(table(1, 3, 3), table(dtype=torch.int64), table(2, 5).transpose(1, 2))
+IN_ONE_GO = {
+    "plain": PLAIN,
+    "split": random_split(PLAIN, [15, 5])[0],
+    "by a tensor": Subset(Subset(PLAIN, torch.arange(19, 0, -1)), range(2, 17)),
+    "joined": ConcatDataset([Subset(PLAIN, np.arange(3, 8)), PLAIN, Subset(PLAIN, [1, 1])]),
+}
+ONE_BY_ONE = {
+    "channels last": TensorDataset(table(4, 4, 3).permute(0, 3, 1, 2)),
+    "one channel last": TensorDataset(table(4, 4, 1).permute(0, 3, 1, 2)),
+    "uint16": TensorDataset(table(2, dtype=torch.uint16), table(dtype=torch.uint16)),
+    "with gradients": TensorDataset(table(2).requires_grad_()),
+    "from the end": Subset(PLAIN, list(range(-15, 0))),
+    "a subclass": Subset(Doubled(table(2)), range(20)),
+    "two types": ConcatDataset([TensorDataset(table(dtype=torch.half)), TensorDataset(table())]),
+}
+
+
+@pytest.mark.parametrize("name", IN_ONE_GO | ONE_BY_ONE)
+def test_rows_of_tensors_are_what_torch_collates(name):
+    dataset = (IN_ONE_GO | ONE_BY_ONE)[name]
+    for count in (1, 9):
+        indices = np.random.default_rng(count).integers(len(dataset), size=count)
+        found = Reader(dataset, None)[MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
+        expected = default_collate([dataset[index] for index in indices.tolist()])
+        torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+        assert type(found) is list and found[0].requires_grad == expected[0].requires_grad
+        assert name in ONE_BY_ONE or collated_rows(dataset, indices) is not None
+
+
+def run_on(project, kind, name, more="", status=0):
+    """The output, and how often `__getitem__` was called."""
+    (project.path / "read.jsonl").write_text("")
+    command = f"experiment=large data.train._target_=reading.{kind} name={name} {more}"
+    return project.run(command, status), len(project.notes("read"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reference", "more", "words"),
+    [
+        ("Batched", "Plain", "", None),
+        ("Batched", "Plain", "+data.train.noisy=0", "draw random numbers"),
+        (
+            "Batched",
+            "Plain",
+            "+data.train.noisy=1 dataloader.num_workers=1",
+            "",
+        ),  # not in the trial
+        ("Centred", "Plain", "", "other samples than __getitem__"),
+        ("BatchedOwnGenerator", "OwnGenerator", "", "other samples than __getitem__"),
+    ],
+)
+def test_getitems_is_used_where_it_gives_the_same(here, kind, reference, more, words):
+    _, alone = run_on(here, reference, "alone", more)
+    output, together = run_on(here, kind, "together", more)
+    assert here.sha("together") == here.sha("alone")
+    assert words in output if words is not None else together < alone / 2
+
+
+VAL = "'+data.val={_target_: reading.Plain, split: val}' objective=val/loss train.epochs=6"
+
+
+@pytest.mark.parametrize(
+    "layout", ["", pytest.param("strategy=ddp dataloader.num_workers=2", marks=pytest.mark.slow)]
+)
+def test_the_cache_reads_a_sample_once_for_all_ranks_and_workers(here, layout):
+    run_on(here, "Plain", "plain", f"{VAL} exact=true")
+    _, reads = run_on(here, "Plain", "cached", f"{VAL} exact=true dataloader.cache=true {layout}")
+    assert 80 <= reads < 160  # of 480, with the checks and the fingerprint's
+    assert here.sha("cached") == here.sha("plain")
+    assert metrics_of(here.folder("cached")) == metrics_of(here.folder("plain"))
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ("+data.train.noisy=7", "they draw random numbers"),
+        ("+data.train.size=99 dataloader.cache_gigabytes=0.000001", "it is full"),
+    ],
+)
+def test_the_cache_says_where_it_ends(here, more, words):
+    run_on(here, "Plain", "plain", more)
+    output, _ = run_on(here, "Plain", "a", f"{more} dataloader.cache=true {stopped_after(9)}", 143)
+    run_on(here, "Plain", "a", more)
+    assert words in output and here.sha("a") == here.sha("plain")
+
+
+@pytest.mark.parametrize("kind", ["OwnGenerator", "Drifting"])
+def test_the_cache_refuses_samples_that_change(here, kind):
+    run = f"experiment=large data.train._target_=reading.{kind} dataloader.cache=true"
+    here.refused(run, "when dataloader.cache kept it")
+
+
+def test_the_cache_keeps_types_and_layouts_and_not_a_views_storage():
+    pixels = torch.rand(1000, 4, 4, 3)
+    picture = Image.new("RGB", (2, 2), "red")
+    samples = [
+        (pixels[n].permute(2, 0, 1), pixels[n].bfloat16(), np.float32(n), picture, torch.empty(0))
+        for n in range(40)
+    ]
+    cache = SampleCache(SampleReader(samples), Arena({"train": 40}, 0.00005, Ranks()), 0, 0)
+    for _ in range(2):
+        found = cache.read(seeded(np.arange(40), 0))
+    assert not cache.reason_to_keep_no_more() and found[5][0] is not samples[5][0]
+    torch.testing.assert_close(found[5][:3], samples[5][:3], rtol=0, atol=0, check_stride=True)
+    assert type(found[5][2]) is np.float32 and found[5][3] == picture
