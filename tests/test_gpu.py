@@ -1,4 +1,4 @@
-"""What a CPU cannot show. One GPU is enough for all but the last three tests."""
+"""What a CPU cannot show. One GPU is enough for all but the last four tests."""
 
 import os
 import pickle
@@ -19,6 +19,7 @@ from app.training.gradients import scale_gradients
 from tests.by_hand import assert_as_by_hand, command
 from tests.harness import app_after, finish
 from tests.reference import assert_matches_reference
+from tests.test_large_models import DECODER, WIDE
 from tests.test_ranks import start_as_srun_does
 
 pytestmark = [
@@ -95,6 +96,20 @@ def test_a_stop_and_resume_changes_no_bit(project, strategy):
     project.run(f"{run} name=whole")
     project.run(f"{run} name=a", status=143, env={"LAB_TROUBLE": "SIGTERM:6:0"})
     project.run(f"{run} name=a")
+    assert project.sha("a") == project.sha("whole")
+
+
+def test_exact_fsdp_and_recompute_have_the_bits_of_plain_torch(project):
+    run = f"{DECODER} {ONE} exact=true precision=bf16-mixed train.clip_norm=0.1"
+    project.run(f"{run} name=plain")
+    project.run(f"{run} name=a strategy=fsdp strategy.force=true strategy.recompute=true")
+    assert project.sha("a") == project.sha("plain")
+
+
+def test_a_checkpoint_that_is_written_behind_training_holds_its_own_step(project):
+    run = f"{WIDE} {ONE} cudnn=deterministic train.max_steps=6 train.keep_every=2"
+    project.run(f"{run} name=whole")
+    project.run("resume=outputs/whole/checkpoints/step-00000002 name=a")
     assert project.sha("a") == project.sha("whole")
 
 
@@ -257,3 +272,11 @@ def test_two_gpus_against_the_reference(project):
     project.run("-m experiment=plain accelerator=gpu devices=2 strategy=ddp,fsdp name=s")
     for name, result in project.jobs("s").items():
         assert_matches_reference(project.folder("s") / name, result, weighted=False)
+
+
+@needs_two
+def test_two_gpus_have_the_bits_of_one_under_exact_fsdp(project):
+    run = f"{WIDE} accelerator=gpu exact=true train.clip_norm=0.1"
+    project.run(f"{run} name=one devices=1")
+    project.run(f"{run} name=two devices=2 strategy=fsdp")
+    assert project.sha("two") == project.sha("one")

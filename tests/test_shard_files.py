@@ -4,6 +4,7 @@ import io
 import json
 import os
 import pickle
+import runpy
 import subprocess
 import tarfile
 
@@ -21,6 +22,7 @@ from app.data.tar import Tar
 from app.data.tokens import Tokens
 from app.errors import Refusal
 from tests.by_hand import stopped_after
+from tests.harness import commands_in
 from tests.samples import write_parquet, write_tars
 
 
@@ -226,3 +228,11 @@ def test_ranks_and_their_workers_decode_each_shard_about_once(project):
     assert sorted(n for note in project.notes("passes") for n in note["indices"]) == [*range(3000)]
     assert len({note["pid"] for note in project.notes("loads")}) >= 4
     assert 100 <= len(project.notes("loads")) < 120
+
+
+def test_the_example_in_the_docs(here, monkeypatch):
+    (command,) = commands_in("large-data.md", here)
+    monkeypatch.chdir(here.path)
+    runpy.run_path("readings.py", run_name="__main__")
+    here.run(command)
+    assert here.result("readings")["metrics"]["val/accuracy"] > 0.8

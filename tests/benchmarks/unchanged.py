@@ -64,9 +64,8 @@ def _part(build):
         root = data / "fashion_mnist"
         target = f"{build.__module__}.{build.__name__}"
         bench.write("conf/data/own.yaml", f"train: {{_target_: {target}, root: {root}}}")
-        own = (
-            f"data=own model.input_shape=[784] model.outputs=10 dataloader.cache={build is Photos}"
-        )
+        own = "data=own model.input_shape=[784] model.outputs=10"
+        own += f" dataloader.cache={build is Photos}"
         # The untimed first turns take the cache through its first epoch.
         contenders = [samerun(bench, "samerun", "MLP", own, n) for n in WORKERS]
         contenders += [

@@ -58,4 +58,4 @@ class Drifting(Plain):
 
     def sample(self, index):
         self.reads += 1
-        return {"index": index, "x": self.table[:, index] + (self.reads > 50)}
+        return {"index": index, "x": self.table[:, index] + (self.reads > 42)}
