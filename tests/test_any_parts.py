@@ -54,6 +54,8 @@ def test_a_run_equals_the_hand_written_loop_or_is_refused(project, seed, record_
             assert output.count("error: ") == 1 and "Traceback" not in output, output
             # Lookahead uses an operation that torch cannot shard.
             is_too_much = "fsdp" in attempt and (takes_penalty or case["optimizer"] == "lookahead")
+            # A pair cannot be built for the trial that exact=true makes under FSDP.
+            is_too_much |= exact and "fsdp" in attempt and case["optimizer"].startswith("Pair")
             assert model not in SOUND or is_too_much, output
             record_property("outcome", "refused")
             return

@@ -25,7 +25,6 @@ from tests.harness import WITHOUT_TORCH, descendants, finish, is_gone, wait_unti
         ("strategy=fsdp exact=true compile=true", "compile=true under FSDP"),
         ("strategy.low_precision=true", "Add strategy=fsdp"),
         ("strategy=fsdp strategy.low_precision=true", "precision=bf16-mixed"),
-        ("strategy=fsdp strategy.replicas=2 devices=3", "does not divide"),
         ("objective=val/accuracy", "goal=max"),
         ("name=../elsewhere", "inside outputs/"),
         ("name=/tmp/elsewhere", "inside outputs/"),

@@ -23,8 +23,8 @@ from app.runtime.precision import Precision
 from app.sweeps.resources import Shape, request, shape_of
 
 
-def config(strategy, force=False, **keys):
-    return Config(strategy=Strategy(strategy, force), **keys)
+def config(strategy, force=False, replicas=1, **keys):
+    return Config(strategy=Strategy(strategy, force, replicas=replicas), **keys)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +55,8 @@ def test_the_table(asked, gpus, expected):
     [
         (config("ddp", devices=4), 2, None, "needs 4 GPUs, and torch sees 2"),
         (config("ddp", devices=[0, 2]), 2, None, "needs 3 GPUs, and torch sees 2"),
+        (config("fsdp", devices=3, replicas=2), 0, None, "does not divide the 3 ranks"),
+        (config("fsdp", devices=2, replicas=2), 0, None, "nothing is sharded"),
         (config("none"), 0, Allocation("torchrun", 2, 1), "torchrun started 2"),
         (config("ddp", devices=4), 0, Allocation("SLURM", 2, 1), "devices=4, but SLURM started 2"),
         (config("ddp"), 0, Allocation("SLURM", 1, 2), "nodes=1, but SLURM started ranks on 2"),

@@ -113,10 +113,8 @@ def are_same(one: Any, other: Any) -> bool:
         return list(one) == list(other) and all(are_same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple):
         return len(one) == len(other) and all(map(are_same, one, other))
-    if isinstance(one, str | bytes | int):
+    if isinstance(one, str | bytes | int | set | frozenset):
         return bool(one == other)
-    if isinstance(one, set | frozenset):
-        return one == other
     if hasattr(one, "__dict__") and any(isinstance(v, Tensor) for v in vars(one).values()):
         return are_same(vars(one), vars(other))  # a tensor's pickle holds its address
     return pickle.dumps(one) == pickle.dumps(other)

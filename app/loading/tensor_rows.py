@@ -47,7 +47,7 @@ def _looked_up(table: Any, indices: Indices) -> Indices | None:
     if isinstance(table, Tensor) and table.is_cpu:
         table = table.numpy()
     if isinstance(table, np.ndarray):
-        found = table[indices]
+        found: Any = table[indices]
     elif isinstance(table, list | tuple | range):
         found = [table[index] for index in indices.tolist()]
         if not isinstance(found[0], int | np.integer):  # such as the keys of a dataset by name
