@@ -61,6 +61,17 @@ def test_low_precision_only_rounds(here):
     assert here.sha("low") != here.sha("plain")
 
 
+@pytest.mark.slow
+def test_low_precision_keeps_no_copy_of_the_model_for_backward(here):
+    run = f"{WIDE} strategy=fsdp precision=bf16-mixed train.max_steps=1"
+    run += " dataloader.batch_size=4 +callbacks.peak._target_=allocations.Peak"
+    here.run(f"{run} name=usual")
+    here.run(f"{run} name=low strategy.low_precision=true")
+    usual, low = (metrics_of(here.folder(name))[0]["kept"] for name in ("usual", "low"))
+    half_block = 2 * 1024**2
+    assert low < 2 * half_block and usual > 6 * half_block
+
+
 def test_recompute_keeps_the_bits(here):
     here.run(f"{DECODER} name=plain")
     here.run(f"{DECODER} name=again strategy.recompute=true")

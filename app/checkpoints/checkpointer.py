@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -168,6 +169,16 @@ def _copied_to_host(files: Files) -> Files:
             else id(tensor)
         )
         if view not in copies:
-            copies[view] = tensor.detach().to("cpu", copy=True)
+            copies[view] = _copy_on_host(tensor.detach())
         memo[id(tensor)] = copies[view]
     return copy.deepcopy(files, memo)
+
+
+def _copy_on_host(tensor: Tensor) -> Tensor:
+    """Page faults are most of the pause. NumPy asks Linux for huge pages, and torch does not."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not (is_plain and tensor.numel()):
+        return tensor.to("cpu", copy=True)
+    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return memory.as_strided(tensor.shape, strides).copy_(tensor)

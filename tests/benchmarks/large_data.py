@@ -114,7 +114,7 @@ def bytes_read(bench, data, rounds):
         bench.run(f"{run} train.max_steps=1")
         for ranks, workers in itertools.product((1, 2, 4), (0, 2)):
             (bench.path / "read.jsonl").unlink()
-            bench.run(f"{run} devices={ranks} dataloader.num_workers={workers}")
+            bench.run(f"{run} strategy=auto devices={ranks} dataloader.num_workers={workers}")
             read = sum(each["bytes"] for each in bench.notes("read"))
             what = f"Read of {kind} files, by {ranks} × (1 + {workers} workers)"
             row(what, read / 1e6, "their size", size / 1e6, "MB")

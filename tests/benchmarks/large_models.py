@@ -24,14 +24,14 @@ def model_memory(bench, data, rounds):
     row("Peak memory, 2 FSDP ranks together", sharded, "plain torch", plain, "MB")
 
 
-def _peak_of_a_step(bench, overrides):
-    """What the first step allocates before its update, in MB."""
+def _megabytes_of_a_step(bench, overrides, figure):
+    """`figure` is one that `allocations.Peak` logs."""
     name = str(time.monotonic_ns())
     bench.run(
         f"{overrides} name={name} train.max_steps=1 optimizer=sgd optimizer.momentum=0 "
         "+callbacks.peak._target_=allocations.Peak"
     )
-    return metrics_of(bench.folder(name))[0]["peak"] / 1e6
+    return metrics_of(bench.folder(name))[0][figure] / 1e6
 
 
 def recompute(bench, data, rounds):
@@ -44,7 +44,7 @@ def recompute(bench, data, rounds):
     def activations(overrides):
         # In the second micro-batch, all gradients are there beside the activations.
         peak, gradients = (
-            _peak_of_a_step(bench, f"{run} {overrides} {sizes}")
+            _megabytes_of_a_step(bench, f"{run} {overrides} {sizes}", "peak")
             for sizes in (
                 "dataloader.batch_size=8 dataloader.micro_batch_size=4",
                 "dataloader.batch_size=2 dataloader.micro_batch_size=1 data.context=1",
@@ -59,9 +59,10 @@ def recompute(bench, data, rounds):
 def low_precision(bench, data, rounds):
     run = f"{LINEAR} strategy=fsdp precision=bf16-mixed dataloader.batch_size=4"
     low, usual = (
-        _peak_of_a_step(bench, f"{run} strategy.low_precision={x}") for x in (True, False)
+        _megabytes_of_a_step(bench, f"{run} strategy.low_precision={is_low}", "kept")
+        for is_low in (True, False)
     )
-    row("What a step allocates on an FSDP rank, with `low_precision`", low, "without", usual, "MB")
+    row("What an FSDP rank keeps for backward, with `low_precision`", low, "without", usual, "MB")
 
 
 class Pauses:

@@ -1,4 +1,4 @@
-"""A callback that logs the most bytes that the first step's own tensors held at once."""
+"""A callback that logs the first step's own bytes: at their peak, and when backward begins."""
 
 import json
 
@@ -14,7 +14,8 @@ class Peak:
         self.profile.stop()
         trace = run.folder / "trace.json"
         self.profile.export_chrome_trace(str(trace))
-        events = [
-            e for e in json.loads(trace.read_text())["traceEvents"] if e["name"] == "[memory]"
-        ]
-        run.log({"peak": max(event["args"]["Total Allocated"] for event in events)})
+        events = sorted(json.loads(trace.read_text())["traceEvents"], key=lambda e: e["ts"])
+        backward = next(e["ts"] for e in events if e["name"].startswith("autograd::engine"))
+        held = {e["ts"]: e["args"]["Total Allocated"] for e in events if e["name"] == "[memory]"}
+        kept = [size for time, size in held.items() if time < backward][-1]
+        run.log({"peak": max(held.values()), "kept": kept})
