@@ -59,9 +59,10 @@ class ShardedDataset:
 
     def _locate(self, index: int) -> tuple[int, int]:
         """The shard, and the sample's number within it."""
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"there is no sample {index} among {len(self)}")
-        index %= len(self)
+        count = self._first_indices[-1]
+        if not -count <= index < count:
+            raise IndexError(f"there is no sample {index} among {count}")
+        index %= count
         shard = bisect.bisect_right(self._first_indices, index) - 1
         return shard, index - self._first_indices[shard]
 

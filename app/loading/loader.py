@@ -19,6 +19,7 @@ from app.loading.batches import LocalBatch, MicroBatch
 from app.loading.forking import reopen_inherited_files
 from app.loading.iterables import IterableReader
 from app.loading.reader import Reader
+from app.loading.sending import send_small_tensors_by_value
 from app.loading.transfer import copied_beside_compute
 from app.runtime import signals
 from app.runtime.nested import map_tensors, to_device
@@ -140,5 +141,6 @@ def _start_worker(closed: Any) -> None:
     # Ignoring SIGTERM for good would hang the exit, which ends leftover workers with it.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)
     reopen_inherited_files()
+    send_small_tensors_by_value()
     signals.release_signals()
     signals.exit_with_parent()

@@ -54,6 +54,7 @@ _FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]
 def started_ranks(config: Config) -> Ranks:
     """The processes that run this command side by side: their starter's, or this one."""
     _set_environment()
+    _spare_cores_for_workers([config])
     started = allocation()
     if started is None:
         return Ranks()
@@ -127,6 +128,7 @@ def _without_main_script() -> Iterator[None]:
 
 def warm_up(jobs: list[Job]) -> None:
     """Let a fork server that these jobs may need import torch while this process does."""
+    _spare_cores_for_workers([job.config for job in jobs])
     likely = [job for job in jobs if job.config.accelerator != "gpu" and not allocation()]
     with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
     if with_fabric or any(job.isolated for job in likely):
@@ -155,6 +157,12 @@ def _start_resource_tracker() -> None:
 def _set_environment() -> None:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def _spare_cores_for_workers(configs: list[Config]) -> None:
+    """torch's idle threads would spin on the cores that workers need. Its import reads this."""
+    if any(config.dataloader.num_workers or config.mode == "tune" for config in configs):
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def _end(process: psutil.Process) -> None:

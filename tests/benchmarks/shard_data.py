@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from torch.utils.data import default_collate
 
 from app.data.fashion_mnist import FashionMNIST
 from app.data.idx import read_idx
@@ -52,6 +53,15 @@ def of_row(row):
 
 def of_files(files):
     return _scaled(np.frombuffer(files["raw"], np.uint8).copy()), int(files["cls"])
+
+
+def collate_rows(rows):
+    return of_row(default_collate(rows))
+
+
+def transform_of_files():
+    """Not a `_partial_`, each call of which Hydra would check."""
+    return of_files
 
 
 def hugging_face(form, folder):
