@@ -10,6 +10,7 @@ from app.loading.batches import MicroBatch, seeded
 from app.loading.reader import Reader
 from app.loading.sample_cache import Arena, SampleCache
 from app.loading.sample_reader import SampleReader
+from app.loading.sending import send_small_tensors_by_value
 from app.loading.tensor_rows import collated_rows
 from app.runtime.ranks import Ranks
 from tests.by_hand import stopped_after
@@ -53,6 +54,19 @@ def test_rows_of_tensors_are_what_torch_collates(name):
         torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
         assert type(found) is list and found[0].requires_grad == expected[0].requires_grad
         assert name in ONE_BY_ONE or collated_rows(dataset, indices) is not None
+
+
+def test_a_worker_sends_small_tensors_by_value_with_their_strides():
+    rows = table(6)
+    small = [rows[:, 1:], rows[:, :-1].T, table(dtype=torch.bfloat16), rows > 50, rows[0, 0]]
+    batch = [*small, torch.empty(0), torch.rand(2**18)]
+    loader = torch.utils.data.DataLoader(
+        [batch], None, num_workers=1, worker_init_fn=lambda _: send_small_tensors_by_value()
+    )
+    (received,) = loader
+    torch.testing.assert_close(received, batch, rtol=0, atol=0, check_stride=True)
+    assert not any(t.is_shared() for t in received[: len(small)]) and received[-1].is_shared()
+    assert received[0].untyped_storage().data_ptr() == received[1].untyped_storage().data_ptr()
 
 
 def run_on(project, kind, name, more="", status=0):
