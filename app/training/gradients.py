@@ -134,8 +134,11 @@ def gradient_norm(parameters: list[nn.Parameter], runtime: Runtime) -> Tensor:
 
 def clip_gradients(parameters: list[nn.Parameter], most: float, norm: Tensor) -> None:
     """As `clip_grad_norm_`, which refuses sparse gradients."""
+    factor = (most / (norm + 1e-6)).clamp(max=1)
+    if factor.is_cpu and factor == 1:  # asking a GPU would wait for it
+        return
     dense = [p for p in parameters if p.grad is not None and not p.grad.is_sparse]
     torch.nn.utils.clip_grads_with_norm_(dense, most, norm)
     for parameter in parameters:
         if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad * (most / (norm + 1e-6)).clamp(max=1)
+            parameter.grad = parameter.grad * factor
