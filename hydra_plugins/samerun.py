@@ -33,9 +33,11 @@ class Grid(Sweeper):
 
 
 class Halving(Grid):
-    def __init__(self, params: dict[str, str] | None = None, rungs: Any = None) -> None:
+    def __init__(
+        self, params: dict[str, str] | None = None, rungs: Any = None, over: Any = "seed"
+    ) -> None:
         super().__init__(params)
-        self.rungs = rungs
+        self.rungs, self.over = rungs, over
 
     def sweep(self, arguments: list[str]) -> None:
         from app.sweeps.halving import sweep

@@ -1,11 +1,14 @@
 """Whole batches of a TensorDataset, `__getitems__` and dataloader.cache change no bit."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
 
+from app.errors import Refusal
 from app.loading.batches import MicroBatch, seeded
 from app.loading.reader import Reader
 from app.loading.sample_cache import Arena, SampleCache
@@ -36,6 +39,7 @@ IN_ONE_GO = {
 ONE_BY_ONE = {
     "channels last": TensorDataset(table(4, 4, 3).permute(0, 3, 1, 2)),
     "one channel last": TensorDataset(table(4, 4, 1).permute(0, 3, 1, 2)),
+    "frames channels last": TensorDataset(table(2, 4, 4, 3).permute(0, 1, 4, 2, 3)),
     "uint16": TensorDataset(table(2, dtype=torch.uint16), table(dtype=torch.uint16)),
     "with gradients": TensorDataset(table(2).requires_grad_()),
     "from the end": Subset(PLAIN, list(range(-15, 0))),
@@ -81,12 +85,9 @@ def run_on(project, kind, name, more="", status=0):
     [
         ("Batched", "Plain", "", None),
         ("Batched", "Plain", "+data.train.noisy=0", "draw random numbers"),
-        (
-            "Batched",
-            "Plain",
-            "+data.train.noisy=1 dataloader.num_workers=1",
-            "",
-        ),  # not in the trial
+        ("Batched", "Plain", "+data.train.noisy=1 dataloader.num_workers=1", ""),  # not tried
+        ("Relabelled", "RelabelledPlain", "", "overrides only __getitem__"),
+        ("Sorting", "Plain", "", "other samples than __getitem__"),
         ("Centred", "Plain", "", "other samples than __getitem__"),
         ("BatchedOwnGenerator", "OwnGenerator", "", "other samples than __getitem__"),
     ],
@@ -96,6 +97,10 @@ def test_getitems_is_used_where_it_gives_the_same(here, kind, reference, more, w
     output, together = run_on(here, kind, "together", more)
     assert here.sha("together") == here.sha("alone")
     assert words in output if words is not None else together < alone / 2
+
+
+def test_getitems_that_goes_wrong_later_stops_the_run(here):
+    here.refused("experiment=large data.train._target_=reading.WrongInFullBatches", "otherwise")
 
 
 VAL = "'+data.val={_target_: reading.Plain, split: val}' objective=val/loss train.epochs=6"
@@ -130,6 +135,47 @@ def test_the_cache_says_where_it_ends(here, more, words):
 def test_the_cache_refuses_samples_that_change(here, kind):
     run = f"experiment=large data.train._target_=reading.{kind} dataloader.cache=true"
     here.refused(run, "when dataloader.cache kept it")
+
+
+def cache_of(samples):
+    arena = Arena({"train": len(samples)}, 0.001, Ranks())
+    cache = SampleCache(SampleReader(samples), arena, 0, 0)
+    return cache, lambda: cache.read(seeded(np.arange(len(samples)), 0))
+
+
+@dataclass(slots=True)
+class Frames:
+    tensors: list
+    crop: np.ndarray
+
+
+class Films:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return Frames([torch.ones(2) * index], np.ones((9, 9, 3))[2:6, 2:6].transpose(2, 0, 1))
+
+
+def test_the_cache_keeps_objects_and_the_order_of_an_arrays_strides():
+    cache, read = cache_of(Films())
+    fresh, kept = (np.stack([each.crop for each in read()]) for _ in range(2))
+    assert kept.strides == fresh.strides and not cache.reason_to_keep_no_more()
+
+
+def test_the_cache_leaves_alone_what_pickling_changes_and_checks_every_place():
+    marked = torch.ones(2)
+    marked.source = "a.png"
+    cache, read = cache_of([marked])
+    assert [read()[0].source for _ in range(2)] == ["a.png"] * 2
+    assert "pickling changes" in cache.reason_to_keep_no_more()
+    samples = list(range(64))
+    _, read = cache_of(samples)
+    read()
+    samples[40] = -1
+    with pytest.raises(Refusal, match="not what it was"):
+        for _ in range(32):
+            read()
 
 
 def test_the_cache_keeps_types_and_layouts_and_not_a_views_storage():

@@ -122,9 +122,17 @@ def test_a_rung_follows_each_jobs_own_length_and_a_sweep_may_have_no_winner(proj
     }
 
 
+def test_folds_go_on_together_if_asked(project):
+    project.write("scripted.py", SCRIPTED)
+    sweep = f"{PLANTED} task.name=lucky,steady task.seed=0,1 hydra.sweeper.rungs=[2]"
+    output = project.run(f"{sweep} train.epochs=1 hydra.sweeper.over=[task.seed]")
+    assert "winner: task.name=steady, with val/score 5" in output
+
+
 def test_refusals(project):
     for overrides, words in [
         ("hydra.sweeper.rungs=[5,3]", "rising steps"),
+        ("hydra.sweeper.over=[data.fold]", "which is not swept"),
         ("train.stop_at=3", "hydra.sweeper.rungs"),
         ("goal=min,max", "one `objective`"),
         ("hydra/launcher=basic", "hydra/launcher=local"),

@@ -1,6 +1,7 @@
 """An IterableDataset keeps the promises."""
 
 import json
+import random
 
 import pytest
 
@@ -35,6 +36,7 @@ def test_one_that_shards_itself_is_not_sharded_twice(here):
     [
         ("data.train._target_=large.Counting", 9),
         ("data.train._target_=large.Bookmarked dataloader.drop_last=true", 6),
+        ("data.train._target_=large.Sticking +data.train.size=60 train.max_steps=20", 20),
         ("train.max_steps=8", 8),
         ("+data.train.size=null train.max_steps=7", 7),
     ],
@@ -47,6 +49,19 @@ def test_a_stop_within_an_epoch_or_at_its_end(here, settings, steps):
         )
     assert "other samples" not in here.run(f"{RUN} {settings} name=a")
     assert here.sha("a") == here.sha("whole") and here.result("a")["step"] == steps
+
+
+def test_generators_of_its_own_and_samples_that_are_objects(here):
+    run = (
+        f"{RUN} data.train._target_=large.Examples +data.val._target_=large.Examples "
+        "'+data.collate={_target_: large.collate_examples, _partial_: true}' objective=val/loss"
+    )
+    here.run(f"{run} name=whole")
+    assert seen(here, training=False)[-22:] == random.Random(0).sample(range(22), 22)
+    here.run(f"{run} name=a {stopped_after(5)}", status=143)
+    here.run(f"{run} name=a")
+    assert here.sha("a") == here.sha("whole")
+    assert metrics_of(here.folder("a")) == metrics_of(here.folder("whole"))
 
 
 def test_a_state_dict_spares_reading_forward(here):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from app.runtime.fingerprints import fingerprint, fingerprint_by_place
 from tests.by_hand import stopped_after
 from tests.harness import metrics_of
 from tests.lab import large
@@ -72,6 +73,15 @@ def test_low_precision_keeps_no_copy_of_the_model_for_backward(here):
     assert low < 2 * half_block and usual > 6 * half_block
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_fingerprints_tell_a_halved_or_negated_weight(dtype):
+    weight = torch.rand(2048, 1024, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for of in (fingerprint, fingerprint_by_place):
+        assert len({of(each) for each in (weight, weight.clone(), weight / 2, -weight)}) == 3
+        odd = [weight[:0], weight[:, :0], weight[0, 0], weight[:3, ::2], weight[:2].to_sparse()]
+        assert [of(each) for each in odd] == [of(each.clone()) for each in odd]
+
+
 def test_recompute_keeps_the_bits(here):
     here.run(f"{DECODER} name=plain")
     here.run(f"{DECODER} name=again strategy.recompute=true")
@@ -81,6 +91,8 @@ def test_recompute_keeps_the_bits(here):
 def test_recompute_says_where_it_cannot_work(here):
     unrepeatable = DECODER.replace("Decoder", "Unrepeatable")
     here.refused(f"{unrepeatable} strategy.recompute=true", "model.0 gives other outputs")
+    tallied = DECODER.replace("Decoder", "Tallied")
+    here.refused(f"{tallied} strategy.recompute=true", "changes model.0.load in place")
     assert "saves nothing" in here.run("strategy.recompute=true train.max_steps=1")
 
 

@@ -36,8 +36,8 @@ def test_imports_run_one_way():
 
 def test_built_ins_use_the_users_door():
     for module, name in imports():
-        # These know nothing of a run. They walk through tensors and objects.
-        is_generic = name[2:3] in (["nested"], ["fingerprints"], ["inner_state"])
+        # These know nothing of a run. They walk through tensors and objects, or ask the system.
+        is_generic = name[2:3] in (["nested"], ["fingerprints"], ["inner_state"], ["machine"])
         if name[0] == "app" and module[0] in BUILT_INS and not is_generic:
             assert name[1] not in LAYERS[: LAYERS.index("records")], (module, name)
 

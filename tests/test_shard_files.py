@@ -23,7 +23,7 @@ from app.data.tokens import Tokens
 from app.errors import Refusal
 from tests.by_hand import stopped_after
 from tests.harness import commands_in
-from tests.samples import write_parquet, write_tars
+from tests.samples import write_parquet, write_tar, write_tars
 
 
 @pytest.fixture(autouse=True)
@@ -122,6 +122,13 @@ def test_a_tar_is_indexed_again_once_it_has_changed(tmp_path):
     with tarfile.open("part-000.tar", "a") as archive:
         archive.addfile(tarfile.TarInfo("last.cls"), io.BytesIO())
     assert Tar("*.tar")[3] == {"__key__": "last", "cls": b""}
+
+
+def test_a_tar_of_the_same_size_and_mtime_is_indexed_again(tmp_path):
+    for samples in ([("a", b"1"), ("b", b"22")], [("b", b"22"), ("a", b"13")]):
+        write_tar(tmp_path / "0.tar", [(key, {"txt": text}) for key, text in samples])
+        os.utime(tmp_path / "0.tar", (0, 0))
+        assert [tuple(each.values()) for each in Tar(tmp_path)] == samples
 
 
 def test_tokens_in_windows(monkeypatch):

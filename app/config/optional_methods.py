@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,6 +62,13 @@ def optional_method(owner: object, name: str) -> Callable[..., Any] | None:
             is_named = [p.name for p in parameters[:2]] == list(expected)
             is_ours = is_named or "seed" in second or second.startswith("_")
     return method if is_ours else None
+
+
+def shard_files_of(dataset: object) -> list[Any]:
+    """Empty unless the attribute is a list of paths."""
+    files = getattr(dataset, "shard_files", None)
+    are_paths = isinstance(files, list) and all(isinstance(f, str | os.PathLike) for f in files)
+    return list(files or []) if are_paths else []
 
 
 def is_lightning_module(value: object) -> bool:

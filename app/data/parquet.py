@@ -13,9 +13,11 @@ import torch
 from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
 from app.data.shared_cache import SharedCache
 from app.errors import Refusal, suggest
+from app.runtime.machine import free_bytes
 
 _CACHE_BYTES = 2**30  # for reads at random
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 4096
+_SHARE_OF_FREE_MEMORY = 0.5
 _MAGIC = b"PAR1"
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 Column = Callable[[int], Any]  # from a row's number to a copy of its value
@@ -48,6 +50,7 @@ class Parquet(ShardedDataset):
 
     def keep_open(self, shards: int) -> None:
         self._kept_shards = max(1, min(shards, len(self._shards)))
+        self._free_bytes = free_bytes()
         self._cache = SharedCache(self._kept_shards, self._load, _columns_in)
 
     def __getitem__(self, index: int) -> Any:
@@ -73,6 +76,13 @@ class Parquet(ShardedDataset):
         content = pa.BufferOutputStream()
         with pa.ipc.new_stream(content, table.schema) as writer:
             writer.write_table(table.unify_dictionaries().combine_chunks())
+        if content.tell() * self._kept_shards > _SHARE_OF_FREE_MEMORY * self._free_bytes:
+            warnings.warn(
+                f"Parquet keeps {self._kept_shards} decoded shards, which may use up the memory. "
+                "Name fewer `columns`, write smaller row groups or, with shuffle=shards, lower "
+                "dataloader.shuffle_window or dataloader.streams.",
+                stacklevel=1,
+            )
         return content.getvalue()
 
     def _warn_of_thrashing(self) -> None:

@@ -29,7 +29,9 @@ class TarIndex:
 
     def __init__(self, tar: str) -> None:
         self._tar, status = tar, Path(tar).stat()
-        version = repr([1, str(Path(tar).resolve()), status.st_size, status.st_mtime_ns])
+        # A tar that is made again may have the same size, and be given the same mtime.
+        times = status.st_mtime_ns, status.st_ctime_ns
+        version = repr([1, str(Path(tar).resolve()), status.st_size, *times])
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         stem = cache / "samerun/tar" / hashlib.sha256(version.encode()).hexdigest()[:32]
         self._summary, self._rows, self._lock = (

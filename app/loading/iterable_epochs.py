@@ -136,19 +136,43 @@ class IterableEpochs:
         """It ends only after a failure, which is raised when its step is due."""
         (step, state), size = bookmark, self.batch_size
         fewest = size if self._config.dataloader.drop_last else 1
+        # The epoch after a loaded state, which some datasets would begin from that state too.
+        doubted = None if state is None else len(self._first_steps)
         try:
             for epoch in itertools.count(len(self._first_steps) - 1):
                 position = (step - self._first_steps[epoch]) * size
                 one_pass, state = self._reader.begin(epoch, position, copy.deepcopy(state)), None
-                while len(items := one_pass.take(size)) >= fewest:
+                items = one_pass.take(size)
+                if epoch == doubted and not self._begins(epoch, items):
+                    yield from self._read_forward_to(step)
+                    return
+                while len(items) >= fewest:
                     indices = np.arange(one_pass.position - len(items), one_pass.position)
                     yield _Batch(step, Samples(indices, indices, items), checksum(items), bookmark)
                     step += 1
                     if len(items) == size:
                         bookmark = self._new_bookmark(step) or bookmark
+                    items = one_pass.take(size)
                 self._end_epoch(step, one_pass.position)
         except BadSample as failure:
             yield _Batch(step, failure, -1, bookmark)
+
+    def _begins(self, epoch: int, items: list[Any]) -> bool:
+        """Whether a new dataset begins that epoch with these samples."""
+        expected = self._reader.another().begin(epoch).take(self.batch_size)
+        return checksum(items) == checksum(expected)
+
+    def _read_forward_to(self, step: int) -> Iterator[_Batch]:
+        self._runtime.notices.add(
+            "after its load_state_dict, data.train begins the next epoch otherwise than a new one "
+            "does, so it is read forward from the run's start to be sure"
+        )
+        self._reader.renew()
+        self._first_steps = [0]
+        for batch in self._read_from((0, None)):
+            self._runtime.heartbeat()
+            if batch.step >= step or isinstance(batch.samples, BadSample):
+                yield batch
 
     def _end_epoch(self, step: int, samples: int) -> None:
         epoch, steps = len(self._first_steps) - 1, step - self._first_steps[-1]

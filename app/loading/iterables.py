@@ -4,7 +4,9 @@ It is built and read as if there were no other rank and no worker, so one that s
 all of its samples.
 """
 
+import copy
 import itertools
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -98,6 +100,12 @@ class IterableReader(Reader):
                 self.dataset = self._build_again()
         self._is_as_built, self._pass = True, None
 
+    def another(self) -> "IterableReader":
+        """With a dataset that nothing has read yet."""
+        other = copy.copy(self)
+        other.renew()
+        return other
+
     def begin(self, epoch: int, position: int = 0, state: Any = None) -> Pass:
         """`state` is the dataset's own at that position."""
         self._is_as_built = False
@@ -142,7 +150,7 @@ class IterableReader(Reader):
     def _at(self, index: int) -> Any:
         """Of the first epoch, by reading forward."""
         if self._pass is None or index < self._pass.position:
-            self._pass = self.begin(0)
+            self._pass = self._begin_as_built()
         while skipped := min(_COUNTED_AT_ONCE, index - self._pass.position):
             if not self._pass.take(skipped):
                 break
@@ -154,6 +162,20 @@ class IterableReader(Reader):
             fix = "Make each iter() begin anew, and give as many samples as any __len__ says."
             raise bad_sample(Refusal(f"{problem}. {fix}"), self.split, [index])
         return found[0]
+
+    def _begin_as_built(self) -> Pass:
+        """Lest a score follow the validations before it, as by a generator of the dataset's own."""
+        if self._start_as_built != self._checksum_of_start():
+            self.renew()
+        return self.begin(0)
+
+    @cached_property
+    def _start_as_built(self) -> int:
+        self.renew()
+        return self._checksum_of_start()
+
+    def _checksum_of_start(self) -> int:
+        return _checksum(self.begin(0).take(_COUNTED_AT_ONCE), 0)
 
     def _count(self) -> int:
         way_out = "set train.max_steps" if self.split == "train" else "make it end sooner"
@@ -180,18 +202,20 @@ def checksum(samples: list[Any]) -> int:
     return _checksum(few, len(samples))
 
 
-def _checksum(value: Any, so_far: int) -> int:
+def _checksum(value: Any, so_far: int, levels: int = 2) -> int:
+    """`levels` of objects are looked into. Beyond those may lie the whole dataset."""
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
-            so_far = _checksum(part, so_far)
+            so_far = _checksum(part, so_far, levels)
         return so_far
     if isinstance(value, Tensor):
         return zlib.crc32(tensor_bytes(value), so_far)
     if isinstance(value, np.ndarray) and value.dtype.hasobject:  # whose bytes are addresses
-        return _checksum(value.tolist(), so_far)
+        return _checksum(value.tolist(), so_far, levels)
+    if callable(value):
+        return so_far
     if hasattr(value, "tobytes"):  # NumPy's arrays and Pillow's images
         return zlib.crc32(value.tobytes(), so_far)
-    if isinstance(value, str | bytes | int | float):
+    if isinstance(value, str | bytes | int | float | os.PathLike):
         return zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), so_far)
-    parts = getattr(value, "__dict__", {}).values()
-    return _checksum([part for part in parts if isinstance(part, Tensor | np.ndarray)], so_far)
+    return _checksum(object.__getstate__(value), so_far, levels - 1) if levels else so_far

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from app.config.building import build
-from app.config.optional_methods import can_take, is_passed_over, optional_method
+from app.config.optional_methods import can_take, is_passed_over, optional_method, shard_files_of
 from app.config.schema import Config
 from app.errors import Refusal, suggest
 from app.runtime.ranks import Ranks
@@ -54,7 +54,7 @@ class DataParts:
         self.collate, self.sampler, self.batch_sampler = (parts[name] for name in _FUNCTIONS)
         # By "train", "val" and "test", or "val/<name>" where there are several.
         self.datasets = {key: _checked(key, dataset) for key, dataset in _by_key(parts)}
-        for dataset in [each for each in self.datasets.values() if hasattr(each, "shard_files")]:
+        for dataset in filter(shard_files_of, self.datasets.values()):
             self.notices += getattr(dataset, "notices", [])
         if is_passed_over(parts["train"], "get_batch"):
             self.notices.append(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from app.config.optional_methods import shard_files_of
 from app.config.schema import Config, leaves
 from app.errors import Failure, Refusal
 from app.loading.bad_samples import BadSample
@@ -43,7 +44,7 @@ def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
     shards, times = shard_fingerprints_of(
         os.path.abspath(path)  # noqa: PTH100
         for key in keys
-        for path in getattr(splits.readers[key].dataset, "shard_files", [])
+        for path in shard_files_of(splits.readers[key].dataset)
     )
     files = fingerprints_of(
         p for p, is_only_read in paths.items() if is_only_read and p not in shards

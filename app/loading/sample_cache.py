@@ -16,9 +16,9 @@ from torch import Tensor
 
 from app.errors import Refusal
 from app.loading.batches import Samples
-from app.loading.sample_reader import SampleReader, are_same
-from app.runtime.machine import free_bytes
-from app.runtime.memory import file_in_memory
+from app.loading.comparing import are_same
+from app.loading.sample_reader import SampleReader
+from app.runtime.machine import file_in_memory, free_bytes
 from app.runtime.ranks import Ranks
 
 _SHARE_OF_FREE_MEMORY = 0.25
@@ -28,7 +28,7 @@ _REASONS = [
     "",
     "it is full; raise dataloader.cache_gigabytes",
     "they draw random numbers",
-    "they cannot be pickled, or their tensors have gradients or are on a GPU",
+    "pickling changes or refuses them, or their tensors have gradients or are on a GPU",
 ]
 _FULL, _DRAWS, _UNPICKLABLE = 1, 2, 3
 
@@ -81,7 +81,7 @@ class SampleCache:
     def __init__(self, reader: SampleReader, arena: Arena, number: int, first_key: int) -> None:
         self._reader, self._arena, self._first_key = reader, arena, first_key
         self._reason = arena.reasons[number : number + 1]  # why no more samples are kept
-        self._unchecked = _SAMPLES_A_CHECK
+        self._unchecked, self._checks = _SAMPLES_A_CHECK, 0
 
     def reason_to_keep_no_more(self) -> str:
         return _REASONS[int(self._reason[0])]
@@ -91,9 +91,7 @@ class SampleCache:
         contents = self._arena.get(keys)
         samples = [pickle.loads(content) if content else None for content in contents]
         kept = [number for number, content in enumerate(contents) if content]
-        self._unchecked += len(kept)
-        if kept and self._unchecked >= _SAMPLES_A_CHECK:
-            self._check(chosen.chosen(kept[:1]), samples[kept[0]])
+        self._check_some(chosen.chosen(kept), [samples[number] for number in kept])
         if missing := [number for number, content in enumerate(contents) if not content]:
             for number, sample in zip(missing, self._fetch(chosen.chosen(missing)), strict=True):
                 samples[number] = sample
@@ -102,31 +100,35 @@ class SampleCache:
     def _fetch(self, chosen: Samples) -> list[Any]:
         if self._reason[0]:
             return self._reader.read(chosen)
-        if (samples := self._reader.unless_they_draw(chosen)) is None:
+        if (samples := self._reader.read_unseeded(chosen)) is None:
             self._reason[0] = _DRAWS
             return self._reader.read(chosen)
         try:
             contents = [_pickled(sample) for sample in samples]
-            first = pickle.loads(contents[0])
+            is_faithful = are_same(samples[0], pickle.loads(contents[0]))
         except Exception:
+            is_faithful = False
+        if not is_faithful:
             self._reason[0] = _UNPICKLABLE
             return samples
-        self._unchecked += len(samples)
-        if self._unchecked >= _SAMPLES_A_CHECK:
-            self._check(chosen[:1], first)
+        self._check_some(chosen, samples)
         for index, content in zip(chosen.indices.tolist(), contents, strict=True):
             if not self._arena.put(self._first_key + index, content):
                 self._reason[0] = _FULL
         return samples
 
-    def _check(self, one: Samples, kept: Any) -> None:
-        if not are_same(pickle.loads(_pickled(self._reader.one_by_one(one)[0])), kept):
-            self._reader.index_in_hand = int(one.indices[0])
-            raise Refusal(
-                "it is not what it was when dataloader.cache kept it, so the dataset changes "
-                "or has a generator of its own. Leave out dataloader.cache=true."
-            )
-        self._unchecked = 0
+    def _check_some(self, chosen: Samples, kept: list[Any]) -> None:
+        """At places that move on, since validation has the same batches each time."""
+        self._unchecked += len(kept)
+        while kept and self._unchecked >= _SAMPLES_A_CHECK:
+            self._unchecked, self._checks = self._unchecked - _SAMPLES_A_CHECK, self._checks + 1
+            place = self._checks % len(kept)
+            if not are_same(self._reader.one_by_one(chosen.chosen([place]))[0], kept[place]):
+                self._reader.index_in_hand = int(chosen.indices[place])
+                raise Refusal(
+                    "it is not what it was when dataloader.cache kept it, so the dataset changes "
+                    "or has a generator of its own. Leave out dataloader.cache=true."
+                )
 
 
 def _first_of_the_node(own: BinaryIO, ranks: Ranks) -> BinaryIO:
@@ -142,6 +144,10 @@ class _Pickler(pickle.Pickler):
         """torch's own way is slow, and keeps all the storage of which a sample is a view."""
         if isinstance(value, Tensor) and (value.requires_grad or not value.is_cpu):
             raise TypeError
+        if type(value) is np.ndarray and not (value.flags.c_contiguous or value.flags.f_contiguous):
+            # NumPy's own way would lose the order of its strides.
+            axes = np.argsort([-abs(stride) for stride in value.strides], kind="stable")
+            return np.transpose, (value.transpose(axes).copy(), axes.argsort().tolist())
         if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
             return NotImplemented
         dense = torch.empty_like(value).copy_(value)

@@ -19,7 +19,7 @@ def send_small_tensors_by_value() -> None:
 
 def _reduce(storage: torch.UntypedStorage) -> Any:
     if storage.device.type != "cpu" or not 0 < storage.nbytes() <= _MOST_BYTES_BY_VALUE:
-        return reduce_storage(storage)  # type: ignore[no-untyped-call]
+        return reduce_storage(storage)
     return _storage, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy().tobytes(),)
 
 

@@ -43,9 +43,13 @@ def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
     if not config.trains():
         return
     if settings.shuffle == "shards":
-        if settings.streams % ranks:
+        # Under exact FSDP, the ranks take the micro-batches in turn.
+        in_turn = config.exact and config.strategy.name == "fsdp" and ranks > 1
+        count = config.micro_batches(ranks) if in_turn else ranks
+        what = "micro-batches" if in_turn else "ranks"
+        if settings.streams % count:
             yield (
-                f"dataloader.streams={settings.streams} is no multiple of the {ranks} ranks, so "
+                f"dataloader.streams={settings.streams} is no multiple of the {count} {what}, so "
                 "several ranks read the same shards. Changing it changes the order of the samples"
             )
         return

@@ -37,7 +37,8 @@ def _is_plain(tensor: Any, indices: Indices) -> bool:
         return False
     if tensor.requires_grad or tensor.is_nested or tensor.is_quantized:
         return False
-    is_in_order = tensor.ndim < 4 or tensor.stride(1) >= max(tensor.stride()[2:])
+    strides = list(tensor.stride()[1:])
+    is_in_order = tensor.ndim < 4 or strides == sorted(strides, reverse=True)
     return is_in_order and 0 <= indices.min() <= indices.max() < len(tensor)
 
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -29,3 +31,19 @@ class BasinLSTM(nn.Module):
         _, (last, _) = self.lstm(inputs)
         flow: Tensor = self.head(last[0]).squeeze(1)
         return flow
+
+
+class BasinEnsemble(nn.Module):
+    """LSTMs that each learn by themselves, and are scored by their mean."""
+
+    def __init__(self, members: int = 3, noise: float = 0.0, **of_a_member: Any) -> None:
+        super().__init__()
+        self.noise = noise
+        self.members = nn.ModuleList(BasinLSTM(**of_a_member) for _ in range(members))
+
+    def forward(self, weather: Tensor, basin: Tensor) -> Tensor:
+        """In training it has a row for each member, over which the loss is a mean too."""
+        if not self.training:
+            return torch.stack([member(weather, basin) for member in self.members]).mean(0)
+        noisy = (weather + self.noise * torch.randn_like(weather) for _ in self.members)
+        return torch.stack([m(own, basin) for m, own in zip(self.members, noisy, strict=True)])

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor, nn
 
 from app.runtime.fingerprints import checksum
-from app.runtime.memory import file_in_memory, release_memory, trim_heap
+from app.runtime.machine import file_in_memory
+from app.runtime.memory import release_memory, trim_heap
 from app.runtime.plain import Runtime
 from app.runtime.seeding import generator_states, set_generator_states
 
@@ -36,8 +37,7 @@ def build_once_a_node(build: Callable[[], Any], runtime: Runtime) -> Any:
     if keeps_it_whole or not has_company or not hasattr(os, "memfd_create"):
         return build()
     model, obstacle = _built(build, is_hollow=ranks.local_rank > 0)
-    is_hollow = isinstance(model, nn.Module) and any(p.is_meta for p in model.parameters())
-    if not ranks.all_reduce_max([is_hollow or bool(obstacle)])[0]:
+    if not ranks.all_reduce_max([_has_meta_tensors(model) or bool(obstacle)])[0]:
         return model
     if not (obstacle := _share(model, obstacle, runtime)):
         return model
@@ -76,6 +76,8 @@ def _built(build: Callable[[], Any], is_hollow: bool) -> tuple[Any, str | None]:
 def _share(model: Any, obstacle: str | None, runtime: Runtime) -> str | None:
     """Give each node's ranks the tensors of its first. Returns what has kept any rank from that."""
     ranks, outline, path = runtime.ranks, None, None
+    if not ranks.local_rank and _has_meta_tensors(model):
+        obstacle = "its constructor leaves tensors on the meta device"
     with ExitStack() as cleanup:
         if not obstacle:
             try:
@@ -96,6 +98,8 @@ def _share(model: Any, obstacle: str | None, runtime: Runtime) -> str | None:
                 _map(model, cleanup.enter_context(Path(str(path)).open("rb")), is_source=False)
             except (OSError, RuntimeError) as error:
                 obstacle = f"the first rank's weights cannot be mapped ({error})"
+            if not obstacle and _has_meta_tensors(model):  # Fabric would reset all its weights
+                obstacle = "some of its tensors cannot be mapped from the first rank's"
         set_generator_states(ranks.broadcast(generator_states()))
         return next(filter(None, ranks.all_gather(obstacle)), None)
 
@@ -103,6 +107,10 @@ def _share(model: Any, obstacle: str | None, runtime: Runtime) -> str | None:
 def _tensors_of(model: nn.Module) -> list[Tensor]:
     tensors = itertools.chain(model.parameters(), model.buffers())
     return [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+
+
+def _has_meta_tensors(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(tensor.is_meta for tensor in _tensors_of(model))
 
 
 @torch.no_grad()
@@ -123,17 +131,22 @@ def _map(model: nn.Module, file: BinaryIO, is_source: bool) -> None:
             file.flush()
         flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
         values = flat.as_strided(tensor.shape, strides)
-        if not (
-            isinstance(tensor, nn.Parameter) and tensor.ndim and (tensor.is_cpu or tensor.is_meta)
-        ):
-            tensor.copy_(values)  # these outlast sharding, and would keep the mapping alive
-        elif tensor.is_cpu:
+        # The others outlast sharding, and would keep the mapping alive.
+        may_be_mapped = isinstance(tensor, nn.Parameter) and tensor.ndim > 0
+        if tensor.is_meta:  # also a buffer that was computed from a weight
+            _fill(tensor, values if may_be_mapped else values.clone())
+        elif may_be_mapped and tensor.is_cpu:
             tensor.data = values
             trim_heap()
         else:
-            filled = nn.Parameter(values, tensor.requires_grad)
-            vars(filled).update(vars(tensor))
-            torch.utils.swap_tensors(tensor, filled)
+            tensor.copy_(values)
+
+
+def _fill(hollow: Tensor, values: Tensor) -> None:
+    if isinstance(hollow, nn.Parameter):
+        values = nn.Parameter(values, hollow.requires_grad)
+    vars(values).update(vars(hollow))
+    torch.utils.swap_tensors(hollow, values)
 
 
 def _outline(model: nn.Module) -> str:

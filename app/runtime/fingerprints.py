@@ -14,6 +14,9 @@ from torch import Tensor
 from app.runtime.nested import map_tensors, tensors_in
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# torch sums into int64, and widens a copy for that. In its own width a sum would wrap around, and
+# miss that 512 numbers have been halved.
+_SUMMED_AT_ONCE = 2**20
 
 
 def fingerprint(value: Any) -> str:
@@ -23,9 +26,8 @@ def fingerprint(value: Any) -> str:
 
 def fingerprint_by_place(tensor: Tensor) -> int:
     """Nearly as quick, and it also tells when numbers have only changed their places."""
-    bits = _bits(tensor).reshape(tensor.shape[0] if tensor.numel() and tensor.ndim else 1, -1)
-    sums = torch.cat([bits.sum(dim, dtype=bits.dtype) for dim in (0, 1)])
-    return zlib.crc32(sums.cpu().numpy().data)
+    sums = [part.sum(dim) for part in _rows_of_bits(tensor) for dim in (0, 1)]
+    return zlib.crc32(torch.cat(sums).cpu().numpy().data)
 
 
 def checksum(value: Any) -> str:
@@ -59,13 +61,22 @@ def is_audited(count: int) -> bool:
 
 
 def _sum_of_bits(tensor: Tensor) -> int:
-    # Whole numbers wrap around, so their sum is exact in any order.
-    bits = _bits(tensor)
-    return int(bits.sum(dtype=bits.dtype))
+    # A sum of whole numbers is exact in any order.
+    return int(torch.stack([part.sum() for part in _rows_of_bits(tensor)]).sum())
+
+
+def _rows_of_bits(tensor: Tensor) -> tuple[Tensor, ...]:
+    """A few at a time."""
+    flat = _bits(tensor).reshape(-1)
+    flat = flat.contiguous().view(torch.int32) if flat.itemsize == 8 and len(flat) else flat
+    count = tensor.shape[0] if tensor.ndim > 1 and len(flat) >= tensor.numel() > 0 else 1
+    rows = flat.reshape(count, len(flat) // count)
+    return torch.split(rows, max(1, _SUMMED_AT_ONCE // max(1, rows.shape[1])))
 
 
 def _shape_and_crc(tensor: Tensor) -> str:
-    return f"{list(tensor.shape)} {zlib.crc32(_bits(tensor).cpu().numpy().tobytes())}"
+    # A copy, since FSDP can no longer free a storage that NumPy has seen.
+    return f"{list(tensor.shape)} {zlib.crc32(tensor_bytes(_bits(tensor)))}"
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """The cores and the memory that this process may really use."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -38,6 +40,13 @@ def free_bytes(root: Path = _ROOT) -> int:
             names = ("anon", "shmem") if "anon" in held else ("total_rss", "total_shmem")
             free.append(int(limit[0]) - sum(held.get(name, 0) for name in names))
     return max(0, min(free))
+
+
+def file_in_memory() -> BinaryIO:
+    """It has no name, so a kill leaves nothing behind."""
+    if hasattr(os, "memfd_create"):  # macOS lacks it
+        return os.fdopen(os.memfd_create("samerun"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:

@@ -7,11 +7,10 @@ import os
 import platform
 import resource
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import psutil
@@ -178,13 +177,6 @@ def return_freed_blocks() -> None:
 def trim_heap() -> None:
     if _GLIBC:
         _GLIBC.malloc_trim(0)
-
-
-def file_in_memory() -> BinaryIO:
-    """It has no name, so a kill leaves nothing behind."""
-    if hasattr(os, "memfd_create"):  # macOS lacks it
-        return os.fdopen(os.memfd_create("samerun"), "r+b")
-    return tempfile.TemporaryFile()
 
 
 def release_memory() -> None:

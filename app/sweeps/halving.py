@@ -12,7 +12,7 @@ from typing import Any
 
 from app import terminal
 from app.config.job import Rung
-from app.errors import Failure, Refusal
+from app.errors import Failure, Refusal, suggest
 from app.records.files import write_json
 from app.runner import Runner
 from app.runtime.allocation import allocation
@@ -26,7 +26,7 @@ _ONE_IN = 3
 
 @dataclass
 class _Setting:
-    """Jobs that differ only in their seed."""
+    """Jobs that differ only in the keys of hydra.sweeper.over, such as their seed."""
 
     overrides: list[str]  # the swept ones
     jobs: list[Planned]
@@ -52,11 +52,11 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
     with sweeper.launcher.open(combinations(sweeper, arguments), 0) as opened:
         check_jobs(opened.planned, rungs)
         runner.folders += [entry.job.folder for entry in opened.planned]
-        _halve(opened, rungs, runner)
+        _halve(opened, _settings(opened.planned, sweeper.over), rungs, runner)
 
 
-def _halve(sweep: Sweep, rungs: list[Rung], runner: Runner) -> None:
-    settings, config = _settings(sweep.planned), sweep.planned[0].job.config
+def _halve(sweep: Sweep, settings: list[_Setting], rungs: list[Rung], runner: Runner) -> None:
+    config = sweep.planned[0].job.config
     sign = -1 if config.goal == "max" else 1
     file = Path(str(runner.sweep_folder)) / "halving.json"
     rounds: list[dict[str, Any]] = []
@@ -91,10 +91,19 @@ def _halve(sweep: Sweep, rungs: list[Rung], runner: Runner) -> None:
     runner.finished += [entry.job.folder not in failed for entry in sweep.planned]
 
 
-def _settings(planned: list[Planned]) -> list[_Setting]:
+def _settings(planned: list[Planned], given: Any) -> list[_Setting]:
+    over = {given} if isinstance(given, str) else set(given or [])
+    keys = {key for entry in planned for key in entry.composition.swept_keys()}
+    for key in sorted(over - keys - {"seed"}):
+        raise Refusal(f"hydra.sweeper.over names {key}, which is not swept. {suggest(key, keys)}")
+    for key in sorted(key for key in keys - over if key.endswith("fold")):
+        terminal.notice(
+            f"the values of {key} compete with each other; to judge a setting by its mean over "
+            f"them, add hydra.sweeper.over=[seed,{key}]"
+        )
     settings: dict[tuple[str, ...], _Setting] = {}
     for entry in {entry.job.folder: entry for entry in planned}.values():
-        swept = set(entry.composition.swept_keys()) - {"seed"}
+        swept = set(entry.composition.swept_keys()) - over
         lines = [line for line in entry.job.overrides if key_of(line) in swept]
         settings.setdefault(tuple(lines), _Setting(lines, [])).jobs.append(entry)
     return list(settings.values())

@@ -46,7 +46,9 @@ class Machine:
         if at_once and len(held) >= at_once:
             return None
         threads = self._threads(config, alone, at_once)
-        environment = {} if "OMP_NUM_THREADS" in os.environ else {"OMP_NUM_THREADS": str(threads)}
+        # NumPy reads it too. A job that names its threads must have the bits that it has alone.
+        is_named = config.threads or config.exact or "OMP_NUM_THREADS" in os.environ
+        environment = {} if is_named else {"OMP_NUM_THREADS": str(threads)}
         if not alone.gpus:
             grant = Grant([], alone.ranks_a_node, threads, environment)
             busy = sum(other.cores for other in held if not other.gpus)

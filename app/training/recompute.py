@@ -1,6 +1,7 @@
 """strategy.recompute: a block keeps only its inputs, and runs again for its backward pass."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
@@ -8,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from app.config.schema import Config
 from app.errors import Refusal
 from app.runtime.blocks import find_blocks
-from app.runtime.fingerprints import fingerprint, is_audited
+from app.runtime.fingerprints import changed, checksum, is_audited
+from app.runtime.inner_state import fingerprints_within, own_attributes
 from app.runtime.nested import tensors_in
 from app.runtime.notices import Notices
 
@@ -64,19 +66,37 @@ class _Recomputed:
         def run(arguments: tuple[Any, ...], *_: Any) -> Any:
             if not first:
                 output = forward(*arguments)
-                first.append(fingerprint(tensors_in(output)) if is_checked else "")
+                first.append(checksum(tensors_in(output)) if is_checked else "")
                 return output
+            held = self._contents() if is_checked else {}
             with self._as_in(before):
                 output = forward(*arguments)
-            if is_checked and fingerprint(tensors_in(output)) != first[0]:
+            if is_checked and checksum(tensors_in(output)) != first[0]:
                 raise Refusal(
                     f"{self._name} gives other outputs when it runs a second time, so "
                     "strategy.recompute would give a wrong gradient. Keep it from changing its "
                     "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
                 )
+            for name in changed(held, self._contents()) if is_checked else []:
+                raise Refusal(
+                    f"the forward pass changes {name} in place, which strategy.recompute would do "
+                    "twice. Return the value instead, keep it in a persistent buffer, or leave "
+                    f"{self._name} out of strategy.blocks."
+                )
             return output
 
         return run
+
+    def _contents(self) -> dict[str, str]:
+        """Of what `_as_in` cannot keep a second run from changing."""
+        changeable = {
+            f"{path}.{key}": value
+            for path, module in self._modules[0].named_modules(prefix=self._name)
+            for key, value in (own_attributes(module) | dict(module.named_buffers())).items()
+            if isinstance(value, Tensor | list | dict | set | deque)
+            and not key.startswith("__")  # FSDP's own state
+        }
+        return fingerprints_within(changeable)
 
     def _state(self) -> tuple[Any, ...]:
         attributes = [dict(vars(module)) for module in self._modules]

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,23 @@ class Unrepeatable(nn.Sequential):
     predict = nn.Sequential.forward
 
 
+class Tallying(nn.Linear):
+    """Adds to a buffer that is not stored, as a router counts its experts' load."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+        self.register_buffer("load", torch.zeros(3), persistent=False)
+
+    def forward(self, x):
+        self.load += x[0, :3]
+        return super().forward(x).tanh()
+
+
+class Tallied(Unrepeatable):
+    def __init__(self):
+        nn.Sequential.__init__(self, Tallying())
+
+
 class Wide(nn.Module):
     """A base that may be frozen, with a small head. It notes whether this rank gave it values."""
 
@@ -77,6 +95,7 @@ class Wide(nn.Module):
         self.base.requires_grad_(not frozen)
         self.last = nn.Linear(width, 3)
         self.register_buffer("shift", torch.randn(3))
+        self.register_buffer("norms", self.base[-1].weight.detach().norm(dim=1))
         self.factor = torch.rand(()).item() if keeps_a_draw else 1
         note("built", is_real=not self.base[-1].weight.is_meta)
 
@@ -177,6 +196,34 @@ class Bookmarked(Stream):
 
     def load_state_dict(self, state):
         self.start = state["position"]
+
+
+class Sticking(Bookmarked):
+    """Begins every pass from the state that it has loaded."""
+
+    def __iter__(self):
+        for index in range(self.start, self.size):
+            self.position = index + 1
+            yield point(index)
+
+
+@dataclass(slots=True)
+class Example:
+    index: int
+
+
+class Examples(Stream):
+    """Of objects without tensors, in the order of a generator of its own."""
+
+    def __init__(self):
+        self.chance = random.Random(0)
+
+    def __iter__(self):
+        return map(Example, self.chance.sample(range(22), 22))
+
+
+def collate_examples(examples):
+    return torch.utils.data.default_collate([point(each.index) for each in examples])
 
 
 class ByProcess(Stream):

@@ -38,6 +38,27 @@ class Centred(Plain):
         return [sample | {"x": sample["x"] - mean} for sample in samples]
 
 
+class Relabelled(Batched):
+    """Corrects one sample, in `__getitem__` alone."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(0 if index == 1 else index)
+
+
+class RelabelledPlain(Relabelled):
+    __getitems__ = None
+
+
+class Sorting(Plain):
+    def __getitems__(self, indices):
+        return [self.sample(index) for index in sorted(indices)]
+
+
+class WrongInFullBatches(Plain):
+    def __getitems__(self, indices):
+        return [self.sample(index if len(indices) == 16 else 0) for index in indices]
+
+
 class OwnGenerator(Plain):
     def __init__(self, **options):
         super().__init__(**options)

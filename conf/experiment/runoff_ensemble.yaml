@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - runoff
+  - override /model: lstm_ensemble
