@@ -61,8 +61,10 @@ def ten_billion(bench, data, rounds):
 
 
 def _bytes_read():
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(process.io_counters().read_chars for process in family)
+    """Without what the rank has read from its workers' pipes."""
+    workers = [child.io_counters() for child in psutil.Process().children(recursive=True)]
+    of_workers = sum(each.read_chars - each.write_chars for each in workers)
+    return psutil.Process().io_counters().read_chars + of_workers
 
 
 class Metered:
