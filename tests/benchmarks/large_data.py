@@ -74,7 +74,9 @@ class Metered:
 
     def __init__(self, train=None):
         if train:
-            import torch._dynamo  # noqa: F401, as reading modules is no reading of data
+            # Reading modules is no reading of data. pyarrow imports pandas where it finds it.
+            import pandas  # noqa: F401
+            import torch._dynamo  # noqa: F401
 
             Metered.before, self.train = _bytes_read(), instantiate(train)
 
