@@ -29,7 +29,7 @@ def are_same(one: Any, other: Any, within: tuple[int, ...] = ()) -> bool:
 def _parts_of(value: Any) -> list[Any]:
     """Of an array's strides their order counts, since stacking keeps that."""
     if isinstance(value, Tensor):
-        order = value.is_sparse or torch.empty_like(value, device="meta").stride()
+        order = value.is_sparse or torch.empty_like(value).stride()
         return [str([value.dtype, value.shape, order]), bytes(tensor_bytes(value)), vars(value)]
     if type(value) is np.ndarray:
         content = value.tolist() if value.dtype.hasobject else value.tobytes()

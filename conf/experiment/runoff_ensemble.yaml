@@ -2,3 +2,6 @@
 defaults:
   - runoff
   - override /model: lstm_ensemble
+
+data:
+  window: 180 # days; it validates as well as a year, in half the time
