@@ -60,6 +60,7 @@ def varying_keys(runs: list[Run]) -> list[str]:
         for key in keys
         if key != "name"
         and len(set(_column(runs, key))) > 1
+        and any(setting(run, key) != setting(runs[0], key) for run in runs)  # 1800 is 1800.0
         and not any(follows_from(group, key) for group in groups)
     ]
 
