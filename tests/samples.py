@@ -109,6 +109,7 @@ def write_workloads(data):
     text = "data.context=8 model.width=12 model.layers=2 callbacks.sample.length=5"
     return {
         "runoff": f"{periods} data.window=10 model.hidden=4",
+        "runoff_ensemble": f"{periods} data.window=10 model.hidden=4",
         "shakespeare": text,
         "shakespeare_large": text,
         "images": "data.size=40 model.width=16 dataloader.batch_size=6 dataloader.num_workers=1",

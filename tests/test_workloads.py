@@ -1,5 +1,6 @@
 """The shipped experiments and the pretrained example, on small data."""
 
+import math
 import shutil
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch.nn import functional
 
 from app.models.gpt import GPT
-from app.models.lstm import BasinLSTM
+from app.models.lstm import BasinEnsemble, BasinLSTM
 from app.models.resnet import ResNet18
+from app.tasks.streamflow import Streamflow
 from tests import samples
 from tests.harness import ROOT, board_of
 
@@ -27,6 +29,19 @@ def small(shared):
 
 def test_every_shipped_experiment_is_tested(small):
     assert {path.stem for path in (ROOT / "conf/experiment").iterdir()} == {*small, "fashion"}
+
+
+def test_an_ensembles_members_learn_by_themselves_and_are_scored_together(shared, small):
+    shared.run(f"experiment=runoff_ensemble {small['runoff_ensemble']} train.max_steps=2 name=mean")
+    assert math.isfinite(shared.result("mean")["metrics"]["val/nse_mean"])
+    model = BasinEnsemble(members=2, features=5, basins=1, hidden=4, dropout=0)
+    batch = {"weather": torch.rand(3, 10, 5), "basin": torch.zeros(3, dtype=torch.long)}
+    batch |= dict.fromkeys(["flow", "flow_mean", "flow_spread", "gauge", "day"], torch.ones(3))
+    alone = [Streamflow()(member, batch) for member in model.members]
+    expected = (alone[0]["loss"] + alone[1]["loss"]) / 2
+    torch.testing.assert_close(Streamflow()(model, batch)["loss"], expected)
+    expected = (alone[0]["outputs"]["simulated"] + alone[1]["outputs"]["simulated"]) / 2
+    torch.testing.assert_close(Streamflow()(model.eval(), batch)["outputs"]["simulated"], expected)
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from app.errors import Refusal
+
 
 class BasinLSTM(nn.Module):
     """One model for all basins, which it tells apart by a one-hot input."""
@@ -38,6 +40,8 @@ class BasinEnsemble(nn.Module):
 
     def __init__(self, members: int = 3, noise: float = 0.0, **of_a_member: Any) -> None:
         super().__init__()
+        if members < 1:
+            raise Refusal(f"model.members={members} is out of range. Make it 1 or more.")
         self.noise = noise
         self.members = nn.ModuleList(BasinLSTM(**of_a_member) for _ in range(members))
 
