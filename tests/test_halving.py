@@ -127,6 +127,8 @@ def test_folds_go_on_together_if_asked(project):
     sweep = f"{PLANTED} task.name=lucky,steady task.seed=0,1 hydra.sweeper.rungs=[2]"
     output = project.run(f"{sweep} train.epochs=1 hydra.sweeper.over=[task.seed]")
     assert "winner: task.name=steady, with val/score 5" in output
+    assert "over task.seed" in output and "over task.seed" in project.run("report outputs/s")
+    assert "The winner is task.name=steady" in (project.folder("s") / "report.html").read_text()
 
 
 def test_refusals(project):

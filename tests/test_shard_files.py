@@ -21,6 +21,8 @@ from app.data.parquet import Parquet
 from app.data.tar import Tar
 from app.data.tokens import Tokens
 from app.errors import Refusal
+from app.loading.batches import MicroBatch, seeded
+from app.loading.reader import Reader
 from tests.by_hand import stopped_after
 from tests.harness import commands_in
 from tests.samples import write_parquet, write_tar, write_tars
@@ -146,6 +148,20 @@ def test_tokens_in_windows(monkeypatch):
         Tokens("a.bin", "uint16", 4, vocabulary=50_304)[0]
     with pytest.raises(Refusal, match=r"b.npy holds uint16"):
         Tokens("b.npy", "int32", 4)
+    with pytest.raises(Refusal, match="Lower context=99"):
+        Tokens("b.npy", "uint16", 99)
+    np.random.default_rng(0).integers(128_000, size=200, dtype=np.uint32).tofile("wide.bin")
+    with pytest.raises(Refusal, match="seem wider than dtype=uint16"):
+        Tokens("wide.bin", "uint16", 4)
+    assert len(Tokens("wide.bin", "uint32", 4)) == 49
+
+
+def test_parquet_names_a_null_that_cannot_be_collated_and_a_partitions_key(tmp_path):
+    pd.DataFrame({"x": [1.0, None], "label": 0}).to_parquet("set", partition_cols=["label"])
+    dataset = Parquet("set")
+    assert dataset.notices == ["Parquet leaves out 'label', which is only in folders' names"]
+    batch = Reader(dataset, None)[MicroBatch(seeded(np.arange(2), 0), 0, 0, is_filler=False)]
+    assert "'x' is None" in str(batch)
 
 
 def write_tokens(folder, shards, rows):

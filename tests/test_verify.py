@@ -13,7 +13,11 @@ ALL = ["repeat", "workers", "resume", "ranks"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("run", "depends"), [("experiment=plain", False), ("experiment=noisy strategy=fsdp", True)]
+    ("run", "depends"),
+    [
+        ("experiment=plain", False),
+        ("experiment=noisy strategy=fsdp exact=true dataloader.micro_batch_size=2", True),
+    ],
 )
 def test_a_sound_experiment_passes(project, run, depends):
     output = project.run(f"{VERIFY} {run}")

@@ -1,5 +1,6 @@
 """Parquet files, as rows."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -45,6 +46,9 @@ class Parquet(ShardedDataset):
                 sizes.append(rows)
                 largest = max(largest, size)
         self._set_shard_sizes(sizes)
+        for key in re.findall(r"([^/=]+)=[^/]*/", self.shard_files[0]):
+            if not columns and key not in self.columns:
+                self.notices.append(f"Parquet leaves out '{key}', which is only in folders' names")
         self._reads = 0
         self.keep_open(min(_MOST_SLOTS, max(_FEWEST_SLOTS, _CACHE_BYTES // largest)))
 

@@ -108,6 +108,8 @@ def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
     """Files whose names are the same up to the first dot are one sample."""
     samples: list[tuple[bytes, Spans]] = []
     latest: dict[str, Spans] = {}
+    if tar.endswith((".gz", ".tgz", ".bz2", ".xz", ".zst")):
+        raise Refusal(f"{tar} is compressed, and samples are read in place. Decompress it.")
     try:
         # Unbuffered, so that only the headers are read.
         with Path(tar).open("rb", buffering=0) as file:

@@ -10,6 +10,9 @@ from torch import Tensor
 from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
 from app.errors import Refusal
 
+_EXAMINED = 256
+_MOST_IN_A_HIGH_HALF = 3  # of a vocabulary of up to 2**18, read as uint16
+
 
 class Tokens(ShardedDataset):
     """Windows lie side by side. None crosses a file's end, so its last few tokens are left out."""
@@ -37,6 +40,10 @@ class Tokens(ShardedDataset):
             sizes += of_file
             numbers.append(np.full(len(of_file), number))
             starts.append(start + np.arange(len(of_file)) * most * self._stride)
+        if not sizes:
+            raise Refusal(
+                f"{self.shard_files[0]} is too short for one window. Lower context={context}."
+            )
         self._set_shard_sizes(sizes)
         # Of each shard: its file, and its first byte there.
         self._numbers, self._starts = np.concatenate(numbers), np.concatenate(starts)
@@ -71,6 +78,16 @@ class Tokens(ShardedDataset):
                 )
         return windows
 
+    def _refuse_halves_of_wider_tokens(self) -> None:
+        """No vocabulary rules those out, and a model would learn them to a fine loss."""
+        first = np.frombuffer(self._read(0, 0, _EXAMINED * self._dtype.itemsize), self._dtype)
+        if len(first) == _EXAMINED and first[1::2].max() <= _MOST_IN_A_HIGH_HALF < first[::2].max():
+            raise Refusal(
+                f"every second token of {self.shard_files[0]} is about 0, so they seem wider than "
+                f"dtype={self._dtype}. Give their own dtype or, if this one is right, save them as "
+                ".npy."
+            )
+
     def _extent(self, number: int) -> tuple[int, int]:
         """Where a file's tokens begin, and how many there are."""
         path, size = self.shard_files[number], self.file_sizes[number]
@@ -78,6 +95,8 @@ class Tokens(ShardedDataset):
             if size % self._dtype.itemsize:
                 reason = f"its {size:,} bytes are no whole number of {self._dtype} tokens"
                 raise unreadable(path, f"{reason}, so it is cut short or of another dtype")
+            if number == 0:
+                self._refuse_halves_of_wider_tokens()
             return 0, size // self._dtype.itemsize
         try:
             array = np.lib.format.open_memmap(path, "r")

@@ -1,5 +1,6 @@
 """A record of all that a few steps saw and made, to find where two runs part."""
 
+import itertools
 import math
 import signal
 from collections.abc import Iterator
@@ -104,6 +105,8 @@ class Tracer(Observer):
     def on_step(self, metrics: StepMetrics) -> None:
         step, losses = metrics.step, list(training_losses(metrics.means()).values())
         of_ranks = self._runtime.ranks.all_gather(self._batches)
+        if self._runtime.is_exactly_sharded:  # whose ranks take the micro-batches in turn
+            of_ranks = [list(filter(None, each)) for each in itertools.zip_longest(*of_ranks)]
         self.trace[step, "batch"] = Mark(digest([each for own in of_ranks for each in own]))
         self.trace[step, "loss"] = Mark(repr(losses), np.array(losses))
         self.trace[step, "gradient"] = Mark(

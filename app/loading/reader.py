@@ -1,6 +1,6 @@
 """From a micro-batch's indices and seeds to the batch that the task is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -78,9 +78,7 @@ class Reader:
             except Exception as again:
                 if type(again) is type(error):
                     if not self._get_batch:  # in a worker, torch's message has no shapes
-                        read = self._samples(few)
-                        shapes = [[list(t.shape) for t in tensors_in(each)] for each in read]
-                        again.add_note(f"Their tensors' shapes: {' and '.join(map(str, shapes))}")
+                        again.add_note(_what_hinders_collating(self._samples(few)))
                     return bad_sample(again, self.split, few.indices.tolist(), what)
         return bad_sample(error, self.split, samples.indices.tolist(), what)
 
@@ -88,3 +86,11 @@ class Reader:
         if chosen.items is not None:
             return list(chosen.items)
         return (self.cache or self.samples).read(chosen)
+
+
+def _what_hinders_collating(samples: list[Any]) -> str:
+    by_name = [sample for sample in samples if isinstance(sample, Mapping)]
+    for name in [name for sample in by_name for name, value in sample.items() if value is None]:
+        return f"'{name}' is None. Leave it out, fill it in, or give the data a `collate`."
+    shapes = [[list(tensor.shape) for tensor in tensors_in(sample)] for sample in samples]
+    return f"Their tensors' shapes: {' and '.join(map(str, shapes))}"

@@ -35,7 +35,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
         trials = ShortRuns(job, Path(scratch), stop, _traced_run)
         differences = trials.check_all()
         depends = None if differences["repeat"] else trials.depends_on_micro_batch()
-    _show(differences, depends)
+    _show(differences, depends, job.config.pins_micro_batch())
 
     failed = [name for name, difference in differences.items() if difference]
     folder = RunFolder(job.folder)
@@ -63,7 +63,7 @@ def _traced_run(
         return tracer.record
 
 
-def _show(differences: dict[str, Difference | None], depends: bool | None) -> None:
+def _show(differences: dict[str, Difference | None], depends: bool | None, is_pinned: bool) -> None:
     terminal.table(
         ["check", "", "result", "first difference"],
         [
@@ -76,9 +76,10 @@ def _show(differences: dict[str, Difference | None], depends: bool | None) -> No
     for cause in dict.fromkeys(found.cause for found in differences.values() if found):
         terminal.say(f"Usual cause: {cause}.")
     if depends:
+        advice = "this run pins it" if is_pinned else "set dataloader.micro_batch_size to pin it"
         terminal.say(
             "The result depends on the micro-batch size, as with batch norm or dropout. That is "
-            "no failure: set dataloader.micro_batch_size to pin it."
+            f"no failure: {advice}."
         )
     elif depends is None:
         terminal.say("Whether the micro-batch size matters cannot be told until these are mended.")

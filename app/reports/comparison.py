@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from app.records.halving import Halving
 from app.reports.keys import natural, setting, swept_keys, texts, varying_keys
 from app.reports.runs import ENDED, Run
 from app.reports.staleness import stale_runs
@@ -13,7 +14,11 @@ SEED = ("seed",)
 
 
 class Comparison:
-    def __init__(self, runs: list[Run], over: Sequence[str] = SEED) -> None:
+    def __init__(
+        self, runs: list[Run], over: Sequence[str] = (), halving: Halving | None = None
+    ) -> None:
+        over = over or (halving.over if halving else ()) or SEED
+        self.halving = halving
         self.runs = sorted(runs, key=lambda run: natural(run.label))
         self.readable = [run for run in self.runs if run.settings]
         self.over = tuple(over)

@@ -45,6 +45,7 @@ def page_data(comparison: Comparison, title: str) -> dict[str, Any]:
     names = {run.settings["name"] for run in comparison.readable}
     return {
         "title": title,
+        "halving": _of_halving(comparison),
         "metrics": metrics,  # the objective is the first
         "goal": scored[0].goal if len({(run.objective, run.goal) for run in scored}) == 1 else None,
         "losses": losses,
@@ -57,6 +58,17 @@ def page_data(comparison: Comparison, title: str) -> dict[str, Any]:
         "steps": list(curves.steps),
         "jobs": jobs,
     }
+
+
+def _of_halving(comparison: Comparison) -> str:
+    halving = comparison.halving
+    if not halving or not any(run.status == "paused" for run in comparison.runs):
+        return ""
+    verdict = f"The winner is {halving.winner}." if halving.winner else "There is no winner yet."
+    return (
+        f"Successive halving, judged at {', '.join(halving.rungs)}. {verdict} Paused jobs have "
+        "not gone on, and their values are of the step at which they paused."
+    )
 
 
 def _keys(comparison: Comparison) -> list[dict[str, Any]]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from app import terminal
 from app.errors import Refusal
 from app.records.files import write_text
-from app.reports.comparison import SEED, Comparison
+from app.records.halving import read_halving
+from app.reports.comparison import Comparison
 from app.reports.keys import check_over
 from app.reports.page import page
 from app.reports.runs import Run, find_runs
@@ -31,7 +32,7 @@ def report_command(arguments: list[str]) -> None:
         help="average over these keys, such as data.fold or data.fold,seed (default: seed)",
     )
     options = parser.parse_intermixed_args(arguments)
-    over = list(dict.fromkeys(options.over)) or SEED
+    over = list(dict.fromkeys(options.over))
 
     found: dict[Path, list[Run]] = {}
     for path in options.paths:
@@ -41,7 +42,9 @@ def report_command(arguments: list[str]) -> None:
             problem = "holds no runs" if path.exists() else "does not exist"
             raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
     everything = Comparison(
-        list({r.path.resolve(): r for runs in found.values() for r in runs}.values()), over
+        list({r.path.resolve(): r for runs in found.values() for r in runs}.values()),
+        over,
+        read_halving(options.paths[0]) if len(found) == 1 else None,
     )
     check_over(options.over, everything.readable, everything.swept)
     _show(everything)
@@ -54,11 +57,15 @@ def report_command(arguments: list[str]) -> None:
         _write(everything, options.out)
     for path, runs in found.items():
         if not options.out and runs[0].path != path:
-            _write(everything if len(found) == 1 else Comparison(runs, over), path)
+            _write(
+                everything if len(found) == 1 else Comparison(runs, over, read_halving(path)), path
+            )
 
 
 def report_sweep(folder: Path) -> None:
-    comparison = Comparison(list(find_runs(folder, shown_from=folder)))
+    comparison = Comparison(
+        list(find_runs(folder, shown_from=folder)), halving=read_halving(folder)
+    )
     terminal.say("")
     _show(comparison)
     _write(comparison, folder)

@@ -14,6 +14,7 @@ from app import terminal
 from app.config.job import Rung
 from app.errors import Failure, Refusal, suggest
 from app.records.files import write_json
+from app.records.halving import HALVING
 from app.runner import Runner
 from app.runtime.allocation import allocation
 from app.sweeps.composing import key_of
@@ -52,13 +53,13 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
     with sweeper.launcher.open(combinations(sweeper, arguments), 0) as opened:
         check_jobs(opened.planned, rungs)
         runner.folders += [entry.job.folder for entry in opened.planned]
-        _halve(opened, _settings(opened.planned, sweeper.over), rungs, runner)
+        _halve(opened, rungs, _read_over(sweeper.over, opened.planned), runner)
 
 
-def _halve(sweep: Sweep, settings: list[_Setting], rungs: list[Rung], runner: Runner) -> None:
-    config = sweep.planned[0].job.config
+def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> None:
+    settings, config = _settings(sweep.planned, over), sweep.planned[0].job.config
     sign = -1 if config.goal == "max" else 1
-    file = Path(str(runner.sweep_folder)) / "halving.json"
+    file = Path(str(runner.sweep_folder)) / HALVING
     rounds: list[dict[str, Any]] = []
     failed: set[Path] = set()
     for rung in [*rungs, None]:
@@ -78,7 +79,7 @@ def _halve(sweep: Sweep, settings: list[_Setting], rungs: list[Rung], runner: Ru
         standings = [s.record() | {"goes_on": n < len(best)} for n, s in enumerate(ranked)]
         rounds.append({"rung": describe(rung), "settings": standings})
         winner = best[0].record() if best and rung is None else None
-        write_json(file, {"objective": objective, "rounds": rounds, "winner": winner})
+        write_json(file, {"objective": objective, "over": over, "rounds": rounds, "winner": winner})
         settings = [setting for setting in settings if any(setting is each for each in best)]
         if not settings:
             runner.verdict = Failure(
@@ -91,7 +92,7 @@ def _halve(sweep: Sweep, settings: list[_Setting], rungs: list[Rung], runner: Ru
     runner.finished += [entry.job.folder not in failed for entry in sweep.planned]
 
 
-def _settings(planned: list[Planned], given: Any) -> list[_Setting]:
+def _read_over(given: Any, planned: list[Planned]) -> list[str]:
     over = {given} if isinstance(given, str) else set(given or [])
     keys = {key for entry in planned for key in entry.composition.swept_keys()}
     for key in sorted(over - keys - {"seed"}):
@@ -101,9 +102,13 @@ def _settings(planned: list[Planned], given: Any) -> list[_Setting]:
             f"the values of {key} compete with each other; to judge a setting by its mean over "
             f"them, add hydra.sweeper.over=[seed,{key}]"
         )
+    return sorted(over)
+
+
+def _settings(planned: list[Planned], over: list[str]) -> list[_Setting]:
     settings: dict[tuple[str, ...], _Setting] = {}
     for entry in {entry.job.folder: entry for entry in planned}.values():
-        swept = set(entry.composition.swept_keys()) - over
+        swept = set(entry.composition.swept_keys()) - set(over)
         lines = [line for line in entry.job.overrides if key_of(line) in swept]
         settings.setdefault(tuple(lines), _Setting(lines, [])).jobs.append(entry)
     return list(settings.values())

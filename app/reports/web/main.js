@@ -128,6 +128,7 @@ function showHeader() {
   document.title = byId("title").textContent = report.title;
   const stale = jobs.filter((job) => job.stale).length;
   byId("summary").textContent = tally(jobs) + (stale ? `; ${whole(stale)} stale` : "");
+  byId("halving").textContent = report.halving;
   const best = jobs.find((job) => job.rank === 0);
   if (!best) return;
   const claim = (what, value, by, isStale) => [
