@@ -9,6 +9,7 @@ import io
 import itertools
 import mmap
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -34,7 +35,7 @@ def build_once_a_node(build: Callable[[], Any], runtime: Runtime) -> Any:
     ranks = runtime.ranks
     keeps_it_whole = runtime.device.type == "cpu" and not runtime.is_sharded
     has_company = ranks.size > 1 and runtime.placement.ranks_a_node > 1
-    if keeps_it_whole or not has_company or not hasattr(os, "memfd_create"):
+    if keeps_it_whole or not has_company or sys.platform != "linux":
         return build()
     model, obstacle = _built(build, is_hollow=ranks.local_rank > 0)
     if not ranks.all_reduce_max([_has_meta_tensors(model) or bool(obstacle)])[0]:

@@ -1,6 +1,8 @@
 """The cores and the memory that this process may really use."""
 
+import ctypes
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,7 @@ import psutil
 from app.runtime.allocation import allocation
 
 _ROOT = Path("/")
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC in memfd_create(2)
 
 
 def cores_a_rank(ranks_a_node: int, root: Path = _ROOT) -> int:
@@ -43,10 +46,14 @@ def free_bytes(root: Path = _ROOT) -> int:
 
 
 def file_in_memory() -> BinaryIO:
-    """It has no name, so a kill leaves nothing behind."""
-    if hasattr(os, "memfd_create"):  # macOS lacks it
-        return os.fdopen(os.memfd_create("samerun"), "r+b")
-    return tempfile.TemporaryFile()
+    """Open a file that has no name, so that a kill leaves nothing behind."""
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile()
+    # Through libc, since some builds of Python, such as conda's, lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"samerun", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b")
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
