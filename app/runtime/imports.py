@@ -14,8 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from app.config.building import build, explained
 from app.config.definitions import names_in_main
+from app.config.job import Job
 from app.config.schema import Config, flatten, untyped
 from app.errors import Refusal
+from app.runtime.stored_code import import_from
 
 _COMPONENTS = ("task", "data", "model", "optimizer", "optimizers", "parameter_groups", "scheduler")
 
@@ -47,8 +49,15 @@ def pickled_definitions(config: Config) -> bytes:
         raise Refusal(_move_it(", ".join(names), f"another process ({error})")) from None
 
 
-def adopt_definitions(pickled: bytes) -> None:
-    vars(sys.modules["__main__"]).update(cloudpickle.loads(pickled))
+def import_as_the_launcher_has(job: Job, definitions: bytes) -> None:
+    """Give a new process the user's code that its launcher had loaded before the job began.
+
+    Call it before the runtime is built. The modules of `imports` may change torch's settings, and
+    a rank would otherwise run with others than a plain run in the launcher's own process.
+    """
+    import_from(job.stored_code)
+    import_modules(job.config.imports, job.workdir)
+    vars(sys.modules["__main__"]).update(cloudpickle.loads(definitions))
 
 
 def require_definitions(components: dict[str, Any]) -> None:

@@ -13,11 +13,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -28,11 +26,10 @@ from app.config.schema import Config
 from app.errors import Failure, Refusal, describe
 from app.runtime import signals
 from app.runtime.allocation import Allocation, allocation
-from app.runtime.imports import adopt_definitions, pickled_definitions
+from app.runtime.imports import import_as_the_launcher_has, pickled_definitions
 from app.runtime.placement import Placement, place
 from app.runtime.ranks import Ranks
 from app.runtime.signals import Stop
-from app.runtime.stored_code import import_from
 from app.runtime.streams import surviving_closed_output
 
 if TYPE_CHECKING:
@@ -74,14 +71,15 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     if not placement.gpus:
         _start_fork_server(placement.backend == "fabric")
     ranks: dict[Connection, BaseProcess] = {}
-    work = partial(_with_users_code, job.stored_code, pickled_definitions(config), work)
+    definitions = pickled_definitions(config)
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
     with tempfile.TemporaryDirectory(prefix="samerun-") as meeting:
         try:
             for rank in range(placement.world_size):
                 reports, writer = multiprocessing.Pipe(duplex=False)
                 own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
-                arguments = (work, config, placement, own, dict(os.environ), meeting, writer)
+                environment = dict(os.environ)
+                arguments = (work, job, definitions, placement, own, environment, meeting, writer)
                 ranks[reports] = start_process(_rank, arguments, f"rank {rank}", placement.gpus)
                 writer.close()
             result: T = _supervise(ranks, stop)
@@ -106,14 +104,6 @@ def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> Ba
     with signals.signals_held(), _without_main_script():
         process.start()
     return process
-
-
-def _with_users_code(
-    stored: Path | None, definitions: bytes, work: Work[T], runtime: "Runtime", stop: Stop
-) -> T:
-    import_from(stored)
-    adopt_definitions(definitions)
-    return work(runtime, stop)
 
 
 @contextmanager
@@ -213,7 +203,8 @@ def death_of(rank: BaseProcess) -> Failure:
 
 def _rank(
     work: Work[Any],
-    config: Config,
+    job: Job,
+    definitions: bytes,
     placement: Placement,
     own: Allocation,
     environment: dict[str, str],
@@ -233,7 +224,8 @@ def _rank(
 
                 ranks = ProcessGroup(placement, own, f"{meeting}/store")
             ranks.started_by = tuple({launcher, os.getppid()})
-            outcome = _work_here(work, config, placement, ranks, stop)
+            import_as_the_launcher_has(job, definitions)
+            outcome = _work_here(work, job.config, placement, ranks, stop)
         except (Refusal, KeyboardInterrupt) as error:
             outcome = error
         except Exception as error:

@@ -17,9 +17,8 @@ from app.modes import attempt
 from app.records.attempt import recording_failure
 from app.records.summary import objective_of
 from app.runtime import signals
-from app.runtime.imports import adopt_definitions, pickled_definitions
+from app.runtime.imports import import_as_the_launcher_has, pickled_definitions
 from app.runtime.launch import death_of, start_process
-from app.runtime.stored_code import import_from
 from app.sweeps.sharing import Grant
 
 Outcome = float | Failure | Interrupted | None  # the first and the last are an objective
@@ -105,8 +104,7 @@ def _main(
             import torch  # not above: it must find this job's environment
 
             torch.set_num_threads(threads)  # a fork server has imported it before
-            import_from(job.stored_code)
-            adopt_definitions(definitions)
+            import_as_the_launcher_has(job, definitions)
             outcome = _outcome_of(attempt(replace(job, isolated=False), stop), stop.signal)
         except KeyboardInterrupt:
             outcome = Interrupted(stop.signal or signal.SIGINT)
