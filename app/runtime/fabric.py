@@ -28,8 +28,10 @@ class _FabricRuntime(Runtime):
     survives_a_failed_pass = False
 
     def _set_up(self, module: nn.Module, strategy: Strategy) -> nn.Module:
-        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
-        logging.getLogger("lightning.fabric.utilities.rank_zero").setLevel(logging.WARNING)
+        # Fabric would announce each rank, and advise a matmul precision other than the run's. It
+        # uses the last of these loggers once the rest of Lightning has been imported.
+        for name in ("fabric", "fabric.utilities.rank_zero", "pytorch.utilities.rank_zero"):
+            logging.getLogger(f"lightning.{name}").setLevel(logging.WARNING)
         self._fabric = Fabric(
             accelerator=self.device.type,
             strategy=strategy,

@@ -32,6 +32,11 @@ class Build(NamedTuple):
     kernels: list[str]  # such as sm_86 and compute_90
 
 
+def driver_offers_gpus() -> bool:
+    """Tell whether a run will probably get a GPU, without the seconds that torch's import takes."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and bool(ask_nvml().devices)
+
+
 def find_gpus() -> Gpus:
     import torch
 

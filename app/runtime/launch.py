@@ -26,6 +26,7 @@ from app.config.schema import Config
 from app.errors import Failure, Refusal, describe
 from app.runtime import signals
 from app.runtime.allocation import Allocation, allocation
+from app.runtime.gpus import driver_offers_gpus
 from app.runtime.imports import import_as_the_launcher_has, pickled_definitions
 from app.runtime.placement import Placement, place
 from app.runtime.ranks import Ranks
@@ -119,7 +120,11 @@ def _without_main_script() -> Iterator[None]:
 def warm_up(jobs: list[Job]) -> None:
     """Let a fork server that these jobs may need import torch while this process does."""
     _spare_cores_for_workers([job.config for job in jobs])
-    likely = [job for job in jobs if job.config.accelerator != "gpu" and not allocation()]
+    if allocation():
+        return
+    # Ranks on GPUs are spawned, and would leave the server unused.
+    on_cpu = ("cpu",) if driver_offers_gpus() else ("cpu", "auto")
+    likely = [job for job in jobs if job.config.accelerator in on_cpu]
     with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
     if with_fabric or any(job.isolated for job in likely):
         _start_fork_server(with_fabric)
