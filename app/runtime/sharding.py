@@ -43,8 +43,6 @@ class ShardedRuntime(Runtime):
             return_freed_blocks()
         # fully_shard raises on scalar parameters, so each rank keeps those whole.
         self._scalars = [parameter for parameter in module.parameters() if parameter.ndim == 0]
-        for scalar in self._scalars:
-            scalar.data = scalar.data.to(self.device)
         _keep_recurrent_weights_in_place(module)
         for table in sparse_tables(module):
             table.sparse = False
@@ -59,6 +57,9 @@ class ShardedRuntime(Runtime):
         self._parts: list[Any] = [*blocks, module]
         self._shard_blocks(blocks)
         self._shard_part(module)
+        # fully_shard has moved only the buffers and what it shards. Scalars and the states of
+        # torchmetrics are neither.
+        module.to(self.device)
         if self.config.strategy.low_precision:
             widen_norm_weights(module)
         self._lockstep = Lockstep(module, blocks, self.ranks)
@@ -77,9 +78,17 @@ class ShardedRuntime(Runtime):
             self._join_replicas(part)
 
     def _join_replicas(self, part: Any) -> None:
-        """By FSDP's hook and not a mesh of two dimensions, so that all tensors keep one layout."""
+        """Average a block's gradients over the replicas, after its reduce-scatter.
+
+        FSDP's own mesh of two dimensions would add first and divide afterwards, which gives other
+        bits than stored runs have unless the count of replicas is a power of two.
+        """
 
         def average(shard: Tensor) -> None:
+            if shard.is_cuda:
+                # FSDP has allocated it on another stream than this hook's. When gradients
+                # accumulate it frees it at once, and the next block could overwrite it.
+                shard.record_stream(torch.cuda.current_stream())
             dist.all_reduce(shard.div_(self.config.strategy.replicas), group=self._replica_group)
 
         part.set_all_reduce_hook(average)
