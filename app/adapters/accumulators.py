@@ -160,7 +160,7 @@ class Accumulators:
         paths = changed(self._others, self._fingerprints_of_others())
         return sorted({path.partition(".")[0] for path in paths})
 
-    def _fingerprints_of_others(self) -> dict[str, str]:
+    def _fingerprints_of_others(self) -> dict[str, object]:
         added = self._added()
         self._restore_lists({})
         # Those buffers that the run keeps in step are in the state_dict.

@@ -78,7 +78,7 @@ class Timer:
             if isinstance(batch.inputs[0], BadSample):
                 raise batch.inputs[0]
             self._observer.on_phase("forward")
-            score_batch(self.model, batch)
+            list(score_batch(self.model, batch))
             self.stopwatch.count_step(batch.global_size)
             yield batch
 

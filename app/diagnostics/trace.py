@@ -16,7 +16,7 @@ from app.checkpoints import weights
 from app.monitoring.metrics import StepMetrics
 from app.monitoring.observer import Observer
 from app.records.logs import training_losses
-from app.runtime.fingerprints import changed, digest
+from app.runtime.fingerprints import Fingerprint, changed, digest
 from app.runtime.signals import Stop
 from app.training.model import WrappedModel
 
@@ -76,7 +76,7 @@ class Tracer(Observer):
         self._batches: list[str] = []  # of the step's first gradient; the others see the same
         self._digests: list[str] = []  # of this step's gradients
         self._samples: list[Tensor] = []
-        self._before_passes: dict[str, str] = {}
+        self._before_passes: dict[str, Fingerprint] = {}
 
     def on_start(self, step: int) -> None:
         if step == 0:

@@ -107,12 +107,13 @@ def _of_all_ranks(
             model.buffers.undo_step()
             with pass_may_run_out("eval_batch_size", batch.largest_micro_batch):
                 returned = model.call(micro_batch.seed, _call_task, model, micro_batch, inputs)
+            model.runtime.synchronize()
             if not micro_batch.is_filler:
                 indices = torch.from_numpy(micro_batch.samples.indices)
-                columns = _checked(returned, len(indices), "the task's predict", model.runtime)
+                columns = _checked(returned, len(indices), "the task's predict")
                 if describe:
                     described = describe(indices, columns)
-                    columns |= _checked(described, len(indices), "describe", model.runtime)
+                    columns |= _checked(described, len(indices), "describe")
                 own.append({name: _plain(v) for name, v in ({"index": indices} | columns).items()})
         yield from (columns for of_rank in ranks.all_gather(own) for columns in of_rank)
 
@@ -124,7 +125,7 @@ def _call_task(model: WrappedModel, micro_batch: MicroBatch, inputs: Any) -> Any
     return predict(module.model, inputs, *progress)
 
 
-def _checked(returned: Any, count: int, source: str, runtime: Runtime) -> dict[str, Any]:
+def _checked(returned: Any, count: int, source: str) -> dict[str, Any]:
     # A dataset that is part of another may give the indices within that one.
     if not isinstance(returned, Mapping) or ("index" in returned and source != "describe"):
         raise Refusal(f"{source} must return a dict of columns, none of which is called 'index'.")
@@ -137,7 +138,6 @@ def _checked(returned: Any, count: int, source: str, runtime: Runtime) -> dict[s
                 "with a row for each sample."
             )
     tensors = on_host({name: t for name, t in returned.items() if isinstance(t, Tensor)})
-    runtime.synchronize()
     return {str(name): column for name, column in (dict(returned) | tensors).items()}
 
 

@@ -25,6 +25,10 @@ class PassMetrics(NamedTuple):
     scalars: dict[str, Any]  # floats, or tensors on their way from a GPU to the host
     place: int = 0  # in its batch. Passes of the same place count in the order of the ranks
 
+    def as_floats(self) -> "PassMetrics":
+        """Return the same metrics without tensors, once these have reached the host."""
+        return self._replace(scalars={name: float(value) for name, value in self.scalars.items()})
+
 
 @dataclass
 class UpdateMetrics:

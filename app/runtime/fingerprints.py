@@ -6,6 +6,7 @@ Autograd's version counters would not do: they miss writes through `.data`.
 import hashlib
 import re
 import zlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -19,19 +20,45 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMMED_AT_ONCE = 2**20
 
 
-def fingerprint(value: Any) -> str:
-    """Of a tensor that is not sharded, or of a structure with such tensors. It waits for a GPU."""
-    return repr(map_tensors(_sum_of_bits, value))
+class Fingerprint:
+    """Stands for the content of a tensor that is not sharded, or of a structure with such tensors.
+
+    Taking one never waits for a GPU, but comparing or printing it does. So take it in a step, and
+    compare it in a function given to `Runtime.defer`.
+    """
+
+    def __init__(self, value: Any, in_full: bool = False) -> None:
+        """It is made of each tensor's sum or, with `in_full`, of all its numbers in their order."""
+        self._text = repr(map_tensors(lambda _: None, value))
+        summaries = list(map(_bits if in_full else _sum_of_bits, tensors_in(value)))
+        self._unread = [summary.to("cpu", non_blocking=True) for summary in summaries]
+        gpus = {summary.device for summary in summaries if summary.is_cuda}
+        self._arrivals = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+        if not gpus:
+            self._read()  # they may be views of tensors that will change
+
+    def __repr__(self) -> str:
+        self._read()
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and repr(self) == repr(other)
+
+    def _read(self) -> None:
+        for arrival in self._arrivals:
+            arrival.synchronize()
+        self._text += "".join(f" {_shape_and_crc(summary)}" for summary in self._unread)
+        self._arrivals, self._unread = [], []
 
 
 def fingerprint_by_place(tensor: Tensor) -> int:
-    """Nearly as quick, and it also tells when numbers have only changed their places."""
+    """Return a hash of row and column sums, which also tells when numbers have changed places."""
     sums = [part.sum(dim) for part in _rows_of_bits(tensor) for dim in (0, 1)]
     return zlib.crc32(torch.cat(sums).cpu().numpy().data)
 
 
 def checksum(value: Any) -> str:
-    """Slower, since it copies to the host, but it also tells a mask from the same one shifted."""
+    """Return a text that stands for all numbers of a structure. It waits for a GPU."""
     return repr(map_tensors(_shape_and_crc, value))
 
 
@@ -51,8 +78,8 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return flat.view(-1).view(torch.uint8).numpy().data
 
 
-def changed(before: dict[str, str], after: dict[str, str]) -> list[str]:
-    return [name for name in before | after if before.get(name) != after.get(name)]
+def changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    return [name for name in {**before, **after} if before.get(name) != after.get(name)]
 
 
 def is_audited(count: int) -> bool:
@@ -60,9 +87,9 @@ def is_audited(count: int) -> bool:
     return count <= 3 or count % 200 == 0
 
 
-def _sum_of_bits(tensor: Tensor) -> int:
+def _sum_of_bits(tensor: Tensor) -> Tensor:
     # A sum of whole numbers is exact in any order.
-    return int(torch.stack([part.sum() for part in _rows_of_bits(tensor)]).sum())
+    return torch.stack([part.sum() for part in _rows_of_bits(tensor)]).sum()
 
 
 def _rows_of_bits(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -80,11 +107,15 @@ def _shape_and_crc(tensor: Tensor) -> str:
 
 
 def _bits(tensor: Tensor) -> Tensor:
+    plain = real_values(tensor)
+    return plain.view(_INTEGERS[plain.itemsize])
+
+
+def real_values(tensor: Tensor) -> Tensor:
+    """Return a dense, real tensor with the numbers that a sparse, complex or quantized one holds."""
     plain = tensor.detach()
     if plain.is_quantized:
         plain = plain.int_repr()
     elif plain.layout != torch.strided:
         plain = plain.to_sparse().coalesce().values()
-    if plain.is_complex():
-        plain = torch.view_as_real(plain)
-    return plain.view(_INTEGERS[plain.itemsize])
+    return torch.view_as_real(plain) if plain.is_complex() else plain

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from app.runtime.fingerprints import checksum
+from app.runtime.fingerprints import Fingerprint, checksum
 
 # A dataset may be huge, so its first items stand for the rest, and a shape for a large array.
 _MOST_ITEMS, _MOST_LEVELS, _MOST_NUMBERS = 32, 7, 2**20
@@ -23,7 +23,9 @@ _OF_THE_RUN = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _NO_STATE = (*_OF_THE_RUN, nn.Parameter, logging.Logger, ModuleType)
 
 
-def fingerprints_within(named: Mapping[str, Any], leave_out: Iterable[Any] = ()) -> dict[str, str]:
+def fingerprints_within(
+    named: Mapping[str, Any], leave_out: Iterable[Any] = ()
+) -> dict[str, object]:
     """By paths such as `name.transform.size`."""
     found, seen = {}, set(map(id, leave_out))
 
@@ -43,7 +45,7 @@ def fingerprints_within(named: Mapping[str, Any], leave_out: Iterable[Any] = ())
     return found
 
 
-def altered(before: dict[str, str], after: dict[str, str]) -> list[str]:
+def altered(before: dict[str, object], after: dict[str, object]) -> list[str]:
     """What has only been added, such as an entry of a cache or an open file, does not count."""
     return [path for path, old in before.items() if after.get(path, old) != old]
 
@@ -53,14 +55,14 @@ def own_attributes(owner: object) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if name not in _OF_EVERY_MODULE}
 
 
-def _own_fingerprint(value: Any) -> str | None:
+def _own_fingerprint(value: Any) -> object:
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
     if isinstance(value, Tensor):
         # FSDP leaves views of weights that it has freed.
         is_there = value.layout == torch.strided and value.untyped_storage().size()
         is_read = type(value) is Tensor and is_there and value.numel() <= _MOST_NUMBERS
-        return f"{value.shape} {is_read and checksum(value)}"
+        return Fingerprint(value, in_full=True) if is_read else str(value.shape)
     if isinstance(value, np.ndarray):
         return f"{value.shape} {value.size <= _MOST_NUMBERS and zlib.crc32(value.tobytes())}"
     if isinstance(value, torch.Generator):

@@ -6,8 +6,8 @@ weight is lost.
 """
 
 import zlib
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,9 +18,9 @@ from torch.distributed.tensor import DTensor
 
 from app.errors import Refusal
 from app.runtime.autograd import graph_of, is_reentrant
-from app.runtime.fingerprints import fingerprint, is_audited
+from app.runtime.fingerprints import Fingerprint, changed, is_audited
 from app.runtime.nested import tensors_in
-from app.runtime.ranks import Ranks
+from app.runtime.plain import Runtime
 
 _WAY_OUT = (
     "Name only the blocks that allow this in strategy.blocks=[ClassName], gather the whole model "
@@ -31,14 +31,18 @@ _WAY_OUT = (
 class Lockstep:
     """Hooks on a module and its blocks, after `fully_shard`."""
 
-    def __init__(self, root: nn.Module, blocks: list[nn.Module], ranks: Ranks) -> None:
-        self._root, self._ranks, self._parts = root, ranks, [*blocks, root]
+    def __init__(self, root: nn.Module, blocks: list[nn.Module], runtime: Runtime) -> None:
+        self._root, self._parts = root, [*blocks, root]
+        self._runtime, self._ranks = runtime, runtime.ranks
+        # This is called with the name of each whole parameter that has just got its gradient.
+        self.on_gradient: Callable[[str, Tensor], None] | None = None
         self._names = {module: name for name, module in root.named_modules()}
         self._sharded = dict(root.named_parameters())
         # FSDP keeps one object for each whole parameter, whose memory it frees and fills.
         self._gathered: dict[nn.Module, dict[str, nn.Parameter]] = {}
-        self._before: dict[nn.Module, dict[str, str]] = {}
-        self._passes, self._is_in_forward, self._is_in_hook = 0, False, False
+        self._before: dict[nn.Module, dict[str, Fingerprint]] = {}
+        self._passes: Counter[bool] = Counter()  # those in train mode, and those in eval mode
+        self._is_audited = self._is_in_forward = self._is_in_hook = False
         # Under reentrant checkpointing: for each pass, the parameters that got a gradient.
         self._reached: list[set[str]] = []
         self._hooked: set[str] = set()
@@ -69,8 +73,10 @@ class Lockstep:
                         "added up the wrong gradients. Give the checkpoint use_reentrant=False."
                     )
 
-    def _note_gradient(self, name: str, _: Tensor) -> None:
+    def _note_gradient(self, name: str, parameter: Tensor) -> None:
         self._reached[-1].add(name)
+        if self.on_gradient:
+            self.on_gradient(name, parameter)
 
     def _before_gather(self, part: nn.Module, _: Any) -> None:
         if self._is_in_hook:
@@ -79,7 +85,8 @@ class Lockstep:
                 f"pass. {_WAY_OUT}"
             )
         if part is self._root:
-            self._passes += part.training
+            self._passes[part.training] += 1
+            self._is_audited = is_audited(self._passes[part.training])
             self._is_in_forward = True
         else:
             self._agree(part)
@@ -92,17 +99,16 @@ class Lockstep:
             if parameter.requires_grad and name not in self._hooked:
                 self._hooked.add(name)
                 parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, name))
-        if is_audited(self._passes):
-            self._before[part] = {n: fingerprint(p) for n, p in self._gathered[part].items()}
+        if self._is_audited:
+            self._before[part] = self._fingerprints(part)
+
+    def _fingerprints(self, part: nn.Module) -> dict[str, Fingerprint]:
+        return {name: Fingerprint(parameter) for name, parameter in self._gathered[part].items()}
 
     def _before_reshard(self, part: nn.Module, _: Any, output: Any) -> None:
         gathered = self._gathered[part]
-        for name, before in self._before.pop(part, {}).items():
-            if fingerprint(gathered[name]) != before:
-                raise Refusal(
-                    f"the forward pass changes the parameter {name}, and FSDP would lose that "
-                    "with its gathered copy. Make it a buffer, or use strategy=ddp."
-                )
+        if before := self._before.pop(part, None):
+            self._runtime.defer(partial(_refuse_writes, before, self._fingerprints(part)))
         for name, parameter in gathered.items():
             # The next gather would undo a change of this.
             if name in self._sharded:
@@ -181,3 +187,11 @@ class Lockstep:
                 f"and under FSDP all must run the same blocks in the same order. {_WAY_OUT}"
             )
         return most == -least
+
+
+def _refuse_writes(before: dict[str, Fingerprint], after: dict[str, Fingerprint]) -> None:
+    if names := changed(before, after):
+        raise Refusal(
+            f"the forward pass changes the parameter {names[0]}, and FSDP would lose that with its "
+            "gathered copy. Make it a buffer, or use strategy=ddp."
+        )

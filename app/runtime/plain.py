@@ -46,6 +46,7 @@ class Runtime:
         self.folder: Path | None = None  # the run's, unless this is for a trial
         self.stop = Stop()  # likewise
         self.heartbeat: Callable[[], None] = lambda: None  # tells the watchdog of progress
+        self._deferred: list[Callable[[], object]] = []
         self.notices = Notices()
         self.notices.add(*placement.notices)
         self.precision = Precision(config.precision.name, self.device, self.notices)
@@ -103,10 +104,24 @@ class Runtime:
         for gradient in gradients:
             self.ranks.all_reduce_sum_into(gradient)
 
+    def defer(self, check: Callable[[], object]) -> None:
+        """Run a function that reads values from the device, without waiting for them now.
+
+        On a GPU it runs in the next `synchronize`, which comes before anything is scored or saved.
+        On a CPU it runs at once.
+        """
+        if self.device.type == "cuda":
+            self._deferred.append(check)
+        else:
+            check()
+
     def synchronize(self) -> None:
-        """Until the device has done all that it was given."""
+        """Wait until the device has done all that it was given, and run what was deferred."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
+        checks, self._deferred = self._deferred, []
+        for check in checks:
+            check()
 
     def reshard(self) -> None:
         """After passes with no backward, which leave whole copies of some sharded weights."""

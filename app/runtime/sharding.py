@@ -62,7 +62,7 @@ class ShardedRuntime(Runtime):
         module.to(self.device)
         if self.config.strategy.low_precision:
             widen_norm_weights(module)
-        self._lockstep = Lockstep(module, blocks, self.ranks)
+        self._lockstep = Lockstep(module, blocks, self)
         self._stand_ins: dict[Tensor, nn.Parameter] = {}
         return module
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from app.runtime.fingerprints import changed, checksum
+from app.runtime.fingerprints import Fingerprint, changed, checksum
 from app.runtime.inner_state import fingerprints_within, own_attributes
 from app.runtime.nested import is_plain, tensors_in, to_device
 from app.runtime.plain import Runtime
@@ -63,12 +63,12 @@ class ChangedAttributes:
         try:
             yield
         finally:
-            now = self.of_the_task()
+            now = self._fingerprints(self._saveable_of_the_task())
             for name, value in held.items():
                 if checksum(value) != now.get(name):
                     self._set(name, value)
 
-    def unsaveable(self) -> dict[str, str]:
+    def unsaveable(self) -> dict[str, object]:
         """Fingerprints of those that may be state, and that no checkpoint can hold."""
         found = {
             name: value
@@ -77,11 +77,11 @@ class ChangedAttributes:
             or (name.startswith("task.") and not is_plain(value))
         }
         leave_out = [self._module.task, *self._module.modules()]
-        return {n: repr(fingerprints_within({n: v}, leave_out)) for n, v in found.items()}
+        return {n: fingerprints_within({n: v}, leave_out) for n, v in found.items()}
 
-    def of_the_task(self) -> dict[str, str]:
-        """Fingerprints of those that are saved."""
-        return self._fingerprints(self._saveable_of_the_task())
+    def of_the_task(self) -> dict[str, Fingerprint]:
+        """Return fingerprints of the task's attributes that are saved."""
+        return {n: Fingerprint(v, in_full=True) for n, v in self._saveable_of_the_task().items()}
 
     def _saveable_of_the_task(self) -> dict[str, Any]:
         return {n: v for n, v in self._saveable().items() if n.startswith("task.")}

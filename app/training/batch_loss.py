@@ -8,6 +8,7 @@ of that row's micro-batch carries on into the model.
 
 import itertools
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,9 +117,8 @@ class BatchLoss:
         rows, _ = self._rows(micro_batch, inputs)
         kept = {} if micro_batch.is_filler else self._kept.pop(micro_batch.place)
         if kept and is_audited(self._module.progress.step + 1):
-            _require_the_same(kept, rows)
-            if self._runtime.is_exactly_sharded:
-                _require_the_same_bits(kept, rows)
+            for name in kept:
+                self._compare_passes(name, kept[name], rows[name])
         ends = []
         for name, tensor in rows.items():
             gradient = kept[name].grad if kept else torch.zeros_like(tensor)
@@ -128,6 +128,14 @@ class BatchLoss:
         if not ends:  # only what `batch_loss` uses itself is trained
             return TaskOutput(self._module.stand_in_for_constant_loss(0), {}, 0, {})
         return TaskOutput(_sum_of(ends), {}, 1, {})
+
+    @torch.no_grad()
+    def _compare_passes(self, name: str, first: Tensor, second: Tensor) -> None:
+        is_far = (first.float() - second.float()).norm() > _ROUNDING * first.float().norm()
+        self._runtime.defer(partial(_refuse_other_rows, name, is_far.to("cpu", non_blocking=True)))
+        if self._runtime.is_exactly_sharded:
+            differs = (first != second).any().to("cpu", non_blocking=True)
+            self._runtime.defer(partial(_refuse_other_bits, name, differs))
 
     def _rows(self, micro_batch: MicroBatch, inputs: Any) -> tuple[Rows, dict[str, Any]]:
         """The task's `outputs`, and the metrics beside them."""
@@ -162,20 +170,17 @@ def _contiguous_copy(gradient: Tensor) -> Tensor:
     return gradient.clone(memory_format=torch.contiguous_format)
 
 
-@torch.no_grad()
-def _require_the_same(kept: Rows, again: Rows) -> None:
-    for name in kept:
-        before, now = kept[name].float(), again[name].float()
-        if (before - now).norm() > _ROUNDING * before.norm():
-            raise Refusal(
-                f"the task's outputs['{name}'] differ when a micro-batch is run a second time, so "
-                "batch_loss would get a wrong gradient. Draw random numbers from torch, np.random "
-                "or random, and keep no other state in the call; or give each rank one micro-batch."
-            )
+def _refuse_other_rows(name: str, is_far: Tensor) -> None:
+    if is_far:
+        raise Refusal(
+            f"the task's outputs['{name}'] differ when a micro-batch is run a second time, so "
+            "batch_loss would get a wrong gradient. Draw random numbers from torch, np.random "
+            "or random, and keep no other state in the call; or give each rank one micro-batch."
+        )
 
 
-def _require_the_same_bits(kept: Rows, again: Rows) -> None:
-    for name in [name for name in kept if not torch.equal(kept[name], again[name])]:
+def _refuse_other_bits(name: str, differs: Tensor) -> None:
+    if differs:
         raise Refusal(
             f"the task's outputs['{name}'] have other bits in the pass without gradients that FSDP "
             "needs for batch_loss, so exact=true cannot hold. Give each rank one micro-batch, or "

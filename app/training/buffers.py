@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from app.errors import Refusal
-from app.runtime.fingerprints import fingerprint
-from app.runtime.nested import to_device
+from app.runtime.fingerprints import Fingerprint
 from app.runtime.plain import Runtime
 from app.training.layers import has_extra_state, is_norm
 
@@ -69,7 +68,7 @@ class Buffers:
         if self._with_extra_state and ranks.size > 1:
             states = ranks.broadcast(self._extra_states())
             if not ranks.is_main:
-                self._set_extra_states(to_device(states, self._runtime.device))
+                self._set_extra_states(states)
 
     def snapshot(self) -> Snapshot:
         tensors = [tensor.detach().clone() for tensor in self._tensors()]
@@ -88,12 +87,12 @@ class Buffers:
             tensor.copy_(held)
         self._set_extra_states(copy.deepcopy(snapshot.extra_states))
 
-    def fingerprints(self) -> dict[str, str]:
+    def fingerprints(self) -> dict[str, Fingerprint]:
         """Of all but norm layers' statistics, for which dropping writes is the usual thing."""
         values = {n: getattr(*slot) for n, slot in self._slots.items() if not is_norm(slot[0])}
         names = [f"{name}._extra_state" for name in self._with_extra_state]
         values |= dict(zip(names, self._extra_states(), strict=True))
-        return {name: fingerprint(value) for name, value in values.items()}
+        return {name: Fingerprint(value) for name, value in values.items()}
 
     def _tensors(self) -> list[Tensor]:
         return [getattr(owner, name) for owner, name in self._slots.values()]

@@ -14,7 +14,7 @@ from app.loading.data_loaders import DataLoaders
 from app.monitoring.metrics import PassMetrics, weighted_means
 from app.monitoring.observer import Observer
 from app.records.logs import loggable, numbers
-from app.runtime.fingerprints import changed
+from app.runtime.fingerprints import Fingerprint, changed
 from app.runtime.memory import PassOutOfMemory, pass_may_run_out
 from app.runtime.seeding import derive, seed_all
 from app.training.batch_loss import BatchLoss
@@ -23,6 +23,8 @@ from app.training.progress import Progress
 from app.training.task_module import Rows, on_host
 
 Scored = tuple[list[PassMetrics], list[Rows]]
+# On a GPU a pass's metrics arrive in pinned memory, which must not pile up over a large split.
+_MOST_UNREAD_PASSES = 64
 
 
 def evaluate(model: WrappedModel, loaders: DataLoaders, split: str, step: int) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def scoring(
             )
 
 
-def _fingerprints(model: WrappedModel) -> dict[str, str]:
+def _fingerprints(model: WrappedModel) -> dict[str, Fingerprint]:
     model.runtime.reshard()
     return model.buffers.fingerprints() | model.fingerprints(model.parameters)
 
@@ -84,30 +86,32 @@ def _score_set(model: WrappedModel, loaders: DataLoaders, key: str) -> dict[str,
     return means | _score_whole_split(model, outputs, key, loaders.config.seed)
 
 
-def score_batch(model: WrappedModel, batch: LocalBatch) -> Scored:
-    """Within `model.eval_mode()`."""
+def score_batch(model: WrappedModel, batch: LocalBatch) -> Iterator[Scored]:
+    """Run a batch's passes, and yield their results as they come. Call it in `eval_mode`."""
     if model.batch_loss:
-        return _score_global_batch(model, batch)
-    passes, outputs = [], []
+        yield _score_global_batch(model, batch)
+        return
     for micro_batch, inputs in batch:
         model.buffers.undo_step()
         output, weight = model.forward(micro_batch, inputs)
-        if weight:
-            passes.append(PassMetrics(weight, output.scalars))
-        if output.outputs and not micro_batch.is_filler:
-            outputs.append(output.outputs)
-    return passes, outputs
+        passes = [PassMetrics(weight, output.scalars)] if weight else []
+        yield passes, [output.outputs] if output.outputs and not micro_batch.is_filler else []
 
 
 def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Scored:
-    passes, outputs = [], []
+    passes: list[PassMetrics] = []
+    outputs: list[Rows] = []
+    read = 0  # of the passes
     model.buffers.undo_step()
     before = model.buffers.fingerprints()
     for batch in loaders.scored_batches(key, in_global_batches=bool(model.batch_loss)):
         with pass_may_run_out("eval_batch_size", batch.largest_micro_batch):
-            of_passes, of_outputs = score_batch(model, batch)
-        passes += of_passes
-        outputs += of_outputs
+            for new_passes, new_outputs in score_batch(model, batch):
+                passes += new_passes
+                outputs += new_outputs
+                if len(passes) - read >= _MOST_UNREAD_PASSES:
+                    model.runtime.synchronize()
+                    passes[read:], read = [each.as_floats() for each in passes[read:]], len(passes)
     if not model.batch_loss:  # whose queue is meant to stay as it is
         model.note_dropped_writes(changed(before, model.buffers.fingerprints()))
     model.buffers.undo_step()

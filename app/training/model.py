@@ -15,7 +15,7 @@ from app.config.optional_methods import optional_method
 from app.errors import Refusal
 from app.loading.batches import MicroBatch
 from app.loading.data_loaders import DataLoaders
-from app.runtime.fingerprints import changed, fingerprint
+from app.runtime.fingerprints import Fingerprint, changed
 from app.runtime.plain import Runtime
 from app.runtime.seeding import derive, seed_all
 from app.training.attributes import ChangedAttributes
@@ -46,7 +46,7 @@ class WrappedModel:
         self.buffers = Buffers(module, runtime)
         module.is_sharded = runtime.is_sharded
         if config.strategy.recompute and config.trains():
-            recompute_blocks(module, config, runtime.notices)
+            recompute_blocks(module, config, runtime)
         if config.compile:
             module.use_compiler()
         runtime.notices.add(*module.notices())
@@ -129,9 +129,9 @@ class WrappedModel:
 
         return put_back
 
-    def fingerprints(self, parameters: dict[str, nn.Parameter]) -> dict[str, str]:
+    def fingerprints(self, parameters: dict[str, nn.Parameter]) -> dict[str, Fingerprint]:
         """Of this rank's part of each."""
-        return {name: fingerprint(self.runtime.to_local(p)) for name, p in parameters.items()}
+        return {name: Fingerprint(self.runtime.to_local(p)) for name, p in parameters.items()}
 
     def note_dropped_writes(self, names: list[str]) -> None:
         for name in names:

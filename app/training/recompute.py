@@ -15,14 +15,19 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from app.config.schema import Config
 from app.errors import Refusal
 from app.runtime.blocks import find_blocks
-from app.runtime.fingerprints import changed, checksum, is_audited
+from app.runtime.fingerprints import changed, is_audited
 from app.runtime.inner_state import fingerprints_within, own_attributes
 from app.runtime.nested import tensors_in
-from app.runtime.notices import Notices
+from app.runtime.plain import Runtime
+from app.runtime.sketches import Sketch
+
+# How far the outputs of two runs of a block may be apart, relative to their norm, when kernels add
+# in any order. Each is several times the rounding of one operation in that precision.
+_ROUNDING = {"32-true": 1e-4, "tf32": 1e-2, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
 
 
-def recompute_blocks(module: nn.Module, config: Config, notices: Notices) -> None:
-    names = {each: name for name, each in module.named_modules()}
+def recompute_blocks(module: nn.Module, config: Config, runtime: Runtime) -> None:
+    names, notices = {each: name for name, each in module.named_modules()}, runtime.notices
     found = find_blocks(module, config.strategy.blocks)
     # One of torch's single layers keeps no more than its input anyway.
     blocks = [b for b in found if list(b.children()) or not type(b).__module__.startswith("torch.")]
@@ -33,13 +38,34 @@ def recompute_blocks(module: nn.Module, config: Config, notices: Notices) -> Non
         )
     elif config.compile:
         notices.add("under compile=true, strategy.recompute may change the last digits")
+    uses_cudnn = runtime.device.type == "cuda" and torch.backends.cudnn.enabled
     for block in blocks:
-        block.forward = update_wrapper(partial(_Recomputed(block, names[block])), block.forward)
+        if uses_cudnn and any(map(_is_rnn_with_dropout, block.modules())):
+            notices.add(
+                f"strategy.recompute leaves out {names[block]}, since cuDNN would draw other "
+                "dropout masks for its recurrent layers in a second run"
+            )
+        else:
+            recomputed = _Recomputed(block, names[block], runtime)
+            block.forward = update_wrapper(partial(recomputed), block.forward)
+
+
+def _is_rnn_with_dropout(layer: nn.Module) -> bool:
+    """cuDNN keeps the state of such a layer's dropout itself, where torch cannot restore it."""
+    return isinstance(layer, nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1
+
+
+def _allowed_difference(runtime: Runtime) -> float:
+    if torch.are_deterministic_algorithms_enabled():
+        return 0
+    # A CPU adds in any order only in fp32, in index_put with accumulate=True.
+    return _ROUNDING[runtime.precision.name if runtime.device.type == "cuda" else "32-true"]
 
 
 class _Recomputed:
-    def __init__(self, block: nn.Module, name: str) -> None:
+    def __init__(self, block: nn.Module, name: str, runtime: Runtime) -> None:
         self._forward, self._name, self._calls = block.forward, name, 0
+        self._runtime = runtime
         self._modules = list(block.modules())
         stored = block.state_dict().keys()  # other buffers are taken for constants and caches
         paths = [name.rpartition(".") for name, _ in block.named_buffers() if name in stored]
@@ -61,38 +87,51 @@ class _Recomputed:
 
     def _twice(self, forward: Callable[..., Any], is_checked: bool) -> Callable[..., Any]:
         """What gives the same outputs when it is called again, and then leaves no trace."""
-        before, first = self._state(), list[str]()
+        before = self._state()
+        first_outputs: list[Sketch] | None = None
 
         def run(arguments: tuple[Any, ...], *_: Any) -> Any:
-            if not first:
+            nonlocal first_outputs
+            if first_outputs is None:
                 output = forward(*arguments)
-                first.append(checksum(tensors_in(output)) if is_checked else "")
+                first_outputs = list(map(Sketch, tensors_in(output))) if is_checked else []
                 return output
             held = self._contents() if is_checked else {}
             with self._as_in(before):
                 output = forward(*arguments)
-            if is_checked and checksum(tensors_in(output)) != first[0]:
-                raise Refusal(
-                    f"{self._name} gives other outputs when it runs a second time, so "
-                    "strategy.recompute would give a wrong gradient. Keep it from changing its "
-                    "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
-                )
-            for name in changed(held, self._contents()) if is_checked else []:
-                raise Refusal(
-                    f"the forward pass changes {name} in place, which strategy.recompute would do "
-                    "twice. Return the value instead, keep it in a persistent buffer, or leave "
-                    f"{self._name} out of strategy.blocks."
-                )
+            if is_checked:
+                outputs = list(map(Sketch, tensors_in(output)))
+                self._runtime.defer(partial(self._compare_outputs, first_outputs, outputs))
+                self._runtime.defer(partial(self._compare_contents, held, self._contents()))
             return output
 
         return run
 
-    def _contents(self) -> dict[str, str]:
+    def _compare_outputs(self, first: list[Sketch], second: list[Sketch]) -> None:
+        allowed = _allowed_difference(self._runtime)
+        if len(first) != len(second) or not all(
+            one.is_close_to(other, allowed) for one, other in zip(first, second, strict=True)
+        ):
+            raise Refusal(
+                f"{self._name} gives other outputs when it runs a second time, so "
+                "strategy.recompute would give a wrong gradient. Keep it from changing its "
+                "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
+            )
+
+    def _compare_contents(self, before: dict[str, object], after: dict[str, object]) -> None:
+        if names := changed(before, after):
+            raise Refusal(
+                f"the forward pass changes {names[0]} in place, which strategy.recompute would do "
+                "twice. Return the value instead, keep it in a persistent buffer, or leave "
+                f"{self._name} out of strategy.blocks."
+            )
+
+    def _contents(self) -> dict[str, object]:
         """Of what `_as_in` cannot keep a second run from changing."""
         changeable = {
             f"{path}.{key}": value
             for path, module in self._modules[0].named_modules(prefix=self._name)
-            for key, value in (own_attributes(module) | dict(module.named_buffers())).items()
+            for key, value in [*own_attributes(module).items(), *module.named_buffers(recurse=False)]
             if isinstance(value, Tensor | list | dict | set | deque)
             and not key.startswith("__")  # FSDP's own state
         }

@@ -30,7 +30,7 @@ class TaskOutput(NamedTuple):
     # Each a float, or a tensor on its way from the device to the host. The loss is among them.
     scalars: dict[str, Any]
     weight: float | None
-    # For the task's `score_split`, on their way to the host. Empty in training.
+    # For the task's `score_split`, on the host. Empty in training.
     outputs: Rows
 
 
@@ -184,8 +184,9 @@ def on_host(rows: Rows) -> Rows:
     # NumPy has no bf16, and a sum over a whole split would overflow fp16.
     halves = (torch.float16, torch.bfloat16)
     widened = {name: t.float() if t.dtype in halves else t for name, t in rows.items()}
-    # Copies, because a view would keep all of its batch alive.
-    return {name: t.to("cpu", non_blocking=True, copy=True) for name, t in widened.items()}
+    # Copies, because a view would keep all of its batch alive. They wait for a GPU, since a
+    # non-blocking copy goes to pinned memory, and a whole split's rows would pile up there.
+    return {name: t.to("cpu", copy=True) for name, t in widened.items()}
 
 
 def _weight(value: Any) -> float:
