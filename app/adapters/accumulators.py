@@ -18,7 +18,7 @@ from torchmetrics import Metric
 from app.errors import Refusal
 from app.runtime.fingerprints import changed
 from app.runtime.inner_state import fingerprints_within, own_attributes
-from app.runtime.nested import is_plain, map_tensors, to_device
+from app.runtime.nested import back_to_gpu, is_plain, map_tensors, to_device, which_are_on_gpu
 
 # By the path of each metric and list. Of a list, only what was added since the last hook.
 State = dict[str, Any]
@@ -36,6 +36,7 @@ class Accumulators:
             metric.sync_on_compute = metric.dist_sync_on_step = metric._to_sync = False
         self.unmerged: list[str] = []  # the attributes of which each rank has its own
         self._shared: dict[Path, int] = {}  # the lengths that the lists have on every rank
+        self._has_items_of_a_cpu_run = run.device.type == "cpu"
         self._note_what_is_shared()
 
     def snapshot(self) -> State:
@@ -58,6 +59,7 @@ class Accumulators:
     def merged(self) -> Iterator[None]:
         """Every rank must ask."""
         if self._ranks.size == 1:
+            self._place_items_of_a_cpu_run()
             yield
             self._note_what_is_shared()
             return
@@ -68,7 +70,8 @@ class Accumulators:
                 "over all samples, use self.log, a torchmetrics metric or a list"
             )
         own = self.snapshot()
-        self.restore(self.merge(self._ranks.all_gather(on_host(own))))
+        self.restore(self.merge(self._ranks.all_gather(_detached(own))))
+        self._place_items_of_a_cpu_run()
         counts = {path: metric.update_count for path, metric in self.metrics.items()}
         yield
         # The sum over the ranks must stay the whole.
@@ -93,7 +96,6 @@ class Accumulators:
                 )
 
     def merge(self, states: list[State]) -> State:
-        states = to_device(states, self._run.device)
         lists: dict[Path, list[Any]] = {}
         for state in states:
             for path, items in state["lists"].items():
@@ -105,7 +107,8 @@ class Accumulators:
         return {"metrics": metrics, "lists": lists, "shared": self._shared}
 
     def storable(self) -> State:
-        state: State = on_host(self.snapshot())
+        state: State = _detached(self.snapshot())
+        state["has_items_of_a_cpu_run"] = self._has_items_of_a_cpu_run
         lost = [path for path, items in state["lists"].items() if not is_plain(items)]
         for path in lost:
             del state["lists"][path]
@@ -120,6 +123,7 @@ class Accumulators:
     def load(self, of_ranks: list[State]) -> None:
         """The ranks may be others than those that saved it."""
         self._shared = of_ranks[0]["shared"]
+        self._has_items_of_a_cpu_run |= of_ranks[0].get("has_items_of_a_cpu_run", True)
         own = self.merge(of_ranks[self._ranks.rank :: self._ranks.size])
         for path, metric in self.metrics.items():
             stacks = None in metric._reductions.values() and len(of_ranks) > self._ranks.size
@@ -130,6 +134,19 @@ class Accumulators:
                 )
         self.restore(own)
         self._others = self._fingerprints_of_others()
+
+    def _place_items_of_a_cpu_run(self) -> None:
+        """Move what a list got before the run went from a CPU to a GPU to where newer items are.
+
+        On a CPU there is no telling `outputs.append(x)` from `outputs.append(x.cpu())`.
+        """
+        if self._run.device.type == "cpu" or not self._has_items_of_a_cpu_run:
+            return
+        for items in self._lists().values():
+            newest = next(filter(any, map(which_are_on_gpu, reversed(items))), [])
+            for number, item in enumerate(items):
+                if type(item) is not list and not any(which_are_on_gpu(item)):
+                    items[number] = back_to_gpu(item, newest, self._run.device)
 
     def _note_what_is_shared(self) -> None:
         self._shared = {path: len(items) for path, items in self._lists(all_shared=True).items()}
@@ -179,8 +196,8 @@ class Accumulators:
         return {n: v for n, v in own if not (n.startswith(_NOT_THE_USERS) or inspect.isroutine(v))}
 
 
-def on_host(state: Any) -> Any:
-    return map_tensors(lambda tensor: tensor.detach().cpu(), state)
+def _detached(state: Any) -> Any:
+    return map_tensors(torch.Tensor.detach, state)
 
 
 def _state_of(metric: Metric) -> State | None:
@@ -202,9 +219,20 @@ def _load(metric: Metric, state: State | None) -> None:
         metric._update_count = state["updates"]
 
 
+def _on_device_of(metric: Metric, state: State) -> State:
+    """A checkpoint of a run on a CPU has all states there. `compute_on_cpu` keeps lists there."""
+    values = {
+        name: value
+        if metric.compute_on_cpu and isinstance(value, list)
+        else to_device(value, metric.device)
+        for name, value in state["values"].items()
+    }
+    return state | {"values": values}
+
+
 def _merged(metric: Metric, states: list[State | None]) -> State | None:
     """As torchmetrics does across ranks. Its merge_state refuses many of its own metrics."""
-    used = [state for state in states if state]
+    used = [_on_device_of(metric, state) for state in states if state]
     if len(used) < 2:
         return used[0] if used else None
     values: dict[str, Any] = {}

@@ -5,18 +5,18 @@ from typing import Any
 
 from app.adapters.overridden import is_overridden
 from app.errors import Refusal
+from app.runtime.nested import to_device
 
 STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "predict"}
 
 
 class ModuleCalls:
-    def __init__(self, module: Any, datamodule: Any) -> None:
-        self._module = module
-        self._transforms = [
-            getattr(owner, name)
-            for name in ("on_before_batch_transfer", "on_after_batch_transfer")
-            for owner in [each for each in (datamodule, module) if is_overridden(each, name)][:1]
-        ]
+    def __init__(self, module: Any, datamodule: Any, run: Any) -> None:
+        self._module, self._pin = module, run.config.dataloader.pin_memory
+        self._before_transfer = _batch_hook("on_before_batch_transfer", datamodule, module)
+        self._after_transfer = _batch_hook("on_after_batch_transfer", datamodule, module)
+        if self._before_transfer:
+            run.keep_batches_on_host()
         self._takes_index = {
             stage: _takes_batch_idx(getattr(module, f"{stage}_step")) for stage in STAGES.values()
         }
@@ -24,8 +24,12 @@ class ModuleCalls:
     def step(self, split: str, batch: Any, batch_idx: int, dataloader_idx: int | None) -> Any:
         """`dataloader_idx` is None where the split has one loader."""
         module, stage = self._module, STAGES[split]
-        for transform in self._transforms:
-            batch = transform(batch, dataloader_idx or 0)
+        if self._before_transfer:
+            batch = self._before_transfer(batch, dataloader_idx or 0)
+            if module.device.type != "cpu":
+                batch = to_device(batch, module.device, self._pin)
+        if self._after_transfer:
+            batch = self._after_transfer(batch, dataloader_idx or 0)
         index = [batch_idx] if self._takes_index[stage] else []
         if split == "train":
             return module.training_step(batch, *index)
@@ -58,6 +62,12 @@ class _NotGiven:
         )
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __float__ = _refuse
+
+
+def _batch_hook(name: str, datamodule: Any, module: Any) -> Any:
+    """Return the data module's hook of this name, or else the module's, or else None."""
+    owners = [owner for owner in (datamodule, module) if is_overridden(owner, name)]
+    return getattr(owners[0], name) if owners else None
 
 
 def _takes_batch_idx(step: Any) -> bool:

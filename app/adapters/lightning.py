@@ -52,7 +52,7 @@ class LightningTask:
         if self._data:
             self._data.share_datasets_with(model)
 
-        self._calls = ModuleCalls(model, trainer.datamodule)
+        self._calls = ModuleCalls(model, trainer.datamodule, run)
         self._accumulators = Accumulators(model, run)
         self._logged = Logged(self._accumulators.metrics, run)
         self._before_split: State | None = None

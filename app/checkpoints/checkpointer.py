@@ -17,13 +17,13 @@ from torch import Tensor
 
 from app.checkpoints.frozen import FrozenWeights
 from app.checkpoints.stored import PREFIXES, Stateful, prefix_of
-from app.checkpoints.weights import ModuleState
+from app.checkpoints.weights import ModuleState, is_extra_state
 from app.checkpoints.writing import Draft, Writer
 from app.config.job import Job
 from app.records import checkpoints
 from app.records.attempt import own_folder
 from app.runtime.machine import free_bytes
-from app.runtime.nested import map_tensors, tensors_in
+from app.runtime.nested import map_tensors, tensors_in, which_are_on_gpu
 from app.runtime.plain import Runtime
 from app.runtime.ranks import Ranks
 
@@ -59,6 +59,8 @@ class Checkpointer:
         """
         self.wait()
         ranks, (state, entries) = self._runtime.ranks, self._collect()
+        if on_gpu := _tensors_on_gpu(state, entries):
+            state["on_gpu"] = on_gpu
         state["frozen"] = self._frozen.choose(entries, self._frozen_keys())
         frozen = list(state["frozen"]["shapes"])
         files = self._own_files(state, entries, set(frozen))
@@ -155,6 +157,16 @@ class Checkpointer:
                 "while a checkpoint is written"
             )
         return is_large and not is_too_large
+
+
+def _tensors_on_gpu(state: dict[str, Any], entries: dict[str, Any]) -> dict[str, list[bool]]:
+    """Note where the user's own state is, so that a continued run can put it there again.
+
+    Weights and optimizer state need no note, since they are loaded to their parameter's device.
+    """
+    own = state | {key: value for key, value in entries.items() if is_extra_state(key)}
+    flags = {key: which_are_on_gpu(value) for key, value in own.items()}
+    return {key: of_tensors for key, of_tensors in flags.items() if any(of_tensors)}
 
 
 def _copied_to_host(files: Files) -> Files:

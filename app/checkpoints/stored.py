@@ -10,6 +10,7 @@ from torch import Tensor
 
 from app.checkpoints import weights
 from app.records.files import copy_file
+from app.runtime.nested import back_to_gpu
 from app.runtime.plain import Runtime, rows_of_shard
 
 # A part's state is stored under its name. One that holds sharded tensors is stored entry by entry,
@@ -50,7 +51,9 @@ class Checkpoint:
         entries = _Entries(
             self, {k.removeprefix(prefix): k for k in self._shapes if k.startswith(prefix)}
         )
-        return entries if entries or name in PREFIXES else self._state.get(name)
+        if entries or name in PREFIXES:
+            return entries
+        return self._where_it_was(name, self._state.get(name))
 
     def load(self, parts: Mapping[str, Stateful]) -> None:
         """A part for which nothing was stored stays as it was built."""
@@ -64,7 +67,8 @@ class Checkpoint:
         shape, runtime = self._shapes[key], self._runtime
         if shape is None:
             is_frozen = key in self.frozen["shapes"]
-            return (self._file("frozen") if is_frozen else self._state["whole"])[key]
+            whole = self._file("frozen") if is_frozen else self._state["whole"]
+            return self._where_it_was(key, whole[key])
         if runtime is None or not runtime.is_sharded:
             return self._rows(key, range(shape[0]))
         return runtime.from_own_rows(self._rows(key, runtime.own_rows(shape[0])), shape)
@@ -78,6 +82,12 @@ class Checkpoint:
             weights.write(target, {n: frozen[n] if v is None else v for n, v in trained.items()})
         else:
             target.unlink(missing_ok=True)
+
+    def _where_it_was(self, key: str, value: Any) -> Any:
+        """Put the tensors that were on a GPU when they were saved on this rank's device."""
+        if self._runtime is None:
+            return value
+        return back_to_gpu(value, self._state.get("on_gpu", {}).get(key, []), self._runtime.device)
 
     def _rows(self, key: str, rows: range) -> Tensor:
         """From those files alone that hold them."""

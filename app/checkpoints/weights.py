@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from app.errors import Refusal
 from app.records.files import replacing
 from app.runtime.fingerprints import tensor_bytes
-from app.runtime.nested import map_tensors
+from app.runtime.nested import back_to_gpu, map_tensors, which_are_on_gpu
 from app.runtime.plain import Runtime
 
 
@@ -24,7 +24,7 @@ def gather(model: nn.Module, runtime: Runtime) -> dict[str, Any]:
     for name, value in model.state_dict().items():
         whole = runtime.full_tensor(value) if isinstance(value, Tensor) else value
         if runtime.ranks.is_main:
-            weights[name] = whole.cpu().contiguous() if isinstance(whole, Tensor) else whole
+            weights[name] = map_tensors(lambda tensor: tensor.cpu().contiguous(), whole)
     return weights
 
 
@@ -80,6 +80,11 @@ def refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
         )
 
 
+def is_extra_state(key: str) -> bool:
+    """Tell whether this key of a `state_dict` holds what a module's `get_extra_state` returned."""
+    return key.rpartition(".")[2] == "_extra_state"
+
+
 def self_sizing_buffers(module: nn.Module) -> set[str]:
     """Those of torch's quantization, which take their shape in the first pass and in loading."""
     layers = [pair for pair in module.named_modules() if ".ao.quantization." in str(type(pair[1]))]
@@ -116,6 +121,8 @@ class ModuleState:
         self_sizing = self_sizing_buffers(self._module)
         for name, target in wanted.items():
             own[name] = stored = state[name]
+            if is_extra_state(name):  # a weights file has all its tensors on the CPU
+                own[name] = back_to_gpu(stored, which_are_on_gpu(target), self._runtime.device)
             if isinstance(target, Tensor):
                 shape = getattr(stored, "shape", None)
                 if shape != target.shape and name not in self_sizing:

@@ -56,11 +56,12 @@ class DataLoaders:
         self._next_step: int | None = None  # the one that the stream has next
         self._readable: MicroBatch | None = None
         self.failure: BadSample | None = None  # which the other ranks have yet to hear of
+        self._moves_batches = True
         self.configure(config)
 
     def configure(self, config: Config) -> None:
         self.close()
-        device, readers = self._runtime.device, self.splits.readers
+        device = self._runtime.device
         self.config = config
         self.epochs = OneBatch(self._epochs()) if config.debug.overfit else self._epochs()
         is_counted = not isinstance(self.epochs, IterableEpochs) or self.epochs.is_counted
@@ -69,7 +70,17 @@ class DataLoaders:
         keep_shards_open(self.splits, config, self._runtime)
         for reader in self.splits.willing_to_move():
             reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
-        self.by_split = {name: Loader(reader, config, device) for name, reader in readers.items()}
+        self._make_loaders()
+
+    def keep_batches_on_host(self) -> None:
+        """Leave it to the task to move batches to the device. Call it before any batch is read."""
+        self._moves_batches = False
+        self._make_loaders()
+
+    def _make_loaders(self) -> None:
+        device = self._runtime.device if self._moves_batches else torch.device("cpu")
+        readers = self.splits.readers.items()
+        self.by_split = {name: Loader(reader, self.config, device) for name, reader in readers}
 
     def _epochs(self) -> Epochs:
         config, splits, reader = self.config, self.splits, self.splits.readers["train"]

@@ -34,6 +34,22 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def which_are_on_gpu(value: Any) -> list[bool]:
+    """Tell for each of `tensors_in(value)` whether it is on a GPU."""
+    return [tensor.is_cuda for tensor in tensors_in(value)]
+
+
+def back_to_gpu(value: Any, were_on_gpu: list[bool], device: torch.device) -> Any:
+    """Move to the device those tensors that `which_are_on_gpu` found on one, and no others.
+
+    The flags may be those of another value. If that had more or fewer tensors, nothing is moved.
+    """
+    if not any(were_on_gpu) or len(were_on_gpu) != len(tensors_in(value)):
+        return value
+    flags = iter(were_on_gpu)
+    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, value)
+
+
 def attributes_of(owner: object) -> Iterator[tuple[str, Any]]:
     """With the items of a list or dict in its place; the first of a long one stand for the rest."""
     attributes = getattr(owner, "__dict__", {})

@@ -3,6 +3,7 @@
 import atexit
 import copy
 import functools
+import io
 import os
 import pickle
 import signal
@@ -84,12 +85,12 @@ class ProcessGroup(Ranks):
 
     def all_gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value)
-        return values
+        dist.all_gather_object(values, _pickled(value))
+        return list(map(pickle.loads, values))
 
     def gather(self, value: T) -> list[T]:
         # torch's gather_object would send every rank the sizes of all.
-        message = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        message = torch.frombuffer(bytearray(_pickled(value)), dtype=torch.uint8)
         longest = torch.tensor(len(message))
         dist.all_reduce(longest, dist.ReduceOp.MAX, self._group)
         padded = functional.pad(message, (0, int(longest) - len(message)))
@@ -98,9 +99,9 @@ class ProcessGroup(Ranks):
         return [pickle.loads(row) for row in received.numpy()]
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        box = [value]
+        box = [_pickled(value) if self.rank == source else b""]
         dist.broadcast_object_list(box, source, self._group)
-        return box[0]
+        return value if self.rank == source else pickle.loads(box[0])
 
     def for_another_thread(self) -> "ProcessGroup":
         other = copy.copy(self)
@@ -145,6 +146,28 @@ class ProcessGroup(Ranks):
         whole = part.new_empty(self.size, len(part))
         dist.all_gather(list(whole), part)
         return whole.view(-1)
+
+
+class _ToOwnGpuPickler(pickle.Pickler):
+    """A tensor on the sender's GPU arrives on the receiver's, and one on the CPU stays there.
+
+    torch would restore it on the sender's GPU, where every rank would then open a CUDA context.
+    """
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.is_cuda:
+            return _on_own_gpu, (value.detach().cpu(),)
+        return NotImplemented
+
+
+def _on_own_gpu(tensor: Tensor) -> Tensor:
+    return tensor.cuda()
+
+
+def _pickled(value: Any) -> bytes:
+    file = io.BytesIO()
+    _ToOwnGpuPickler(file).dump(value)
+    return file.getvalue()
 
 
 @functools.cache

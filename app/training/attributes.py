@@ -42,11 +42,7 @@ class ChangedAttributes:
         now = self._saveable()
         names = self._changed_at_start + changed(self._at_start, self._fingerprints(now))
         names += list(now) if with_unchanged else []
-        return {
-            name: {"value": now[name], "on_host": all(t.is_cpu for t in tensors_in(now[name]))}
-            for name in names
-            if name in now
-        }
+        return {name: {"value": now[name]} for name in names if name in now}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         now = self._fingerprints(self._saveable()) if state else {}
@@ -54,7 +50,9 @@ class ChangedAttributes:
             if now.get(name) == checksum(stored["value"]):
                 continue  # others may refer to it
             value = copy.deepcopy(stored["value"])
-            self._set(name, value if stored["on_host"] else to_device(value, self._runtime.device))
+            if not stored.get("on_host", True):  # in a checkpoint without the list `on_gpu`
+                value = to_device(value, self._runtime.device)
+            self._set(name, value)
 
     @contextmanager
     def kept(self) -> Iterator[None]:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from app.runtime.nested import map_tensors
 from app.training.model import WrappedModel
 
@@ -38,13 +40,17 @@ class TaskAtBest:
         self._state = copy.deepcopy(state)
 
     def _now(self) -> dict[str, Any]:
-        whole = self._model.runtime.full_tensor
+        def whole(tensor: Tensor) -> Tensor:
+            return self._model.runtime.full_tensor(tensor).detach()
+
+        weights = dict(self._task.state_dict()) if self._task else {}
+        attributes = self._model.attributes.state_dict(with_unchanged=True)
+        # Loading copies weights back to their device, but takes attributes as they are.
         state = {
-            "task": dict(self._task.state_dict()) if self._task else {},
-            "attributes": self._model.attributes.state_dict(with_unchanged=True),
+            "task": map_tensors(lambda tensor: whole(tensor).cpu(), weights),
+            "attributes": map_tensors(whole, attributes),
         }
-        on_host = map_tensors(lambda tensor: whole(tensor).detach().cpu(), state)
-        return copy.deepcopy({name: part for name, part in on_host.items() if part})
+        return copy.deepcopy({name: part for name, part in state.items() if part})
 
     def _load(self, state: dict[str, Any]) -> None:
         if self._task and "task" in state:

@@ -69,6 +69,7 @@ def _run_setup(loaders: DataLoaders, runtime: Runtime) -> RunSetup:
         data=loaders.splits.built,
         sets={split: loaders.sets_of(split) for split in ("val", "test", "predict")},
         leave_out=loaders.splits.unscored.add,
+        keep_batches_on_host=loaders.keep_batches_on_host,
         folder=runtime.folder,
         device=runtime.device,
         ranks=runtime.ranks,

@@ -131,7 +131,7 @@ class OwnState:
             for parameter in group["params"]:
                 if parameter.shape == stored.shape:
                     return self._runtime.placed_like(stored, parameter)
-        return stored.to(self._runtime.device if stored.ndim else "cpu", copy=True)
+        return stored.to(self._runtime.device, copy=True) if stored.ndim else stored.clone()
 
 
 class StateByParameter:

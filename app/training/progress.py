@@ -44,6 +44,7 @@ class RunSetup:
     data: Any  # what the `data` config has built
     sets: dict[str, list[str]]  # of "val", "test" and "predict"
     leave_out: Callable[[str], None]  # a split that the task cannot score
+    keep_batches_on_host: Callable[[], None]  # for a task that moves them to the device itself
     folder: Path | None  # None for a model that is thrown away after a trial
     device: Any
     ranks: Ranks

@@ -46,12 +46,11 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
         # A weights file holds the model alone.
         found, damaged = checkpoint_at(path.parent)
         notices.add(*damaged, f"the task's own state comes from {found}")
-        Checkpoint(found).load(
-            {n: parts[n] for n in ("task", "attributes", "task_state") if n in parts}
-        )
+        checkpoint = Checkpoint(found, model.runtime)
+        checkpoint.load({n: parts[n] for n in ("task", "attributes", "task_state") if n in parts})
         if path.name == "best.pt":
             task_at_best = TaskAtBest(model)
-            Checkpoint(found).load({"task_at_best": task_at_best})
+            checkpoint.load({"task_at_best": task_at_best})
             task_at_best.apply()
     result = RunFolder(path.parent).result()
     of_file = (result.get("best") or {}) if path.name == "best.pt" else result
