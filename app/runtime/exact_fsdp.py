@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from app.errors import Refusal
 from app.runtime.blocks import clone_views
+from app.runtime.exact_fsdp_check import GradientCheck
 from app.runtime.fabric import FSDPRuntime
 from app.runtime.plain_inputs import PlainInputs
 from app.runtime.sharded_norms import norms_of_whole
@@ -44,6 +45,8 @@ class ExactFSDPRuntime(FSDPRuntime):
             part.set_custom_reduce_scatter(self._exchange)
             part.set_gradient_divide_factor(1)
             part.set_force_sum_reduction_for_comms(True)
+        self._check: GradientCheck | None = GradientCheck(module, self._dtype, self)
+        self._lockstep.on_gradient = self._check.note_gradient
         return module
 
     def _shard_blocks(self, blocks: list[nn.Module]) -> None:
@@ -69,6 +72,8 @@ class ExactFSDPRuntime(FSDPRuntime):
             self._push(parameter, sums.get(parameter), spans_of(places))
             parameter.grad = None
         self._added += spans_of(places)
+        if self._check:
+            self._check.end_pass(places)
 
     def average_gradients(self) -> None:
         self._lockstep.end_step()
@@ -78,6 +83,9 @@ class ExactFSDPRuntime(FSDPRuntime):
                 self.from_own_rows(total, parameter.shape) if parameter.ndim else total[0]
             )
         self._trees.clear()
+        if self._check:
+            self._check.compare()
+            self._check = self._lockstep.on_gradient = None  # the first gradient is enough
 
     def total_norm(self, tensors: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(norms_of_whole(tensors, self._mesh))
