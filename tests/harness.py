@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 TIMEOUT_SECONDS = int(os.environ.get("SAMERUN_TIMEOUT", 400))  # of one command
 LAB = ROOT / "tests" / "lab"
 APP = [sys.executable, "-m", "app"]
+ONE_TEST = [sys.executable, "-m", "tests.gpu.one_test"]
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 QUIET = {"OMP_WAIT_POLICY": "passive", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -44,6 +45,7 @@ class Project:
     environment: dict = field(default_factory=dict)
     started: list = field(default_factory=list)
     warm: bool = True  # see warm.py
+    gpu_variables: dict = field(default_factory=dict)  # see gpu/devices.py
     in_process: bool = False  # see in_process.py
     timeout: float = TIMEOUT_SECONDS
     source: Path = ROOT  # of samerun
@@ -57,8 +59,9 @@ class Project:
 
     def start(self, command, program=APP, env=None):
         words, variables = self.words(command, program), self.variables() | (env or {})
-        if self.warm and program is APP:
-            process = WarmCommand(words, self.path, variables, QUIET)
+        if self.warm and program in (APP, ONE_TEST):
+            on_import = QUIET | self.gpu_variables
+            process = WarmCommand(program[-1], words, self.path, variables, on_import)
         else:
             process = subprocess.Popen(
                 [*program, *words],
@@ -93,8 +96,9 @@ class Project:
         return message
 
     def variables(self):
-        paths = os.pathsep.join([str(self.source), str(self.lab)])
-        return os.environ | {"PYTHONPATH": paths} | QUIET | self.environment
+        paths = filter(None, [self.gpu_variables.get("PYTHONPATH"), self.source, self.lab])
+        python_path = {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+        return os.environ | QUIET | self.gpu_variables | python_path | self.environment
 
     def write(self, name, text):
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -37,6 +37,23 @@ def test_exact_fsdp_has_the_bits_of_plain_torch(here, settings, layouts):
     assert outcome(here, "a") == outcome(here, "plain")
 
 
+# As another version of torch might: FSDP lays out one block's gradients in another order.
+OTHER_LAYOUT = """
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
+copy_in = collectives.foreach_reduce_scatter_copy_in
+def copy_in_reversed(gradients, *arguments):
+    copy_in(gradients[::-1], *arguments)
+collectives.foreach_reduce_scatter_copy_in = copy_in_reversed
+"""
+
+
+def test_exact_fsdp_stops_in_its_first_step_if_fsdp_gives_another_gradient(project):
+    project.write("other_layout.py", OTHER_LAYOUT)
+    run = f"{DECODER} exact=true strategy=fsdp imports=[other_layout] name=a"
+    project.refused(run, torch.__version__, "another gradient than plain torch")
+    assert not metrics_of(project.folder("a"))
+
+
 @pytest.mark.slow
 def test_an_optimizer_that_mixes_rows_is_refused_there(project):
     optimizer = "optimizer=null '+optimizer={_target_: torch.optim.Adafactor, _partial_: true}'"
@@ -100,7 +117,10 @@ def test_recompute_says_where_it_cannot_work(here):
 @pytest.mark.parametrize("keeps_a_draw", [False, True])
 def test_a_node_builds_the_model_once_unless_that_would_change_it(here, keeps_a_draw, monkeypatch):
     run = f"{WIDE} +model.keeps_a_draw={keeps_a_draw} optimizer.lr=0 train.max_steps=1"
-    output = here.run(f"{run} name=a strategy=fsdp")
+    here.write(
+        "conda.py", "import os\nvars(os).pop('memfd_create', None)"
+    )  # as its Python is built
+    output = here.run(f"{run} name=a strategy=fsdp imports=[conda]")
     real = sorted(note["rank"] for note in here.notes("built") if note["is_real"])
     assert real == ([0, 0, 1] if keeps_a_draw else [0])
     assert ("each rank builds the whole model" in output) == keeps_a_draw

@@ -1,8 +1,6 @@
 """What a strategy resolves to, and what a GPU is told, on machines that the tests do not have."""
 
 import copy
-import shutil
-import subprocess
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -21,6 +19,7 @@ from app.runtime.notices import Notices
 from app.runtime.placement import place, resolve, visible_gpus
 from app.runtime.precision import Precision
 from app.sweeps.resources import Shape, request, shape_of
+from tests.simulated_gpu import built_driver
 
 
 def config(strategy, force=False, replicas=1, **keys):
@@ -93,53 +92,17 @@ def test_a_partition_with_gpus_gives_each_rank_one():
     assert shape_of(config("ddp", accelerator="cpu"), 8, settings) == Shape(1, 2, gpus_a_node=0)
 
 
-# Both of NVIDIA's libraries. FAKE has the numbers: CUDA's version, the error of its start, the
-# compute capabilities of the first device and of the others, the cards, and their MIG slices.
-DRIVER = r"""
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-static int version, error, sm[2], cards, slices;
-static void load() {
-    sscanf(getenv("FAKE"), "%d %d %d %d %d %d", &version, &error, sm, sm + 1, &cards, &slices);
-}
-int nvmlInit_v2() { load(); return error == 803 ? 18 : 0; }
-int nvmlSystemGetCudaDriverVersion_v2(int *out) { *out = version; return 0; }
-int nvmlDeviceGetCount_v2(int *out) { *out = cards; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(int index, long *out) { *out = index; return 0; }
-int nvmlDeviceGetName(long card, char *out, int size) { strcpy(out, "Card"); return 0; }
-int nvmlDeviceGetCudaComputeCapability(long card, int *major, int *minor) {
-    *major = sm[card > 0] / 10; *minor = sm[card > 0] % 10; return 0;
-}
-int nvmlDeviceGetMigMode(long card, int *now, int *later) { return slices ? !(*now = 1) : 3; }
-int cuDriverGetVersion(int *out) { load(); *out = version; return 0; }
-int cuInit(int flags) { return error; }
-int cuDeviceGetCount(int *out) { *out = slices ? slices : cards; return 0; }
-int cuDeviceGet(int *out, int index) { *out = index; return 0; }
-int cuDeviceGetName(char *out, int size, int device) {
-    strcpy(out, slices ? "Card MIG 1g.5gb" : "Card"); return 0;
-}
-int cuDeviceGetAttribute(int *out, int which, int device) {
-    *out = which == 75 ? sm[device > 0] / 10 : sm[device > 0] % 10; return 0;
-}
-"""
 FOR_CPUS = Build("2.13.0+cpu", None, [])
 FOR_CUDA_13 = Build("2.13.0", "13.0", ["sm_75", "sm_80", "sm_86", "sm_90", "compute_120"])
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    path = tmp_path_factory.mktemp("driver") / "driver.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", path, "-"], input=DRIVER, text=True)
-    return str(path)
-
-
 @pytest.fixture
-def machine(library, monkeypatch):
+def machine(monkeypatch):
+    library = str(built_driver())
+
     def install(build, cuda=13000, error=0, first=80, others=80, cards=2, slices=0):
-        monkeypatch.setenv("FAKE", f"{cuda} {error} {first} {others} {cards} {slices}")
+        monkeypatch.setenv("SIMULATED_GPUS", str(cards))
+        monkeypatch.setenv("SIMULATED_DRIVER", f"{cuda} {error} {first} {others} {slices}")
         monkeypatch.setattr("app.runtime.gpus._build", lambda: build)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: cards if build.cuda else 0)
         driver.ask_cuda.cache_clear()
@@ -179,9 +142,12 @@ def test_hidden_gpus_are_not_missed(machine, monkeypatch, visible):
 @pytest.mark.parametrize(
     ("card", "words"),
     [
-        ({"cuda": 12040}, r"built for CUDA 13.0, and the Card's driver has 12.4.*\n.*\+cu126"),
+        (
+            {"cuda": 12040},
+            r"built for CUDA 13.0, and the Simulated GPU's driver has 12.4.*\n.*\+cu126",
+        ),
         ({"cuda": 12080, "first": 120}, r"\+cu129"),
-        ({"first": 70}, r"no kernels for the Card \(sm_70\).*\n.*\+cu126"),
+        ({"first": 70}, r"no kernels for the Simulated GPU \(sm_70\).*\n.*\+cu126"),
         ({"cuda": 11080}, "No build is known"),
     ],
 )

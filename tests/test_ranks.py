@@ -204,6 +204,17 @@ def test_an_error_on_one_task_ends_another_that_is_stuck(project):
     assert "ZeroDivisionError: planted" in failed and "Traceback" not in other
 
 
+def test_a_module_of_imports_is_loaded_at_the_same_point_in_every_kind_of_process(project):
+    """Its change to torch's settings would otherwise hold on several ranks and not on one."""
+    project.write("settings.py", "import torch\ntorch.backends.cudnn.benchmark = True")
+    run = "experiment=plain task=spy imports=[settings] cudnn=deterministic train.max_steps=1"
+    project.run(run)
+    project.run(f"-m {run} strategy=none,ddp hydra.launcher.parallel=2")
+    passes = project.notes("passes")
+    assert len({seen["pid"] for seen in passes}) == 4
+    assert {tuple(seen["cudnn"]) for seen in passes} == {(True, False, True)}
+
+
 def test_at_exit_nccl_is_aborted_and_even_that_has_a_deadline(monkeypatch):
     dist, at_exit, deadlines = mock.Mock(), mock.Mock(), []
     dist.is_initialized.side_effect = [False, True]

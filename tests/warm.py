@@ -5,6 +5,7 @@ those that go through pip, torchrun or SLURM, use a new interpreter instead.
 """
 
 import atexit
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -26,15 +27,14 @@ _SIGNALS = (signal.SIGHUP, signal.SIGTERM, signal.SIGUSR2)
 class WarmCommand:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, words, cwd, env, shared_env):
-        """torch reads some variables on import, so `shared_env` must serve for all commands."""
-        multiprocessing.set_forkserver_preload(_LIBRARIES)
-        with mock.patch.dict(os.environ, shared_env, TORCH_CPP_LOG_LEVEL="ERROR"):
-            forkserver.ensure_running()
+    def __init__(self, module, words, cwd, env, env_on_import):
+        """torch reads `env_on_import` as it is imported, so each such dict has its own server."""
+        server = _server(frozenset(env_on_import.items()))
         context = multiprocessing.get_context("forkserver")
         reader, writer = context.Pipe(duplex=False)
-        self._process = context.Process(target=_command, args=(words, cwd, env, writer))
-        self._process.start()
+        self._process = context.Process(target=_command, args=(module, words, cwd, env, writer))
+        with mock.patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process):
+            self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
         with reader, writer:
             self.stdout = os.fdopen(os.dup(reader.fileno()))
@@ -61,6 +61,15 @@ class WarmCommand:
         return "".join(self._output), None
 
 
+@functools.cache
+def _server(variables):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(_LIBRARIES)
+    with mock.patch.dict(os.environ, variables, TORCH_CPP_LOG_LEVEL="ERROR"):
+        server.ensure_running()
+    return server
+
+
 def composing_once(words):
     """Hydra composes the config once more to read `hydra.mode`, which is a third of a short run."""
     if any(word.startswith(("hydra.mode", "--config-name", "-cn")) for word in words):
@@ -68,7 +77,7 @@ def composing_once(words):
     return mock.patch("hydra._internal.hydra.Hydra.get_mode", return_value=None)
 
 
-def _command(words, cwd, env, output):
+def _command(module, words, cwd, env, output):
     os.setsid()
     os.chdir(cwd)
     os.environ.clear()
@@ -80,18 +89,19 @@ def _command(words, cwd, env, output):
     sys.argv[1:] = words
     sys.path[:0] = [str(cwd), *env["PYTHONPATH"].split(os.pathsep)]
     sys.dont_write_bytecode = False
-    util.spawnv_passfds = _fork_the_fork_server
+    util.spawnv_passfds = _fork_in_place_of_spawning
     gc.freeze()  # a collection would copy every page of the libraries
     try:
         with composing_once(words):
-            runpy.run_module("app", run_name="__main__", alter_sys=True)
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
     finally:
         atexit._run_exitfuncs()
 
 
-def _fork_the_fork_server(path, arguments, kept, spawn=util.spawnv_passfds):
-    """The server that a run starts for its ranks would import the libraries anew."""
-    if "forkserver" not in arguments[-1]:
+def _fork_in_place_of_spawning(path, arguments, kept, spawn=util.spawnv_passfds):
+    """A run's fork server, or a rank that it spawns on a GPU, would import the libraries anew."""
+    program, *program_arguments = arguments[arguments.index("-c") + 1 :]
+    if "resource_tracker" in program:
         return spawn(path, arguments, kept)
     if pid := os.fork():
         return pid
@@ -105,7 +115,8 @@ def _fork_the_fork_server(path, arguments, kept, spawn=util.spawnv_passfds):
             folder = os.path.dirname(vars(module).get("__file__") or "")  # noqa: PTH120
             if name.partition(".")[0] == "app" or folder.endswith((os.environ["PWD"], "tests/lab")):
                 del sys.modules[name]
-        exec(arguments[-1], {})
+        sys.argv[:] = ["-c", *program_arguments]
+        exec(program, {})
     finally:
         os._exit(0)
 

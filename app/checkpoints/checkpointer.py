@@ -59,8 +59,8 @@ class Checkpointer:
         """
         self.wait()
         ranks, (state, entries) = self._runtime.ranks, self._collect()
-        if on_gpu := _tensors_on_gpu(state, entries):
-            state["on_gpu"] = on_gpu
+        if self._runtime.device.type == "cuda":
+            state["on_gpu"] = _tensors_on_gpu(state, entries)
         state["frozen"] = self._frozen.choose(entries, self._frozen_keys())
         frozen = list(state["frozen"]["shapes"])
         files = self._own_files(state, entries, set(frozen))

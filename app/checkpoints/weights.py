@@ -24,7 +24,8 @@ def gather(model: nn.Module, runtime: Runtime) -> dict[str, Any]:
     for name, value in model.state_dict().items():
         whole = runtime.full_tensor(value) if isinstance(value, Tensor) else value
         if runtime.ranks.is_main:
-            weights[name] = map_tensors(lambda tensor: tensor.cpu().contiguous(), whole)
+            whole = map_tensors(Tensor.cpu, whole)  # an extra state may hold several tensors
+            weights[name] = whole.contiguous() if isinstance(whole, Tensor) else whole
     return weights
 
 

@@ -112,7 +112,7 @@ def _bits(tensor: Tensor) -> Tensor:
 
 
 def real_values(tensor: Tensor) -> Tensor:
-    """Return a dense, real tensor with the numbers that a sparse, complex or quantized one holds."""
+    """Return the numbers of a sparse, complex or quantized tensor as a dense, real one."""
     plain = tensor.detach()
     if plain.is_quantized:
         plain = plain.int_repr()

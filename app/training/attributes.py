@@ -16,7 +16,7 @@ import torch
 
 from app.runtime.fingerprints import Fingerprint, changed, checksum
 from app.runtime.inner_state import fingerprints_within, own_attributes
-from app.runtime.nested import is_plain, tensors_in, to_device
+from app.runtime.nested import back_to_gpu, is_plain, tensors_in, to_device, which_are_on_gpu
 from app.runtime.plain import Runtime
 from app.training.task_module import TaskModule
 
@@ -45,14 +45,15 @@ class ChangedAttributes:
         return {name: {"value": now[name]} for name in names if name in now}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        now = self._fingerprints(self._saveable()) if state else {}
+        now, device = self._saveable(), self._runtime.device
         for name, stored in state.items():
-            if now.get(name) == checksum(stored["value"]):
+            if name in now and checksum(now[name]) == checksum(stored["value"]):
                 continue  # others may refer to it
             value = copy.deepcopy(stored["value"])
             if not stored.get("on_host", True):  # in a checkpoint without the list `on_gpu`
-                value = to_device(value, self._runtime.device)
-            self._set(name, value)
+                value = to_device(value, device)
+            # A run on a CPU has saved it there, even if it moves with its module, as a metric does.
+            self._set(name, back_to_gpu(value, which_are_on_gpu(now.get(name)), device))
 
     @contextmanager
     def kept(self) -> Iterator[None]:

@@ -68,7 +68,9 @@ class Audit(Observer):
             now = self._model.fingerprints(self._parameters)
             # A constraint, such as a clamp, changes nothing when a second pass applies it again.
             before_second_pass = self._before[1] if len(self._before) > 1 else now
-            self._runtime.defer(partial(self._note_writes, self._before[0], before_second_pass, now))
+            self._runtime.defer(
+                partial(self._note_writes, self._before[0], before_second_pass, now)
+            )
             self._before = []
 
     def on_step(self, metrics: StepMetrics) -> None:

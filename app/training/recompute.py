@@ -131,7 +131,10 @@ class _Recomputed:
         changeable = {
             f"{path}.{key}": value
             for path, module in self._modules[0].named_modules(prefix=self._name)
-            for key, value in [*own_attributes(module).items(), *module.named_buffers(recurse=False)]
+            for key, value in [
+                *own_attributes(module).items(),
+                *module.named_buffers(recurse=False),
+            ]
             if isinstance(value, Tensor | list | dict | set | deque)
             and not key.startswith("__")  # FSDP's own state
         }

@@ -434,36 +434,6 @@ class Wordy(Net):
         return super().predict(x + self.table[0])
 
 
-def hungry(model, batch, **options):
-    """`fit`, which really takes 64 MiB of a GPU for each sample in training."""
-    if model.training:
-        torch.empty(len(batch["x"]), 2**26, dtype=torch.uint8, device=batch["x"].device)
-    return fit(model, batch, **options)
-
-
-class Crowding:
-    """After the third step, this process may have 512 MiB more of its GPU than it holds."""
-
-    def on_step(self, run):
-        if run.step == 3:
-            torch.cuda.empty_cache()
-            allowed = torch.cuda.memory_reserved() + 2**29
-            torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-
-
-class NeverWaits:
-    """Classifies. From the 4th pass to the 12th, torch raises if anything waits for the GPU."""
-
-    passes = 0
-
-    def __call__(self, model, batch):
-        self.passes += model.training
-        if model.training and self.passes in (4, 12):
-            torch.cuda.set_sync_debug_mode("error" if self.passes == 4 else "default")
-            note("waiting", mode=torch.cuda.get_sync_debug_mode())
-        return {"loss": functional.cross_entropy(model(batch[0]), batch[1])}
-
-
 def switches(model, batch):
     """Classifies, and reports as metrics what `compile` and `channels_last` have done."""
     inputs, labels = batch

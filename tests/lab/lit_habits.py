@@ -160,3 +160,40 @@ class Sampled(lightning.LightningDataModule):
 
     def train_dataloader(self):
         return data.DataLoader(points(23), 7, sampler=OwnOrder(self.counts))
+
+
+class Collecting(Plain):
+    """Keeps some lists on the CPU and others on its device, and prepares batches with NumPy."""
+
+    def __init__(self):
+        super().__init__()
+        self.labels, self.losses, self.predictions = [], [], []
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return [torch.from_numpy(np.tanh(batch[0].numpy())), batch[1]]
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        assert batch[0].device == self.device
+        return batch
+
+    def training_step(self, batch):
+        losses = functional.cross_entropy(self(batch[0]), batch[1], reduction="none")
+        self.labels.append(batch[1].cpu())
+        self.losses.append(losses.detach())
+        return losses.mean()
+
+    def on_train_epoch_end(self):
+        losses = torch.cat(self.losses)
+        assert losses.device == self.device
+        self.log("label_sum", float(torch.cat(self.labels).numpy().sum()))
+        self.log("mean_loss", losses.mean())
+        self.labels.clear()
+        self.losses.clear()
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.predictions.append(self(batch[0]).cpu())
+
+    def on_validation_epoch_end(self):
+        self.log("val_largest", float(torch.cat(self.predictions).numpy().max()))
+        self.predictions.clear()

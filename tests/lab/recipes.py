@@ -228,7 +228,7 @@ class Contrast(nn.Module):
         first = functional.normalize(self.projector(outputs["first"]).float())
         second = functional.normalize(outputs["second"].float())
         logits = first @ torch.cat([second, self.queue]).T / self.temperature
-        loss = functional.cross_entropy(logits, torch.arange(len(first)))
+        loss = functional.cross_entropy(logits, torch.arange(len(first), device=first.device))
         if self.training:
             self.queue = torch.cat([second.detach(), self.queue])[:12]
         return {"loss": loss + self.temperature.square(), "rows": len(first)}

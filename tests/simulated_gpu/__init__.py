@@ -23,14 +23,14 @@ _TORCH = Path(importlib.util.find_spec("torch").origin).parent
 _BUILDS = _TORCH.parent / "simulated-gpu-builds"
 
 
-def variables(count, environment=os.environ):
+def variables(count):
     """Return the environment variables that give a new process this many simulated GPUs."""
     paths = {"PYTHONPATH": SITE, "LD_LIBRARY_PATH": _built_simulator()}
     return {
         "SIMULATED_GPUS": str(count),
         "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))),
         **{
-            name: os.pathsep.join(filter(None, [str(path), environment.get(name)]))
+            name: os.pathsep.join(filter(None, [str(path), os.environ.get(name)]))
             for name, path in paths.items()
         },
     }

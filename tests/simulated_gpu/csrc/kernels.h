@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -58,6 +59,13 @@ inline IValue map_tensors(const IValue& value, const std::function<Tensor(const 
   for (size_t n = 0; n < list.size(); n++) list.set(n, map_tensors(list.get(n), function));
   return list;
 }
+
+// A GPU's results do not follow the number of the host's threads, as those of CPU kernels do.
+struct OnOneThread {
+  int before = at::get_num_threads();
+  OnOneThread() { if (before > 1) at::set_num_threads(1); }
+  ~OnOneThread() { if (before > 1) at::set_num_threads(before); }
+};
 
 // One call of an operator, whose arguments and then results are on top of the stack.
 class Call {
@@ -202,6 +210,7 @@ inline void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   bool waits = call.makes_the_host_wait();
   std::optional<DrawingFrom> drawing;
   if (op.hasTag(at::Tag::nondeterministic_seeded)) drawing.emplace(call.take_generator(device));
+  OnOneThread one_thread;
   call.run_on_host(device, DispatchKey::CPU);
   if (waits) wait_for_stream(current_stream(device), name);
 }

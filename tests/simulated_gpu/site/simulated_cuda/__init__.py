@@ -1,12 +1,33 @@
-"""The simulator's Python half."""
+"""The simulator's Python half. It is installed as soon as torch is imported.
 
-import torch
+Importing torch here would hide whether samerun does, and would take seconds in every process.
+"""
 
-from simulated_cuda import bindings, kernels, nccl
+import ctypes
+import os
+from importlib.machinery import PathFinder
 
 
-def install():
-    torch.ops.simulated_gpu.install()
-    bindings.install()
-    kernels.install()
-    nccl.install()
+class InstallWithTorch:
+    """A finder for `sys.meta_path`."""
+
+    def find_spec(self, name, path, target=None):
+        if name != "torch":
+            return None
+        spec = PathFinder.find_spec(name)
+        import_torch = spec.loader.exec_module
+
+        def import_torch_with_the_simulator(module):
+            # The dispatcher would warn of each kernel that the simulator replaces.
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+            ctypes.CDLL("libsimulated_gpu.so")
+            import_torch(module)
+            module.ops.simulated_gpu.install()
+            from simulated_cuda import bindings, kernels, nccl
+
+            bindings.install()
+            kernels.install()
+            nccl.install()
+
+        spec.loader.exec_module = import_torch_with_the_simulator
+        return spec

@@ -18,6 +18,7 @@ def install():
     _install_devices()
     _install_streams()
     _install_memory()
+    _install_storages()
     # A CUDA build would call cuDNN and the fused attention kernels, which need a real driver.
     torch.backends.cudnn.version = lambda: None
     torch.backends.cudnn.is_acceptable = lambda tensor: False
@@ -96,6 +97,7 @@ def _install_streams():
 
     _bind(
         synchronize=simulator.synchronize,
+        sleep=_do_nothing,
         getCurrentRawStream=lambda device: torch.cuda.current_stream(device).stream_id,
         get_sync_debug_mode=simulator.sync_debug_mode,
         set_sync_debug_mode=simulator.set_sync_debug_mode,
@@ -138,7 +140,16 @@ def _install_memory():
     )
     _replace_in_torch_cuda(_cudart=SimpleNamespace(cudaMemGetInfo=free_and_total))
 
-    resize_on_host = torch.UntypedStorage.resize_
+
+def _install_storages():
+    """torch makes and resizes a CUDA storage without the dispatcher."""
+    new_on_host, resize_on_host = torch.UntypedStorage.__new__, torch.UntypedStorage.resize_
+
+    def new_storage(cls, *arguments, **keywords):
+        if torch.device(keywords.get("device") or "cpu").type != "cuda":
+            return new_on_host(cls, *arguments, **keywords)
+        (size,) = arguments or [0]
+        return torch.empty(size, dtype=torch.uint8, **keywords).untyped_storage()
 
     def resize_storage(storage, size):
         if not storage.is_cuda:
@@ -146,6 +157,7 @@ def _install_memory():
         simulator.resize_storage(storage, size)
         return storage
 
+    torch.UntypedStorage.__new__ = staticmethod(new_storage)
     torch.UntypedStorage.resize_ = resize_storage
 
 

@@ -6,6 +6,7 @@ CPU refuses a CPU tensor. `collective` in kernels.h hands it views on the host.
 
 from types import SimpleNamespace
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -27,4 +28,5 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 def install():
     dist.ProcessGroupNCCL = distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
     distributed_c10d._NCCL_AVAILABLE = True
+    torch.cuda.nccl.version = lambda: (2, 0, 0)  # which torch logs with a collective's error
     distributed_c10d.default_pg_nccl_timeout = dist.default_pg_timeout
