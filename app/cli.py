@@ -27,10 +27,16 @@ from app.runtime.user_code import begin_command
 
 
 def main() -> None:
-    # The last collection would spend most of a second on taking torch's modules apart.
-    atexit.register(gc.freeze)
+    atexit.register(_skip_the_last_collection)
     with surviving_closed_output():
         _dispatch(sys.argv[1:])
+
+
+def _skip_the_last_collection() -> None:
+    """It would spend most of a second on taking torch's modules apart."""
+    # Triton, which torch's CUDA builds import, would print a page about objects that were left.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _dispatch(words: list[str]) -> None:

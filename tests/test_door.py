@@ -29,8 +29,11 @@ def test_the_average_is_what_is_validated_and_stored_from_given_weights(here):
     here.refused(f"resume={run} init={run}", "Give one of them")
     here.refused(f"mode=eval resume={run} init={run}", "Give one of them")
     torch.save(torch.load(run / "weights.pt"), init, _use_new_zipfile_serialization=False)
-    here.run(f"mode=eval name=c experiment=plain init={init}")
-    assert here.sha("c") == here.sha("b")
+    if torch.__version__ < "2.16":
+        here.run(f"mode=eval name=c experiment=plain init={init}")
+        assert here.sha("c") == here.sha("b")
+    else:
+        here.refused(f"mode=eval experiment=plain init={init}", "since 1.6", "weights_only=False")
     for content in (b"", b"hello", b"not weights", (run / "weights.pt").read_bytes()[:500]):
         init.write_bytes(content)
         here.refused(f"experiment=plain init={init}", "start.pt")

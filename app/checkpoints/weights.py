@@ -50,6 +50,12 @@ def read(path: Path) -> dict[str, Any]:
         is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
     except pickle.UnpicklingError:
+        if not is_mappable and not _torch_reads_old_files_safely():
+            raise Refusal(
+                f"{path} is not in the format that torch has written since 1.6, so torch "
+                f"{torch.__version__} cannot load it without running code. If you trust the file, "
+                "convert it with torch.save(torch.load(PATH, weights_only=False), NEW_PATH)."
+            ) from None
         raise Refusal(
             f"{path} holds more than tensors and plain values. Loading it could run code."
         ) from None
@@ -63,6 +69,18 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise Refusal(f"{path} holds a {type(content).__name__}. Save the model's state_dict().")
     return content
+
+
+def _torch_reads_old_files_safely() -> bool:
+    """Try it out, since torch 2.14 does and 2.16 does not."""
+    file = io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
 
 
 def check_storable(state: Any, owner: str) -> None:

@@ -200,7 +200,7 @@ class Busy(Plain):
         self.log_dict({"val_loss": losses.mean(), "val_first": losses[0]})
         self.log("val_agreement", self.agreement.compute())
         self.log("val_epoch", float(self.current_epoch))
-        self.log("val_sample", self(torch.ones(1, 6)).sum())
+        self.log("val_sample", self(torch.ones(1, 6, device=self.device)).sum())
         self.agreement.reset()
         self.outputs.clear()
         if self.logger:
