@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from app.runtime.fingerprints import Fingerprint, fingerprint_by_place
+from app.runtime.sketches import Sketch
 from tests.by_hand import stopped_after
 from tests.harness import metrics_of
 from tests.lab import large
@@ -42,7 +43,8 @@ OTHER_LAYOUT = """
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 copy_in = collectives.foreach_reduce_scatter_copy_in
 def copy_in_reversed(gradients, *arguments):
-    copy_in(gradients[::-1], *arguments)
+    is_of_the_root = any(len(gradient) == 3 for gradient in gradients)
+    copy_in(gradients if is_of_the_root else gradients[::-1], *arguments)
 collectives.foreach_reduce_scatter_copy_in = copy_in_reversed
 """
 
@@ -52,6 +54,19 @@ def test_exact_fsdp_stops_in_its_first_step_if_fsdp_gives_another_gradient(proje
     run = f"{DECODER} exact=true strategy=fsdp imports=[other_layout] name=a"
     project.refused(run, torch.__version__, "another gradient than plain torch")
     assert not metrics_of(project.folder("a"))
+    zero_head = run.replace("Decoder", "DecoderWithZeroHead")
+    project.refused(zero_head, "another gradient than plain torch")
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf])
+@pytest.mark.parametrize("tolerance", [0, 1e-4, 5e-2])
+def test_sketches_tell_other_numbers_beside_a_mask(mask, tolerance):
+    first, second = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
+    first[:, 32:] = second[:, 32:] = mask
+    assert Sketch(first).is_close_to(Sketch(first.clone()), tolerance)
+    assert not Sketch(first).is_close_to(Sketch(second), tolerance)
+    rounded = first.nextafter(torch.zeros(()))
+    assert Sketch(first).is_close_to(Sketch(rounded), tolerance) == (tolerance > 0)
 
 
 @pytest.mark.slow

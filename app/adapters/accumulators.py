@@ -37,6 +37,7 @@ class Accumulators:
         self.unmerged: list[str] = []  # the attributes of which each rank has its own
         self._shared: dict[Path, int] = {}  # the lengths that the lists have on every rank
         self._has_items_of_a_cpu_run = run.device.type == "cpu"
+        self._awaits_first_step_on_gpu = False
         self._note_what_is_shared()
 
     def snapshot(self) -> State:
@@ -124,6 +125,8 @@ class Accumulators:
         """The ranks may be others than those that saved it."""
         self._shared = of_ranks[0]["shared"]
         self._has_items_of_a_cpu_run |= of_ranks[0].get("has_items_of_a_cpu_run", True)
+        on_gpu = self._run.device.type != "cpu"
+        self._awaits_first_step_on_gpu = on_gpu and self._has_items_of_a_cpu_run
         own = self.merge(of_ranks[self._ranks.rank :: self._ranks.size])
         for path, metric in self.metrics.items():
             stacks = None in metric._reductions.values() and len(of_ranks) > self._ranks.size
@@ -134,6 +137,27 @@ class Accumulators:
                 )
         self.restore(own)
         self._others = self._fingerprints_of_others()
+
+    @contextmanager
+    def in_training_step(self) -> Iterator[None]:
+        """Show the first step on a GPU what a CPU's steps have added to lists on that GPU.
+
+        The step may join old and new items. Afterwards, the new ones tell where the old belong.
+        """
+        if not self._awaits_first_step_on_gpu:
+            yield
+            return
+        self._awaits_first_step_on_gpu = False
+        added = self._added()
+        moved = {path: to_device(items, self._run.device) for path, items in added.items()}
+        originals = {
+            id(new): old for p in added for new, old in zip(moved[p], added[p], strict=True)
+        }
+        self._restore_lists(moved)
+        yield
+        for items in self._lists().values():
+            items[:] = [originals.get(id(item), item) for item in items]
+        self._place_items_of_a_cpu_run()
 
     def _place_items_of_a_cpu_run(self) -> None:
         """Move what a list got before the run went from a CPU to a GPU to where newer items are.

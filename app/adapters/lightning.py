@@ -151,7 +151,9 @@ class LightningTask:
         self._logged.begin(Call(split, progress.samples, split == "train", loader), progress)
         before = self._accumulators.snapshot() if is_filler else None
         self._trainer.is_in_pass = True
-        returned = self._calls.step(split, batch, index, loader)
+        counts = split == "train" and not is_filler
+        with self._accumulators.in_training_step() if counts else nullcontext():
+            returned = self._calls.step(split, batch, index, loader)
         self._trainer.is_in_pass = False
         if before:
             self._accumulators.restore(before)

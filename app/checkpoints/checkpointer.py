@@ -166,6 +166,9 @@ def _tensors_on_gpu(state: dict[str, Any], entries: dict[str, Any]) -> dict[str,
     """
     own = state | {key: value for key, value in entries.items() if is_extra_state(key)}
     flags = {key: which_are_on_gpu(value) for key, value in own.items()}
+    for key in own:
+        if key.endswith("optimizer_own"):  # under FSDP, all of it would not fit on one GPU
+            flags[key] = [tensor.is_cuda and tensor.ndim == 0 for tensor in tensors_in(own[key])]
     return {key: of_tensors for key, of_tensors in flags.items() if any(of_tensors)}
 
 

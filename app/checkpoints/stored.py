@@ -73,6 +73,10 @@ class Checkpoint:
             return self._rows(key, range(shape[0]))
         return runtime.from_own_rows(self._rows(key, runtime.own_rows(shape[0])), shape)
 
+    def on_saved_devices(self, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Move what a weights file holds of a part to where that part had it in this checkpoint."""
+        return {key: self._where_it_was(prefix_of(name) + key, state[key]) for key in state}
+
     def copy_best_to(self, target: Path) -> None:
         """The run's best.pt as it was then. If there was none, there is none afterwards."""
         if (self._path / BEST).exists():

@@ -45,7 +45,7 @@ class ExactFSDPRuntime(FSDPRuntime):
             part.set_custom_reduce_scatter(self._exchange)
             part.set_gradient_divide_factor(1)
             part.set_force_sum_reduction_for_comms(True)
-        self._check: GradientCheck | None = GradientCheck(module, self._dtype, self)
+        self._check = GradientCheck(module, self._dtype, self)
         self._lockstep.on_gradient = self._check.note_gradient
         return module
 
@@ -58,6 +58,7 @@ class ExactFSDPRuntime(FSDPRuntime):
         """`_Exchange` does that."""
 
     def begin_gradient(self, micro_batches: int) -> None:
+        self._check.begin_gradient()
         self._places_left = range(micro_batches)
         self._trees: dict[Tensor, Subtrees] = defaultdict(Subtrees)
         self._added: list[tuple[int, int]] = []  # the spans of the passes so far
@@ -72,8 +73,7 @@ class ExactFSDPRuntime(FSDPRuntime):
             self._push(parameter, sums.get(parameter), spans_of(places))
             parameter.grad = None
         self._added += spans_of(places)
-        if self._check:
-            self._check.end_pass(places)
+        self._check.end_pass(places)
 
     def average_gradients(self) -> None:
         self._lockstep.end_step()
@@ -83,9 +83,7 @@ class ExactFSDPRuntime(FSDPRuntime):
                 self.from_own_rows(total, parameter.shape) if parameter.ndim else total[0]
             )
         self._trees.clear()
-        if self._check:
-            self._check.compare()
-            self._check = self._lockstep.on_gradient = None  # the first gradient is enough
+        self._check.compare()
 
     def total_norm(self, tensors: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(norms_of_whole(tensors, self._mesh))

@@ -1,4 +1,4 @@
-"""A check of exact FSDP's first gradient, which does not rely on FSDP.
+"""A check of exact FSDP's gradients, which does not rely on FSDP.
 
 exact_fsdp.py depends on how FSDP lays out, scales and hands over its buffers. FSDP's docs do not
 promise any of that, so another version of torch could give a wrong gradient with no error. This
@@ -12,10 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from app.errors import Refusal
+from app.runtime.fingerprints import is_audited
 from app.runtime.plain import Runtime
 from app.runtime.subtrees import Subtrees
 
 _NUMBERS_A_PARAMETER = 32
+# The very first gradient may prove nothing. It is 0 behind a layer that starts at zero, it may
+# overflow in fp16, and it may be that of only one of several updates.
+_FIRST_GRADIENTS = 16
 
 
 class GradientCheck:
@@ -28,27 +32,35 @@ class GradientCheck:
             if runtime.is_sharded_by_rows(parameter) and parameter.requires_grad
         }
         self._of_this_pass: dict[str, Tensor] = {}
+        self._gradients, self._is_active = 0, False
+
+    def begin_gradient(self) -> None:
+        """Decide whether the gradient of the coming passes is checked."""
+        self._gradients += 1
+        is_due = self._gradients <= _FIRST_GRADIENTS or is_audited(self._gradients)
+        self._is_active = is_due and bool(self._parameters)
         self._tree = Subtrees()
 
     def note_gradient(self, name: str, whole: Tensor) -> None:
         """Take the sample of a gathered parameter's gradient, before FSDP reduces it."""
-        if whole.grad is not None:
+        if self._is_active and whole.grad is not None:
             sample = whole.grad.flatten()[:: _stride(whole)]
             self._of_this_pass[name] = sample.to(self._dtype, copy=True)
 
     def end_pass(self, places: range) -> None:
         """Add the samples of all ranks, which have run these micro-batches. It is a collective."""
+        if not self._is_active:
+            return
         samples, self._of_this_pass, ranks = self._of_this_pass, {}, self._runtime.ranks
         own = [samples.get(name, self._zeros(p)) for name, p in self._parameters.items()]
-        if own:
-            rows = ranks.concatenate(torch.cat(own)).view(ranks.size, -1)
-            for place, row in zip(places, rows, strict=False):
-                self._tree.push(place, 1, row.clone())
+        rows = ranks.concatenate(torch.cat(own)).view(ranks.size, -1)
+        for place, row in zip(places, rows, strict=False):
+            self._tree.push(place, 1, row.clone())
 
     @torch.no_grad()
     def compare(self) -> None:
         """Stop the run unless this rank's rows of each `.grad` have the expected numbers."""
-        if not self._parameters:
+        if not self._is_active:
             return
         parameters = self._parameters.values()
         sums = self._tree.total().split([_sample_size(parameter) for parameter in parameters])

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import logging
+import pickle
 import random
 import zlib
 from collections import deque
@@ -69,6 +70,8 @@ def _own_fingerprint(value: Any) -> object:
         return checksum(value.get_state())
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return zlib.crc32(pickle.dumps(value.get_state()))
     if isinstance(value, random.Random):
         return repr(hash(value.getstate()))
     if isinstance(value, list | tuple | set | deque | range):

@@ -21,9 +21,11 @@ from app.runtime.nested import tensors_in
 from app.runtime.plain import Runtime
 from app.runtime.sketches import Sketch
 
-# How far the outputs of two runs of a block may be apart, relative to their norm, when kernels add
-# in any order. Each is several times the rounding of one operation in that precision.
+# How far the outputs of two runs of a block may be apart, relative to what the block adds, when
+# kernels add in any order. Each is several times the rounding of one operation in that precision.
 _ROUNDING = {"32-true": 1e-4, "tf32": 1e-2, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_CHANGEABLE = (Tensor, list, dict, set, deque, *_GENERATORS)
 
 
 def recompute_blocks(module: nn.Module, config: Config, runtime: Runtime) -> None:
@@ -62,6 +64,10 @@ def _allowed_difference(runtime: Runtime) -> float:
     return _ROUNDING[runtime.precision.name if runtime.device.type == "cuda" else "32-true"]
 
 
+def _sketches_of(output: Any, arguments: Any = ()) -> list[Sketch]:
+    return [Sketch(tensor, tensors_in(arguments)) for tensor in tensors_in(output)]
+
+
 class _Recomputed:
     def __init__(self, block: nn.Module, name: str, runtime: Runtime) -> None:
         self._forward, self._name, self._calls = block.forward, name, 0
@@ -94,13 +100,13 @@ class _Recomputed:
             nonlocal first_outputs
             if first_outputs is None:
                 output = forward(*arguments)
-                first_outputs = list(map(Sketch, tensors_in(output))) if is_checked else []
+                first_outputs = _sketches_of(output, arguments) if is_checked else []
                 return output
             held = self._contents() if is_checked else {}
             with self._as_in(before):
                 output = forward(*arguments)
             if is_checked:
-                outputs = list(map(Sketch, tensors_in(output)))
+                outputs = _sketches_of(output)
                 self._runtime.defer(partial(self._compare_outputs, first_outputs, outputs))
                 self._runtime.defer(partial(self._compare_contents, held, self._contents()))
             return output
@@ -135,8 +141,7 @@ class _Recomputed:
                 *own_attributes(module).items(),
                 *module.named_buffers(recurse=False),
             ]
-            if isinstance(value, Tensor | list | dict | set | deque)
-            and not key.startswith("__")  # FSDP's own state
+            if isinstance(value, _CHANGEABLE) and not key.startswith("__")  # FSDP's own state
         }
         return fingerprints_within(changeable)
 

@@ -1,14 +1,18 @@
 """Loading what `resume=` or `init=` names, for mode=eval and mode=predict."""
 
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from app.checkpoints import weights
 from app.checkpoints.initial import load_initial
 from app.checkpoints.stored import Checkpoint
 from app.config.optimizers import optimizer_entries
+from app.errors import Refusal
 from app.loading.data_loaders import DataLoaders
 from app.records.folder import RunFolder
 from app.records.sources import checkpoint_at
+from app.runtime.plain import Runtime
 from app.training.best_task import TaskAtBest
 from app.training.model import WrappedModel
 from app.training.updates import Optimizers
@@ -38,7 +42,7 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
     if not config.resume:
         load_initial(path, config.init_skip, model.module.model, model.runtime)
     else:
-        parts["model"].load_state_dict(weights.read(path))
+        parts["model"].load_state_dict(_read_weights(path, model.runtime))
     has_own_state = model.module.has_step_methods or (
         "task" in parts and parts["task"].state_dict()
     )
@@ -55,3 +59,13 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
     result = RunFolder(path.parent).result()
     of_file = (result.get("best") or {}) if path.name == "best.pt" else result
     return int(of_file.get("step", 0))
+
+
+def _read_weights(path: Path, runtime: Runtime) -> dict[str, Any]:
+    """Read a run's weights file. Only its checkpoints tell which extra state was on a GPU."""
+    stored = weights.read(path)
+    if runtime.device.type == "cuda" and any(map(weights.is_extra_state, stored)):
+        with suppress(Refusal):  # the checkpoints may have been deleted
+            checkpoint = Checkpoint(checkpoint_at(path.parent)[0], runtime)
+            return checkpoint.on_saved_devices("model", stored)
+    return stored

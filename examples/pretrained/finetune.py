@@ -17,7 +17,8 @@ IGNORED = -100  # by torch's cross-entropy
 def pretrained(name: str, frozen: list[str]) -> nn.Module:
     """The stock class, so that weights.pt loads back into it. samerun puts it in train mode."""
     logging.disable_progress_bar()  # each rank would draw one
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # On a GPU, transformers would otherwise download kernels in mid-run, which few nodes can do.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_kernels=False)
     for pattern in frozen:
         matches = [p for key, p in model.named_parameters() if fnmatch(key, pattern)]
         if not matches:

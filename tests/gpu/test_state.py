@@ -33,7 +33,8 @@ def test_a_lightning_modules_lists_and_batches_are_where_the_trainer_has_them(pr
 def test_a_lightning_module_goes_from_cpu_to_gpus_and_back_in_mid_epoch(project, module):
     run = f"experiment=lit {as_overrides(module)} name=a"
     project.run(f"{run} accelerator=cpu {stopped_after(2)}", status=143)
-    project.run(f"{run} {on('fsdp')} {stopped_after(10)}", status=143)
+    output = project.run(f"{run} {on('fsdp')} {stopped_after(10)}", status=143)
+    assert "the code has changed" not in output  # the simulator's files are not the user's
     project.run(f"{run} accelerator=cpu")
     assert_as_by_trainer(project, "a", by_trainer(project, module))
 
@@ -52,6 +53,9 @@ def test_extra_state_reaches_each_ranks_own_gpu_and_survives_a_stop(project):
     project.run(f"{run} {TWO} strategy=ddp name=a {FOOTPRINT}")
     assert project.sha("a") == project.sha("whole")
     assert {n["rank"]: n["contexts"] for n in project.notes("footprint")} == {0: [0], 1: [1]}
+    project.run(f"mode=eval resume=outputs/whole {ONE} name=scored")
+    scored, trained = (project.result(name)["metrics"] for name in ("scored", "whole"))
+    assert scored["val/loss"] == trained["val/loss"]
 
     locations = set()
     torch.load(project.folder("a") / "weights.pt", lambda s, where: locations.add(where) or s)

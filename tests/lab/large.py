@@ -51,6 +51,14 @@ class Decoder(nn.Module):
         return self.last(hidden) * self.scale
 
 
+class DecoderWithZeroHead(Decoder):
+    """Its first gradient is zero in all blocks."""
+
+    def __init__(self):
+        super().__init__()
+        nn.init.zeros_(self.last.weight)
+
+
 class Forgetful(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(4, 3), nn.Tanh())

@@ -180,6 +180,7 @@ class Collecting(Plain):
         losses = functional.cross_entropy(self(batch[0]), batch[1], reduction="none")
         self.labels.append(batch[1].cpu())
         self.losses.append(losses.detach())
+        assert torch.cat(self.losses).device == self.device
         return losses.mean()
 
     def on_train_epoch_end(self):

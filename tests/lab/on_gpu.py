@@ -141,6 +141,19 @@ class Pooling(nn.Sequential):
         return x + torch.zeros_like(messages[:, :4]).index_add(1, index, messages) / 100
 
 
+class FaintBranch(nn.Sequential):
+    """A residual block whose small branch is masked by a generator that samerun does not know."""
+
+    generator = torch.Generator()
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4))
+
+    def forward(self, x):
+        mask = torch.rand(x.shape, generator=self.generator).to(x.device) < 0.5
+        return x + 0.02 * super().forward(x) * mask
+
+
 class Recurrence(nn.Module):
     def __init__(self):
         super().__init__()

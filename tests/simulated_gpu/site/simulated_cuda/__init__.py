@@ -5,6 +5,7 @@ Importing torch here would hide whether samerun does, and would take seconds in 
 
 import ctypes
 import os
+import sys
 from importlib.machinery import PathFinder
 
 
@@ -28,6 +29,9 @@ class InstallWithTorch:
             bindings.install()
             kernels.install()
             nccl.install()
+            # samerun would take modules that are imported during a run for the user's code.
+            for part in (bindings, kernels, nccl):
+                del sys.modules[part.__name__]
 
         spec.loader.exec_module = import_torch_with_the_simulator
         return spec

@@ -4,6 +4,7 @@ It replaces the bindings underneath, so torch's own code still starts CUDA lazil
 devices through NVML and refuses a forked process.
 """
 
+import logging
 import sys
 from types import SimpleNamespace
 
@@ -19,7 +20,9 @@ def install():
     _install_streams()
     _install_memory()
     _install_storages()
-    # A CUDA build would call cuDNN and the fused attention kernels, which need a real driver.
+    # It would warn in each process that a build for CUDA lacks Triton.
+    logging.getLogger("torch.utils.flop_counter").setLevel(logging.ERROR)
+    # A CUDA build would call cuDNN, which needs a real driver.
     torch.backends.cudnn.version = lambda: None
     torch.backends.cudnn.is_acceptable = lambda tensor: False
 
