@@ -42,10 +42,10 @@ def test_exact_fsdp_has_the_bits_of_plain_torch(here, settings, layouts):
 OTHER_LAYOUT = """
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives as collectives
 copy_in = collectives.foreach_reduce_scatter_copy_in
-def copy_in_reversed(gradients, *arguments):
+def copy_in_vectors_first(gradients, *arguments):
     is_of_the_root = any(len(gradient) == 3 for gradient in gradients)
-    copy_in(gradients if is_of_the_root else gradients[::-1], *arguments)
-collectives.foreach_reduce_scatter_copy_in = copy_in_reversed
+    copy_in(gradients if is_of_the_root else sorted(gradients, key=lambda g: g.ndim), *arguments)
+collectives.foreach_reduce_scatter_copy_in = copy_in_vectors_first
 """
 
 
