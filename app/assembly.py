@@ -2,59 +2,63 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from app.autotune.auto import resolve_auto
-from app.autotune.oom import explain_oom
-from app.checkpoints.checkpointer import Checkpointer
-from app.checkpoints.initial import load_initial
-from app.checkpoints.stored import Checkpoint, Stateful
 from app.config.job import Job
+from app.core.checkpoint import folders as checkpoint_folders
+from app.core.checkpoint.checkpointer import Checkpointer
+from app.core.checkpoint.initial import load_initial
+from app.core.checkpoint.stored import Checkpoint, Stateful
+from app.core.checkpoint.writing import Destination
+from app.core.distributed.base import Runtime
+from app.core.seeding import derive, seed_all
+from app.core.system.files import is_json
+from app.core.system.memory import is_out_of_memory, release_memory
 from app.errors import Failure, Refusal
-from app.loading.data_loaders import DataLoaders
-from app.loading.probe import probe
-from app.loading.reading_notices import reading_notices
-from app.loading.shortcuts import cache_samples, try_getitems
-from app.loading.splits import Splits
-from app.monitoring.alarms import Alarms
-from app.monitoring.callbacks import Callbacks
-from app.monitoring.gauges import Gauges
-from app.monitoring.observer import Observer, Observers
-from app.monitoring.progress import ProgressBar
-from app.monitoring.recorder import Recorder
-from app.monitoring.results import begin_run
-from app.monitoring.stopwatch import Stopwatch
-from app.monitoring.watchdog import watched
-from app.records import checkpoints
-from app.records.continuing import Start
-from app.records.files import is_json
-from app.records.origin import Origin
-from app.records.sources import initial_weights, stored_config
-from app.runtime.imports import import_targets
-from app.runtime.memory import is_out_of_memory, release_memory
-from app.runtime.plain import Runtime
-from app.runtime.seeding import derive, seed_all
-from app.runtime.signals import Stop, raise_if_stopped
-from app.runtime.user_code import sources_of
-from app.training.audit import Audit
-from app.training.best_task import TaskAtBest
+from app.launch.hangs.watchdog import Heartbeats, watched
+from app.launch.imports import import_targets
+from app.launch.stopping import Stop, raise_if_stopped
+from app.runs.attempt import own_folder
+from app.runs.continuing import Start
+from app.runs.folder import RunFolder, as_yaml
+from app.runs.monitoring.callbacks import Callbacks
+from app.runs.monitoring.gauges import Gauges
+from app.runs.monitoring.observer import Observer, Observers
+from app.runs.monitoring.progress import ProgressBar
+from app.runs.monitoring.recorder import Recorder
+from app.runs.monitoring.stopwatch import Stopwatch
+from app.runs.provenance.origin import Origin
+from app.runs.provenance.user_code import sources_of
+from app.runs.results import begin_run
+from app.runs.sources import initial_weights, stored_config
+from app.training.checkpoint_timer import CheckpointTimer
+from app.training.data.data_loaders import DataLoaders
+from app.training.data.notices import reading_notices
+from app.training.data.probe import probe
+from app.training.data.shortcuts import cache_samples, try_getitems
+from app.training.data.splits import Splits
 from app.training.loop import Trainer
-from app.training.mean_loss import MeanLoss
-from app.training.model import WrappedModel
+from app.training.model.best_task import TaskAtBest
+from app.training.model.stored_weights import load_stored
+from app.training.model.wrapped import WrappedModel
 from app.training.objective import choose_objective
+from app.training.optim.updates import Optimizers
 from app.training.progress import progress_at
 from app.training.restoring import check_schedules, note_epoch_ended_early, restore
 from app.training.state import TrainState
 from app.training.step import TrainStep
-from app.training.stored_weights import load_stored
-from app.training.updates import Optimizers
+from app.training.stop_sync import StopSync
+from app.tuning.auto import resolve_auto
+from app.tuning.oom import explain_oom
 
 
 @contextmanager
-def open_data(job: Job, runtime: Runtime, start: Start | None = None) -> Iterator[DataLoaders]:
+def open_data(
+    job: Job, runtime: Runtime, stop: Stop, start: Start | None = None
+) -> Iterator[DataLoaders]:
     """The job's data, with each `auto` measured. Within, running out of memory is explained."""
     loaders = None
     try:
@@ -62,7 +66,7 @@ def open_data(job: Job, runtime: Runtime, start: Start | None = None) -> Iterato
         if runtime.ranks.is_main:
             sources_of(job)  # reads them now: they may be edited while the data is built
         seed_all(derive(job.config.seed, "data"), runtime.device)
-        splits, runtime.folder = Splits(job.config, runtime.ranks), job.folder
+        splits = Splits(job.config, runtime.ranks)
         if runtime.ranks.is_main:
             splits.origin = probe(splits, job.config, runtime.notices)
         if start and start.in_place:
@@ -78,7 +82,7 @@ def open_data(job: Job, runtime: Runtime, start: Start | None = None) -> Iterato
             splits.with_loader_settings(job.config), runtime, splits, earlier or {}
         )
         runtime.notices.add(*cache_samples(splits.readers, config, runtime.ranks))
-        with closing(DataLoaders(config, splits, runtime, auto_sizes)) as loaders:
+        with closing(DataLoaders(config, splits, runtime, auto_sizes, stop)) as loaders:
             runtime.notices.add(*reading_notices(loaders, runtime))
             yield loaders
     except Exception as error:
@@ -93,14 +97,15 @@ def open_stored_model(job: Job, loaders: DataLoaders, runtime: Runtime) -> tuple
     path = Path(config.resume).expanduser() if config.resume else initial_weights(str(config.init))
     if config.resume and config.init and job.portable.init != stored_config(path).init:
         raise Refusal("resume= and init= both name weights to use. Give one of them.")
-    model = WrappedModel(loaders, runtime)
+    model = WrappedModel(loaders, runtime, job.folder)
     return model, load_stored(path, model, loaders)
 
 
-def train(
+@contextmanager
+def open_trainer(
     job: Job, start: Start, model: WrappedModel, loaders: DataLoaders, stop: Stop, *extra: Observer
-) -> dict[str, Any]:
-    """Build the trainer's parts, restore them, open the run's folder and train."""
+) -> Iterator[Trainer]:
+    """Build the trainer's parts, restore them, and open the run's folder for writing."""
     config, runtime, splits = job.config, model.runtime, loaders.splits
     total_steps, notices = loaders.total_steps, runtime.notices
     objective = choose_objective(
@@ -108,11 +113,11 @@ def train(
     )
 
     observers, stopwatch = Observers(), Stopwatch()
-    alarms = Alarms(runtime, lambda: loaders.failure)
+    checkpoint_timer = CheckpointTimer(runtime.ranks, notices)
+    stop_sync = StopSync(runtime.ranks, loaders, stop, checkpoint_timer.is_overdue)
     optimizers = Optimizers(config, loaders.length(config.train), model.module, runtime)
     model.optimizer_eval_mode = optimizers.eval_mode
-    audit = Audit(model, optimizers)
-    train_step = TrainStep(config, loaders, model, optimizers, observers)
+    train_step = TrainStep(loaders, model, optimizers, stop_sync, observers)
     recorder = Recorder(job, runtime, total_steps, Gauges(runtime, stopwatch), observers)
     datasets = {name: reader.dataset for name, reader in splits.readers.items()}
     callbacks = Callbacks(
@@ -128,7 +133,7 @@ def train(
         "bad_steps": train_step.bad_steps,
         "scaler": train_step.scaler,
         "hooks": train_step.hooks,
-        **({"weight_unit": train_step.loss} if isinstance(train_step.loss, MeanLoss) else {}),
+        **({"weight_unit": train_step.loss_weights} if train_step.loss_weights else {}),
         "standing": state,
         "task_at_best": task_at_best,
         "callbacks": callbacks,
@@ -151,13 +156,17 @@ def train(
         optimizers=optimizers,
         train_step=train_step,
         checkpointer=Checkpointer(
-            parts, job, runtime, start.checkpoint if start.in_place else None
+            parts,
+            _checkpoint_destination(job),
+            runtime,
+            start.checkpoint if start.in_place else None,
         ),
         recorder=recorder,
-        alarms=alarms,
+        checkpoint_timer=checkpoint_timer,
+        stop_sync=stop_sync,
         observer=observers,
     )
-    observers.add(stopwatch, alarms, audit, *extra)
+    observers.add(stopwatch, Heartbeats(), *extra)
     raise_if_stopped(stop, runtime.ranks)
     stop.is_immediate = False  # from here on, a signal waits for the run to be saved
     with ExitStack() as cleanup:
@@ -165,9 +174,20 @@ def train(
             _open_folder(job, start, trainer, runtime)
             cleanup.callback(recorder.close)
             observers.add(cleanup.enter_context(closing(ProgressBar(total_steps, stopwatch))))
-        observers.add(callbacks, recorder)
-        with watched(job, runtime):
-            return trainer.fit()
+        observers.add(callbacks)
+        with watched(job, runtime.ranks):
+            yield trainer
+
+
+def _checkpoint_destination(job: Job) -> Destination:
+    folder = RunFolder(job.folder)
+    return Destination(
+        folder.checkpoints,
+        keep_every=job.config.train.keep_every,
+        best_weights=folder.best,
+        texts={"portable.yaml": as_yaml(job.portable)},
+        check=partial(own_folder, job),
+    )
 
 
 def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> None:
@@ -204,4 +224,4 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         Checkpoint(start.checkpoint).copy_best_to(recorder.folder.best)
     else:
         recorder.folder.best.unlink(missing_ok=True)
-    recorder.open(state.step, checkpoints.rewind(start.checkpoint, start.in_place))
+    recorder.open(state.step, checkpoint_folders.rewind(start.checkpoint, start.in_place))

@@ -17,13 +17,13 @@ from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
 from app.config.schema import Config
 from app.config.usage import usage
 from app.config.user_configs import read_headers_leniently
+from app.core.distributed.allocation import is_follower
 from app.errors import refusing_unwritable
+from app.launch.streams import surviving_closed_output
 from app.resuming import with_stored_configs
 from app.runner import JobFailed, Runner, exit_with
-from app.runtime.allocation import is_follower
-from app.runtime.stored_code import import_from
-from app.runtime.streams import surviving_closed_output
-from app.runtime.user_code import begin_command
+from app.runs.provenance.stored_code import import_from
+from app.runs.provenance.user_code import begin_command
 
 
 def main() -> None:

@@ -14,8 +14,8 @@ from hydra.core.override_parser.types import Override, Transformer
 from app.config.folders import plain_name
 from app.config.schema import Config
 from app.errors import Refusal
-from app.records.folder import read_config
-from app.records.sources import stored_config
+from app.runs.folder import read_config
+from app.runs.sources import stored_config
 
 _GROUPS = ["strategy", "precision", "cudnn", "dataloader"]
 _GROUPS += ["task", "data", "model", "optimizer", "scheduler", "callbacks"]

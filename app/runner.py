@@ -23,11 +23,11 @@ from app.config.leftovers import drop_leftover_keys
 from app.config.optimizers import check_overrides
 from app.config.relative_paths import anchored
 from app.config.schema import typed
+from app.core.distributed.allocation import is_follower
 from app.errors import Failure, Refusal, describe
-from app.records.code_copies import STORE, stored_code
-from app.runtime.allocation import is_follower
-from app.runtime.imports import import_modules
-from app.runtime.stored_code import import_from
+from app.launch.imports import import_modules
+from app.runs.provenance.code_copies import STORE, stored_code
+from app.runs.provenance.stored_code import import_from
 
 
 class JobFailed(BaseException):

@@ -84,7 +84,7 @@ hydra:
     name: samerun # shown by launchers
   callbacks:
     imports:
-      _target_: app.runtime.imports.ImportFirst # acts on the key `imports`
+      _target_: app.launch.imports.ImportFirst # acts on the key `imports`
   output_subdir: null # Hydra would overwrite .hydra/ before a run can be refused
   run:
     dir: ${run_folder:${name}} # outputs/<name>, or a dated folder

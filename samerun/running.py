@@ -33,7 +33,7 @@ def sweep(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> lis
 def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) -> list[Run]:
     # Imported here, so that `import samerun` and `load` need neither Hydra nor torch.
     from app.cli import compose_and_run
-    from app.runtime.streams import surviving_closed_output
+    from app.launch.streams import surviving_closed_output
     from samerun.overrides import command_with
     from samerun.surroundings import leaving_no_trace
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from app.config.schema import Config, untyped
 from app.errors import Refusal, suggest
-from app.records.folder import RunFolder, read_config
-from app.records.logs import read_metrics
-from app.records.origin import Origin, listed
+from app.runs.folder import RunFolder, read_config
+from app.runs.logs import read_metrics
+from app.runs.provenance.origin import Origin, listed
 
 if TYPE_CHECKING:
     from torch import nn
@@ -42,7 +42,7 @@ class Run:
 
     def model(self, weights: Literal["last", "best"] = "last") -> "nn.Module":
         """Built on the CPU, with those weights, in eval mode."""
-        from app.training.stored_model import stored_model
+        from app.training.model.stored_model import stored_model
         from samerun.surroundings import leaving_no_trace
 
         folder = RunFolder(self.folder)
@@ -57,7 +57,7 @@ class Run:
 
     def batch(self, step: int) -> Any:
         """The global batch that a step trained on, augmentation included. The first step is 1."""
-        from app.loading.stored_batch import stored_batch
+        from app.training.data.stored_batch import stored_batch
         from samerun.surroundings import leaving_no_trace
 
         with leaving_no_trace():
@@ -67,7 +67,7 @@ class Run:
     def _config_for_todays_code(self) -> Config:
         from app import terminal
         from app.config.definitions import read_definitions
-        from app.monitoring.provenance import edited_code
+        from app.runs.provenance.recording import edited_code
 
         config = read_config(self.folder / "config.yaml")
         before, definitions = Origin.of(self.folder), read_definitions(untyped(config))

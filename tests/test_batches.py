@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.config.schema import Config, Loading
-from app.loading.batches import places_of, seeded, split_batch
-from app.loading.epochs import ListedEpochs
-from app.loading.loader import Loader
-from app.loading.reader import Reader
-from app.runtime.ranks import Ranks
-from app.runtime.seeding import seed_host
-from app.runtime.subtrees import Subtrees, spans_of, summed
+from app.core.distributed.ranks import Ranks
+from app.core.gradients.tree_reduce import TreeSum, spans_of, summed
+from app.core.loading.batches import micro_batch_indices, seeded, split_batch
+from app.core.loading.loader import Loader
+from app.core.loading.order.epochs import ListedEpochs
+from app.core.loading.readers.reader import Reader
+from app.core.seeding import seed_host
 from tests.lab import lab
 
 counts = st.integers(1, 70)
@@ -28,7 +28,7 @@ def shares_of(size, most, world):
 
 
 def counted(shares):
-    return [m for share in shares for m in share.micro_batches if not m.is_filler]
+    return [m for share in shares for m in share.micro_batches if not m.is_padding]
 
 
 @given(counts, counts, worlds)
@@ -45,13 +45,13 @@ def test_ranks_run_equally_many_passes_and_no_more_than_needed(size, most, world
     shares = shares_of(size, most, world)
     (passes,) = {len(share.micro_batches) for share in shares}
     assert (passes - 1) * world < len(counted(shares)) <= passes * world
-    assert not any(m.is_filler for m in shares[0].micro_batches)
+    assert not any(m.is_padding for m in shares[0].micro_batches)
 
 
 @given(counts, counts, worlds)
 def test_pieces_and_their_seeds_do_not_depend_on_the_ranks(size, most, world):
     def described(pieces):
-        return [(m.place, m.seed, m.samples.seeds.tolist()) for m in pieces]
+        return [(m.index, m.seed, m.samples.seeds.tolist()) for m in pieces]
 
     pieces = counted(shares_of(size, most, world))
     assert described(pieces) == described(counted(shares_of(size, most, 1)))
@@ -87,14 +87,14 @@ def test_exact_mode_adds_along_one_pairwise_tree_on_any_number_of_ranks(pieces, 
     while len(level) > 1:
         level = [sum(level[i + 1 : i + 2], level[i]) for i in range(0, len(level), 2)]
 
-    whole = Subtrees()
+    whole = TreeSum()
     for rank in range(world):
-        own = Subtrees()
-        for place in places_of(rank, world, pieces):
+        own = TreeSum()
+        for place in micro_batch_indices(rank, world, pieces):
             own.push(place, 1, rows[place].clone())
         for subtree in own.stack:
             whole.push(*subtree)
-        places = places_of(rank, world, pieces)
+        places = micro_batch_indices(rank, world, pieces)
         assert spans_of(places) == [(first, count) for first, count, _ in own.stack]
         sums = summed(rows[places.start : places.stop], places)
         assert len(sums) == len(own.stack)

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from app.checkpoints.checkpointer import Checkpointer
-from app.checkpoints.stored import Checkpoint
 from app.config.schema import Config
-from app.runtime.placement import Placement
-from app.runtime.plain import Runtime, rows_of_shard
-from app.runtime.ranks import Ranks
+from app.core.checkpoint.checkpointer import Checkpointer
+from app.core.checkpoint.stored import Checkpoint
+from app.core.distributed.base import Runtime, rows_of_shard
+from app.core.distributed.placement import Placement
+from app.core.distributed.ranks import Ranks
 from tests.by_hand import stopped_after
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from app.config.schema import Config
-from app.loading.batches import seeded, split_batch
-from app.loading.loader import Loader
-from app.loading.reader import Reader
-from app.runtime.ranks import Ranks
+from app.core.distributed.ranks import Ranks
+from app.core.loading.batches import seeded, split_batch
+from app.core.loading.loader import Loader
+from app.core.loading.readers.reader import Reader
 from tests.by_hand import assert_as_by_hand, command
 from tests.harness import metrics_of
 

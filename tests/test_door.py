@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from app.loading.batches import seeded, split_batch
-from app.loading.reader import Reader
-from app.runtime.ranks import Ranks
+from app.core.distributed.ranks import Ranks
+from app.core.loading.batches import seeded, split_batch
+from app.core.loading.readers.reader import Reader
 from tests.harness import board_of, commands_in, metrics_of
 from tests.lab import lab
 from tests.reference import assert_matches_reference

@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
 
+from app.core.distributed.ranks import Ranks
+from app.core.loading.batches import MicroBatch, seeded
+from app.core.loading.readers.cache import Arena, SampleCache
+from app.core.loading.readers.reader import Reader
+from app.core.loading.readers.samples import SampleReader
+from app.core.loading.readers.tensor_rows import collated_rows
+from app.core.loading.workers import send_small_tensors_by_value
 from app.errors import Refusal
-from app.loading.batches import MicroBatch, seeded
-from app.loading.reader import Reader
-from app.loading.sample_cache import Arena, SampleCache
-from app.loading.sample_reader import SampleReader
-from app.loading.sending import send_small_tensors_by_value
-from app.loading.tensor_rows import collated_rows
-from app.runtime.ranks import Ranks
 from tests.by_hand import stopped_after
 from tests.harness import metrics_of
 
@@ -53,7 +53,7 @@ def test_rows_of_tensors_are_what_torch_collates(name):
     dataset = (IN_ONE_GO | ONE_BY_ONE)[name]
     for count in (1, 9):
         indices = np.random.default_rng(count).integers(len(dataset), size=count)
-        found = Reader(dataset, None)[MicroBatch(seeded(indices, 0), 0, 0, is_filler=False)]
+        found = Reader(dataset, None)[MicroBatch(seeded(indices, 0), 0, 0, is_padding=False)]
         expected = default_collate([dataset[index] for index in indices.tolist()])
         torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
         assert type(found) is list and found[0].requires_grad == expected[0].requires_grad

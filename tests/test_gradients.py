@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from app.config.schema import Config
-from app.runtime.placement import Placement
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
+from app.core.distributed.base import Runtime
+from app.core.distributed.placement import Placement
+from app.core.distributed.ranks import Ranks
+from app.core.gradients.clipping import scale_gradients
 from app.training import bad_steps
-from app.training.gradients import scale_gradients
 from tests.by_hand import assert_as_by_hand, by_hand, command, stopped_after
 from tests.harness import metrics_of
 

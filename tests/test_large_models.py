@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from app.runtime.fingerprints import Fingerprint, fingerprint_by_place
-from app.runtime.sketches import Sketch
+from app.core.fingerprints import Fingerprint, fingerprint_by_place
+from app.safeguards.sketches import Sketch
 from tests.by_hand import stopped_after
 from tests.harness import metrics_of
 from tests.lab import large

@@ -9,15 +9,15 @@ import psutil
 import pytest
 import torch
 
-from app.autotune import auto, sizes
 from app.config.schema import Config
-from app.diagnostics.timing import Timer
-from app.monitoring.stopwatch import Timing
-from app.records import checkpoints
-from app.runtime import machine
-from app.runtime.machine import cores_a_rank, free_bytes
-from app.runtime.numerics import numerics
-from app.runtime.placement import Placement
+from app.core.checkpoint import folders as checkpoint_folders
+from app.core.distributed.placement import Placement
+from app.core.system import machine
+from app.core.system.machine import cores_a_rank, free_bytes
+from app.launch.numerics import numerics
+from app.runs.monitoring.stopwatch import Timing
+from app.tuning import auto, sizes
+from app.tuning.timing import Timer
 from tests.harness import descendants, finish
 from tests.reference import assert_matches_reference
 
@@ -89,7 +89,7 @@ def test_on_several_ranks_it_ends_the_run_with_its_checkpoint_whole(project, str
     output = project.run(run, status=1, env={"LAB_ROOM": "backward:3:1:4"})
     assert time.time() - (project.folder("a") / "metrics.jsonl").stat().st_mtime < 20
     assert "rank 1 ran out of memory" in output and "Traceback" not in output
-    assert checkpoints.damage(project.folder("a") / "checkpoints/step-00000004") is None
+    assert checkpoint_folders.damage(project.folder("a") / "checkpoints/step-00000004") is None
     project.run(run, env={"LAB_ROOM": "backward:3:1:0"})
     assert_matches_reference(project.folder("a"), project.result("a"), weighted=True)
 

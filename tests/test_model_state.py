@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from app.training.modes import in_eval_mode_on_purpose
+from app.training.model.modes import in_eval_mode_on_purpose
 from tests.by_hand import assert_as_by_hand, command, stopped_after
 
 HALVES = "dataloader.micro_batch_size=4"

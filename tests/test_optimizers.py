@@ -75,16 +75,16 @@ def test_a_schedule_free_one_is_scored_and_stored_in_its_eval_mode(here):
 
 def test_a_wrappers_checkpoint_without_its_own_state_opens_with_a_notice(here):
     """As the first release of format 1 wrote them."""
-    from app.records import checkpoints
+    from app.core.checkpoint import folders as checkpoint_folders
 
     run = f"{command(optimizer='PairWithOwnState')} name=a"
     here.run(f"{run} {stopped_after(2)}", status=143)
     folder = here.folder("a") / "checkpoints/step-00000002"
     state, manifest = torch.load(folder / "state.pt"), (folder / "manifest.json").read_text()
-    old_sum = checkpoints.checksum(folder / "state.pt")
+    old_sum = checkpoint_folders.checksum(folder / "state.pt")
     del state["optimizer_own"]
     torch.save(state, folder / "state.pt")
-    new_sum = checkpoints.checksum(folder / "state.pt")
+    new_sum = checkpoint_folders.checksum(folder / "state.pt")
     (folder / "manifest.json").write_text(manifest.replace(old_sum, new_sum))
     assert "the rest starts afresh" in here.run(run)
 

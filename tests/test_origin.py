@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from app.config.definitions import read_definitions
-from app.loading.forking import in_child
-from app.records.code_copies import Source, write_copy
-from app.runtime.snapshot import snapshot
-from app.runtime.user_code import reachable
+from app.core.loading.forking import in_child
+from app.runs.provenance.code_copies import Source, write_copy
+from app.runs.provenance.snapshot import snapshot
+from app.runs.provenance.user_code import reachable
 from tests.harness import APP, ROOT, WITHOUT_TORCH, files_of
 
 NET = """

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from app.config.schema import Config
-from app.runtime.placement import Placement
+from app.core.distributed.placement import Placement
 from app.sweeps.sharing import Machine
 from tests.harness import LAB, app_after, descendants, finish, is_gone, wait_until
 

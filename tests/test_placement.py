@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from app.config.schema import Config, Strategy
+from app.core.distributed.allocation import Allocation, allocation
+from app.core.distributed.precision import Precision
+from app.core.loading import transfer
+from app.core.loading.bad_samples import BadSample
+from app.core.notices import Notices
 from app.errors import Refusal
-from app.loading import transfer
-from app.loading.bad_samples import BadSample
-from app.runtime import driver
-from app.runtime.allocation import Allocation, allocation
-from app.runtime.gpus import Build
-from app.runtime.notices import Notices
-from app.runtime.placement import place, resolve, visible_gpus
-from app.runtime.precision import Precision
+from app.launch import driver
+from app.launch.devices import place, resolve, visible_gpus
+from app.launch.gpus import Build
 from app.sweeps.resources import Shape, request, shape_of
 from tests.simulated_gpu import built_driver
 
@@ -103,7 +103,7 @@ def machine(monkeypatch):
     def install(build, cuda=13000, error=0, first=80, others=80, cards=2, slices=0):
         monkeypatch.setenv("SIMULATED_GPUS", str(cards))
         monkeypatch.setenv("SIMULATED_DRIVER", f"{cuda} {error} {first} {others} {slices}")
-        monkeypatch.setattr("app.runtime.gpus._build", lambda: build)
+        monkeypatch.setattr("app.launch.gpus._build", lambda: build)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: cards if build.cuda else 0)
         driver.ask_cuda.cache_clear()
 

@@ -12,10 +12,10 @@ import psutil
 import pytest
 import torch
 
-from app.runtime import process_group
-from app.runtime.allocation import Allocation
-from app.runtime.memory import release_memory
-from app.runtime.placement import Placement
+from app.core.distributed import process_group
+from app.core.distributed.allocation import Allocation
+from app.core.distributed.placement import Placement
+from app.core.system.memory import release_memory
 from tests.harness import FABRIC_ALONE, LAB, descendants, finish, torchrun, wait_until
 
 
@@ -188,8 +188,8 @@ def start_as_srun_does(project, command, env):
 
 STUCK = """
 import time, lab
-from app.runtime import lookout
-lookout._SECONDS_OF_GRACE = 0.1
+from app.runtime import peer_failure
+peer_failure._SECONDS_OF_GRACE = 0.1
 def fit(model, batch, **options):
     time.sleep(1000 * lab.rank())  # as in a collective of NCCL's, which never ends
     raise ZeroDivisionError("planted")

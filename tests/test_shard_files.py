@@ -16,13 +16,13 @@ import pytest
 import torch
 from PIL import Image
 
+from app.core.loading.batches import MicroBatch, seeded
+from app.core.loading.readers.reader import Reader
 from app.data import parquet, shards, tar_index, tokens
 from app.data.parquet import Parquet
 from app.data.tar import Tar
 from app.data.tokens import Tokens
 from app.errors import Refusal
-from app.loading.batches import MicroBatch, seeded
-from app.loading.reader import Reader
 from tests.by_hand import stopped_after
 from tests.harness import commands_in
 from tests.samples import write_parquet, write_tar, write_tars
@@ -160,7 +160,7 @@ def test_parquet_names_a_null_that_cannot_be_collated_and_a_partitions_key(tmp_p
     pd.DataFrame({"x": [1.0, None], "label": 0}).to_parquet("set", partition_cols=["label"])
     dataset = Parquet("set")
     assert dataset.notices == ["Parquet leaves out 'label', which is only in folders' names"]
-    batch = Reader(dataset, None)[MicroBatch(seeded(np.arange(2), 0), 0, 0, is_filler=False)]
+    batch = Reader(dataset, None)[MicroBatch(seeded(np.arange(2), 0), 0, 0, is_padding=False)]
     assert "'x' is None" in str(batch)
 
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.config.schema import Config, Loading
-from app.loading.batches import split_batch
-from app.loading.shard_order import ShardEpochs, shuffled
+from app.core.loading.batches import split_batch
+from app.core.loading.order.shards import ShardEpochs, shuffled
 from tests.by_hand import stopped_after
 
 
@@ -49,7 +49,7 @@ def test_each_sample_comes_once_whoever_reads_it(sizes, batch_size, streams, win
             for micro_batch in split_batch(
                 reached, 3, SimpleNamespace(rank=rank, size=world), 0
             ).micro_batches
-            if not micro_batch.is_filler
+            if not micro_batch.is_padding
         ]
         assert np.array_equal(np.concatenate([part.indices for part in parts]), whole.indices)
         assert np.array_equal(np.concatenate([part.seeds for part in parts]), whole.seeds)

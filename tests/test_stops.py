@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-from app.monitoring.stuck_rank import StuckRank
+from app.launch.hangs.stuck_rank import StuckRank
 from tests.faults import KINDS, Ordeal
 from tests.harness import APP, LAB, ROOT, descendants, finish, is_gone, wait_until
 from tests.test_resume import assert_same_run

@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from app import terminal
-from app.autotune import workers
-from app.monitoring import stopwatch
-from app.monitoring.stopwatch import Timing
+from app.runs.monitoring import stopwatch
+from app.runs.monitoring.stopwatch import Timing
+from app.tuning import workers
 from tests.harness import board_of
 
 SLOW = "experiment=slow data.train.wait=0.01 data.train.noise=0"

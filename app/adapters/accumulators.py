@@ -15,10 +15,10 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from app.core.fingerprints import changed
+from app.core.nested import back_to_gpu, is_plain, map_tensors, to_device, which_are_on_gpu
 from app.errors import Refusal
-from app.runtime.fingerprints import changed
-from app.runtime.inner_state import fingerprints_within, own_attributes
-from app.runtime.nested import back_to_gpu, is_plain, map_tensors, to_device, which_are_on_gpu
+from app.safeguards.inner_state import fingerprints_within, own_attributes
 
 # By the path of each metric and list. Of a list, only what was added since the last hook.
 State = dict[str, Any]

@@ -4,8 +4,8 @@ import inspect
 from typing import Any
 
 from app.adapters.overridden import is_overridden
+from app.core.nested import to_device
 from app.errors import Refusal
-from app.runtime.nested import to_device
 
 STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "predict"}
 

@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 from app.adapters.overridden import is_overridden, refuse_hooks
 from app.adapters.samplers import SampledSubset, by_epoch
 from app.adapters.trainer import TrainerStandIn
+from app.core.fingerprints import altered
 from app.errors import Refusal
-from app.runtime.inner_state import altered, fingerprints_within, own_attributes
+from app.safeguards.inner_state import fingerprints_within, own_attributes
 
 
 def prepare_data(owner: Any, ranks: Any) -> None:

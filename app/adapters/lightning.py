@@ -16,9 +16,9 @@ from app.adapters.logged import LAST_STEP, Call, Logged
 from app.adapters.optimizers import read_optimizers
 from app.adapters.overridden import is_overridden, refuse_hooks
 from app.adapters.trainer import TrainerStandIn
-from app.config.optional_methods import is_lightning_module
+from app.core.fingerprints import is_audited
+from app.core.optional_methods import is_lightning_module
 from app.errors import Refusal
-from app.runtime.fingerprints import is_audited
 
 # Each of a task's hooks, with the module's that it calls.
 _HOOKS = {
@@ -143,15 +143,15 @@ class LightningTask:
         self._publish(of_ranks[0]["callback_metrics"])
 
     def _step(self, batch: Any, progress: Any) -> Any:
-        split, is_filler = progress.split.partition("/")[0], progress.micro_batch is None
+        split, is_padding = progress.split.partition("/")[0], progress.micro_batch is None
         sets = self._run.sets.get(split, [])
         loader = sets.index(progress.split) if len(sets) > 1 else None
         index = progress.step_in_epoch if split == "train" else progress.micro_batch or 0
         self._trainer.progress = progress
         self._logged.begin(Call(split, progress.samples, split == "train", loader), progress)
-        before = self._accumulators.snapshot() if is_filler else None
+        before = self._accumulators.snapshot() if is_padding else None
         self._trainer.is_in_pass = True
-        counts = split == "train" and not is_filler
+        counts = split == "train" and not is_padding
         with self._accumulators.in_training_step() if counts else nullcontext():
             returned = self._calls.step(split, batch, index, loader)
         self._trainer.is_in_pass = False

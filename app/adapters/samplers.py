@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from app.config.optional_methods import optional_method
+from app.core.optional_methods import optional_method
 from app.errors import Refusal
 
 

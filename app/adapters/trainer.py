@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from app.config.optional_methods import is_lightning_module
+from app.core.optional_methods import is_lightning_module
 from app.errors import Refusal
 
 

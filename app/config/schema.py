@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
+from app.core.distributed.options import RuntimeOptions
 from app.errors import Refusal, suggest
 
 # A `_target_` with its arguments, which only that target can judge.
@@ -185,6 +186,17 @@ class Config:
     def cudnn_mode(self) -> str:
         """exact=true implies determinism, which `disabled` can have too."""
         return "deterministic" if self.exact and self.cudnn.name != "disabled" else self.cudnn.name
+
+    def runtime_options(self) -> RuntimeOptions:
+        return RuntimeOptions(
+            precision=self.precision.name,
+            exact=self.exact,
+            channels_last=self.channels_last,
+            trains=self.trains(),
+            blocks=self.strategy.blocks,
+            replicas=self.strategy.replicas,
+            low_precision=self.strategy.low_precision,
+        )
 
     def with_dataloader(self, **settings: Any) -> "Config":
         """A copy with other keys of `dataloader`."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from app import terminal
+from app.core.system.files import replacing
 from app.errors import Refusal
-from app.records.files import replacing
 
 
 def download(url: str, path: Path, md5: str) -> None:

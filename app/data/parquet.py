@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+from app.core.system.machine import free_bytes
 from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
 from app.data.shared_cache import SharedCache
 from app.errors import Refusal, suggest
-from app.runtime.machine import free_bytes
 
 _CACHE_BYTES = 2**30  # for reads at random
 _FEWEST_SLOTS, _MOST_SLOTS = 4, 4096

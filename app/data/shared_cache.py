@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from app.runtime.machine import file_in_memory
+from app.core.system.machine import file_in_memory
 
 Shard = TypeVar("Shard")
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""Looking into training steps: their timing, their profile, and whether they repeat."""
+"""Running steps again to examine them, for mode=verify and mode=replay."""

@@ -1,19 +1,25 @@
 """Watching one step of a run that is made again: its samples, its loss and its gradients."""
 
 import sys
+from bdb import BdbQuit
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from app.core.gradients.sparse import dense_values
+from app.core.loading.bad_samples import BadSample
+from app.core.loading.batches import MicroBatch, Samples
+from app.core.means import weighted_means
+from app.core.seeding import derive
+from app.core.system.heartbeat import heartbeat
 from app.errors import Refusal, describe
-from app.loading.bad_samples import BadSample
-from app.loading.batches import MicroBatch, Samples
-from app.loading.data_loaders import DataLoaders
-from app.monitoring.metrics import StepMetrics, prefix_of, weighted_means
-from app.monitoring.observer import Observer
-from app.runtime.seeding import derive
-from app.runtime.sparse import dense_values
-from app.training.model import WrappedModel
+from app.runs.monitoring.metrics import prefix_of
+from app.runs.monitoring.observer import Observer
+from app.training.data.data_loaders import DataLoaders
+from app.training.loop import Trainer
+from app.training.model.wrapped import WrappedModel
 from app.training.progress import progress_at
 
 
@@ -27,56 +33,49 @@ class Findings:
     error: str | None = None  # that the step itself raised
 
 
-class StepIsOver(Exception):
-    """Leaves the loop, before it would judge, score or save what the step has made."""
-
-
 class Examiner(Observer):
+    """Give it to the trainer as an observer, and then call `examine`."""
+
     def __init__(self, step: int, model: WrappedModel, loaders: DataLoaders, anomaly: bool) -> None:
         self.findings = Findings()
         self._step, self._model, self._loaders, self._anomaly = step, model, loaders, anomaly
-        self._is_next = self._is_under_way = False
-        self._breakpoint = sys.breakpointhook
+        self._is_under_way = False
 
-    def on_start(self, step: int) -> None:
-        sys.breakpointhook = lambda *_, **__: None  # until the step that was asked for
-        self._is_next = step + 1 == self._step
-
-    def on_phase(self, name: str) -> None:
-        if name == "data" and self._is_next:
-            self._is_next = False
+    def examine(self, trainer: Trainer) -> Findings:
+        """Train up to the step and then run it, but neither check, score nor save its result."""
+        runtime = self._model.runtime
+        with _breakpoints_ignored():
+            if trainer.train(until=self._step - 1):
+                raise KeyboardInterrupt
             self._score_each_sample(next(self._loaders.epochs.rest_of_epoch(self._step - 1))[:])
-            self._is_under_way, sys.breakpointhook = True, self._breakpoint
-            # Not before, since it would stop at an earlier step that the run has skipped.
-            torch.set_anomaly_enabled(self._anomaly)
+        self._is_under_way = True
+        # Not earlier, since it would stop at an earlier step that the run has skipped.
+        torch.set_anomaly_enabled(self._anomaly)
+        try:
+            metrics = trainer.take_step()
+        except BdbQuit:
+            raise KeyboardInterrupt from None
+        except Exception as error:
+            if runtime.ranks.size > 1:  # the others may not have met it
+                raise
+            self.findings.error = describe(error)
+            return self.findings
+        runtime.synchronize()
+        for update in metrics.updates:
+            means = weighted_means(update.passes, runtime.ranks, prefix_of(update.name))
+            self.findings.metrics |= means
+        return self.findings
 
     def before_update(self) -> None:
+        if not self._is_under_way:
+            return
         runtime = self._model.runtime
-        for name, parameter in self._model.parameters.items() if self._is_under_way else ():
+        for name, parameter in self._model.inventory.parameters.items():
             if parameter.grad is not None:
                 gradient = runtime.full_tensor(dense_values(parameter.grad))
                 norm = float(gradient.abs().double().norm()) / runtime.precision.scaler.get_scale()
                 # A closure computes the gradient again, at other weights.
                 self.findings.grad_norms.setdefault(name.removeprefix("model."), norm)
-
-    def on_step(self, metrics: StepMetrics) -> None:
-        self._is_next = metrics.step + 1 == self._step
-        if metrics.step == self._step:
-            runtime = self._model.runtime
-            runtime.synchronize()
-            for update in metrics.updates:
-                means = weighted_means(update.passes, runtime.ranks, prefix_of(update.name))
-                self.findings.metrics |= means
-            raise StepIsOver
-
-    def note_error(self, error: Exception) -> bool:
-        """Whether it is the step's own, and so a finding."""
-        if self._is_under_way:
-            self.findings.error = describe(error)
-        return self._is_under_way
-
-    def close(self) -> None:
-        sys.breakpointhook = self._breakpoint
 
     def _score_each_sample(self, samples: Samples) -> None:
         findings, model = self.findings, self._model
@@ -90,9 +89,9 @@ class Examiner(Observer):
         try:
             with model.eval_mode(averaged=False):
                 for number in range(len(samples)):
-                    alone = MicroBatch(samples[number : number + 1], 0, seed, is_filler=False)
+                    alone = MicroBatch(samples[number : number + 1], 0, seed, is_padding=False)
                     findings.sample_losses[number] = self._loss_of(alone)
-                    model.runtime.heartbeat()
+                    heartbeat()
         except Refusal:
             raise
         except Exception as error:
@@ -103,7 +102,16 @@ class Examiner(Observer):
         inputs = self._loaders.by_split["train"].read_now(alone)
         if isinstance(inputs, BadSample):
             return None  # the step itself names it
-        self._model.buffers.undo_step()
+        self._model.buffers.roll_back()
         # As a filler, of which a task that collects metrics keeps nothing.
-        output, _ = self._model.forward(replace(alone, is_filler=True), inputs)
+        output = self._model.forward(replace(alone, is_padding=True), inputs)
         return None if output.weight == 0 else float(output.loss)
+
+
+@contextmanager
+def _breakpoints_ignored() -> Iterator[None]:
+    hook, sys.breakpointhook = sys.breakpointhook, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        sys.breakpointhook = hook

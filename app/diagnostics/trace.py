@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from app.checkpoints import weights
-from app.monitoring.metrics import StepMetrics
-from app.monitoring.observer import Observer
-from app.records.logs import training_losses
-from app.runtime.fingerprints import Fingerprint, changed, digest
-from app.runtime.signals import Stop
-from app.training.model import WrappedModel
+from app.core.checkpoint import weights
+from app.core.fingerprints import changed, digest
+from app.runs.logs import training_losses
+from app.runs.monitoring.metrics import StepMetrics
+from app.runs.monitoring.observer import Observer
+from app.safeguards.inventory import Fingerprints, Kind
+from app.training.model.wrapped import WrappedModel
 
 _SAMPLED_PER_TENSOR = 1024
 
@@ -68,29 +67,30 @@ class Record:
 
 
 class Tracer(Observer):
-    def __init__(self, model: WrappedModel, stop: Stop, stop_after: int | None) -> None:
+    reads_step_values = True
+
+    def __init__(self, model: WrappedModel) -> None:
         self.record = Record()
         self.trace = self.record.trace
         self._model, self._module, self._runtime = model, model.module, model.runtime
-        self._stop, self._stop_after = stop, stop_after
         self._batches: list[str] = []  # of the step's first gradient; the others see the same
         self._digests: list[str] = []  # of this step's gradients
         self._samples: list[Tensor] = []
-        self._before_passes: dict[str, Fingerprint] = {}
+        self._before_passes: Fingerprints = {}
 
     def on_start(self, step: int) -> None:
         if step == 0:
             self.trace[0, "initial weights"] = self._weights()
 
-    def before_forward(self, inputs: Any, is_filler: bool) -> None:
+    def before_forward(self, inputs: Any, is_padding: bool) -> None:
         if not self._before_passes:
-            self._before_passes = self._model.fingerprints(self._model.parameters)
-        if not is_filler and not self._digests:
+            self._before_passes = self._model.inventory.fingerprints(Kind.PARAMETER)
+        if not is_padding and not self._digests:
             self._batches.append(digest(inputs))
 
     def after_last_backward(self) -> None:
-        after = self._model.fingerprints(self._model.parameters)
-        self.record.written += changed(self._before_passes, after)
+        after = self._model.inventory.fingerprints(Kind.PARAMETER)
+        self.record.written += [entry.path for entry in changed(self._before_passes, after)]
         self._before_passes = {}
 
     def before_update(self) -> None:
@@ -105,7 +105,7 @@ class Tracer(Observer):
     def on_step(self, metrics: StepMetrics) -> None:
         step, losses = metrics.step, list(training_losses(metrics.means()).values())
         of_ranks = self._runtime.ranks.all_gather(self._batches)
-        if self._runtime.is_exactly_sharded:  # whose ranks take the micro-batches in turn
+        if self._runtime.interleaves_micro_batches:
             of_ranks = [list(filter(None, each)) for each in itertools.zip_longest(*of_ranks)]
         self.trace[step, "batch"] = Mark(digest([each for own in of_ranks for each in own]))
         self.trace[step, "loss"] = Mark(repr(losses), np.array(losses))
@@ -115,8 +115,6 @@ class Tracer(Observer):
         self.trace[step, "weights"] = self._weights()
         self.record.faults += [(step, *fault) for fault in self._faults()]
         self._batches, self._digests, self._samples = [], [], []
-        if step == self._stop_after:
-            self._stop.signal = signal.SIGTERM
 
     def _faults(self) -> Iterator[tuple[str, str]]:
         for name, parameter in self._module.named_parameters():

@@ -15,18 +15,18 @@ from torch import Tensor
 from app import terminal
 from app.config.job import Job
 from app.config.schema import FREE_FORM, MEASURABLE, Config
+from app.core.loading.order.epochs import SampledEpochs
 from app.diagnostics.trace import Record, Trace, first_difference
 from app.errors import Failure, Refusal
-from app.loading.data_loaders import DataLoaders
-from app.loading.epochs import SampledEpochs
-from app.records.continuing import Start, find_start
-from app.runtime.launch import launch
-from app.runtime.placement import place, visible_gpus
-from app.runtime.signals import Stop
+from app.launch.devices import place, visible_gpus
+from app.launch.starting import launch
+from app.launch.stopping import Stop
+from app.runs.continuing import Start, find_start
+from app.training.data.data_loaders import DataLoaders
 
 STEPS = 6
 _STEPS_AN_EPOCH = 4  # at most, so that the last steps meet samples again
-TracedRun = Callable[..., Record]  # (job, start, stop_after, runtime, stop), on each rank
+TracedRun = Callable[..., Record]  # (job, start, runtime, stop), on each rank
 
 _UNSEEDED_DATA = (
     "an unseeded generator in a dataset, collate or sampler, such as np.random.default_rng(); "
@@ -71,7 +71,7 @@ def shorten_epochs(loaders: DataLoaders) -> None:
 
     if splits.sampled_epochs:
         dataset = splits.readers["train"].dataset
-        splits.sampled_epochs = SampledEpochs(loaders.config, dataset, lambda *_: batches)
+        splits.sampled_epochs = SampledEpochs(dataset, lambda *_: batches, loaders.config.seed)
     splits.sampler = sampler
     loaders.configure(loaders.config)
 
@@ -89,7 +89,6 @@ class ShortRuns:
         if job.config.resume:
             base.init, base.init_skip = None, []
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
-        base.train.stop_at = None
         self._rounding = 5e-2 if base.precision.name != "32-true" else 1e-3
         self._two_gpus = base.accelerator != "cpu" and visible_gpus() > 1
 
@@ -188,6 +187,7 @@ class ShortRuns:
         )
 
     def _run(self, name: str, config: Config, stop_after: int | None = None) -> Trace:
+        config = replace(config, train=replace(config.train, stop_at=stop_after))
         job = replace(self._job, config=config, folder=self._scratch / name, lock_inode=None)
         # The trial's folder, too, must not hold values from the environment.
         sections: dict[str, Any] = {
@@ -197,7 +197,7 @@ class ShortRuns:
         stored = replace(config, **sections)
         job = replace(job, portable=stored, shown=stored)
         job.folder.mkdir(exist_ok=True)
-        work = partial(self._traced_run, job, find_start(job) or Start(), stop_after)
+        work = partial(self._traced_run, job, find_start(job) or Start())
         # A process of its own, so that no state survives in the user's modules.
         record = launch(work, replace(job, isolated=True), self._stop)
         if self._stop.signal:

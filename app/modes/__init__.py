@@ -8,12 +8,12 @@ from typing import Any
 
 from app.config.job import Job
 from app.errors import Failure
-from app.records.attempt import holding, recording_failure
-from app.records.summary import objective_of, summarize
-from app.runtime import slurm_job
-from app.runtime.launch import started_ranks
-from app.runtime.requeueing import Requeueing
-from app.runtime.signals import Stop, catching_signals
+from app.launch import slurm_job
+from app.launch.requeueing import Requeueing
+from app.launch.starting import started_ranks
+from app.launch.stopping import Stop, catching_signals
+from app.runs.attempt import holding, recording_failure
+from app.runs.summary import objective_of, summarize
 
 
 def run(job: Job) -> float | None:

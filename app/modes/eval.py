@@ -5,15 +5,15 @@ from typing import Any
 
 from app.assembly import open_data, open_stored_model
 from app.config.job import Job
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
 from app.errors import Refusal
-from app.monitoring.results import begin_run, update_result
-from app.monitoring.watchdog import watched
-from app.records.logs import numbers
-from app.runtime.launch import launch
-from app.runtime.memory import MemoryGauge
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop
+from app.launch.hangs.watchdog import watched
+from app.launch.starting import launch
+from app.launch.stopping import Stop
+from app.runs.logs import numbers
+from app.runs.monitoring.gauges import MemoryGauge
+from app.runs.results import begin_run, update_result
 from app.training.evaluation import evaluate
 
 
@@ -23,13 +23,13 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 def _score(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     config = job.config
-    with open_data(job, runtime) as loaders:
+    with open_data(job, runtime, stop) as loaders:
         if not loaders.splits.largest_scored():
             raise Refusal("the data has neither `val` nor `test` to score. Give it one of them.")
         memory = MemoryGauge(runtime)
         model, step = open_stored_model(job, loaders, runtime)
         begin_run(job, runtime, loaders.config, loaders.splits.origin, objective=config.objective)
-        with watched(job, runtime):
+        with watched(job, runtime.ranks):
             scores = evaluate(model, loaders, "val", step) | evaluate(model, loaders, "test", step)
         return update_result(
             job,

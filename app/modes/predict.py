@@ -11,22 +11,23 @@ from torch import Tensor
 from app import terminal
 from app.assembly import open_data, open_stored_model
 from app.config.job import Job
-from app.config.optional_methods import optional_method, takes_progress
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
+from app.core.loading.batches import MicroBatch
+from app.core.optional_methods import optional_method, takes_progress
+from app.core.system.memory import pass_may_run_out
 from app.errors import Refusal
-from app.loading.batches import MicroBatch
-from app.loading.data_loaders import DataLoaders
-from app.monitoring.results import begin_run, update_result
-from app.monitoring.watchdog import watched
-from app.records.folder import RunFolder
-from app.records.predictions import Columns, write_predictions
-from app.runtime.launch import launch
-from app.runtime.memory import MemoryGauge, pass_may_run_out
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop, raise_if_stopped
+from app.launch.hangs.watchdog import watched
+from app.launch.starting import launch
+from app.launch.stopping import Stop, raise_if_stopped
+from app.runs.folder import RunFolder
+from app.runs.monitoring.gauges import MemoryGauge
+from app.runs.predictions import Columns, write_predictions
+from app.runs.results import begin_run, update_result
+from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import scoring
-from app.training.model import WrappedModel
-from app.training.task_module import on_host
+from app.training.model.task_module import on_host
+from app.training.model.wrapped import WrappedModel
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _predict(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
-    with open_data(job, runtime) as loaders:
+    with open_data(job, runtime, stop) as loaders:
         key = _choose_split(loaders)
         _check_classes(job, loaders)
         model, step = open_stored_model(job, loaders, runtime)
@@ -46,7 +47,7 @@ def _predict(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         runtime.notices.add(f"predicting the {loaders.splits.sizes[key]:,} samples of data.{key}")
         memory, path = MemoryGauge(runtime), job.folder / "predictions.parquet"
         begin_run(job, runtime, loaders.config, loaders.splits.origin)
-        with watched(job, runtime), scoring(model, loaders, "predict", step):
+        with watched(job, runtime.ranks), scoring(model, loaders, "predict", step):
             parts = _of_all_ranks(model, loaders, key, stop)
             if runtime.ranks.is_main:
                 path.unlink(missing_ok=True)  # an earlier attempt's would pass for this one's
@@ -104,11 +105,11 @@ def _of_all_ranks(
         raise_if_stopped(stop, ranks)
         own = []
         for micro_batch, inputs in batch:
-            model.buffers.undo_step()
+            model.buffers.roll_back()
             with pass_may_run_out("eval_batch_size", batch.largest_micro_batch):
                 returned = model.call(micro_batch.seed, _call_task, model, micro_batch, inputs)
             model.runtime.synchronize()
-            if not micro_batch.is_filler:
+            if not micro_batch.is_padding:
                 indices = torch.from_numpy(micro_batch.samples.indices)
                 columns = _checked(returned, len(indices), "the task's predict")
                 if describe:

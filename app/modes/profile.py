@@ -6,18 +6,19 @@ from typing import Any
 
 from app import terminal
 from app.assembly import open_data
-from app.autotune.auto import measure_workers
 from app.config.job import Job
-from app.diagnostics import advice
-from app.diagnostics.profiling import PhaseBounds, record, time_phases
-from app.diagnostics.timing import Timer, dry_run
-from app.monitoring.results import begin_run, update_result
-from app.records.logs import Logs
-from app.runtime.launch import launch
-from app.runtime.memory import MemoryGauge, allocator_history, write_snapshot
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
+from app.launch.starting import launch
+from app.launch.stopping import Stop
+from app.runs.logs import Logs
+from app.runs.monitoring.gauges import MemoryGauge
+from app.runs.results import begin_run, update_result
+from app.tuning import advice
+from app.tuning.auto import measure_workers
+from app.tuning.memory import allocator_history, write_snapshot
+from app.tuning.profiling import PhaseBounds, record, time_phases
+from app.tuning.timing import Timer, dry_run
 
 _COMPUTE = ("forward", "backward", "optimizer")
 
@@ -28,9 +29,9 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     ranks, bounds = runtime.ranks, PhaseBounds(runtime)
-    with open_data(job, runtime) as loaders:
+    with open_data(job, runtime, stop) as loaders:
         config, splits = loaders.config, loaders.splits
-        with closing(Timer(config, runtime, splits, ranks, bounds)) as timer:
+        with closing(Timer(config, runtime, splits, ranks, bounds, folder=job.folder)) as timer:
             begin_run(job, runtime, config, splits.origin)
             gauge, steps = MemoryGauge(runtime), timer.train_steps()
             seconds = time_phases(timer, steps, bounds, stop)

@@ -2,30 +2,29 @@
 
 import math
 import tempfile
-from bdb import BdbQuit
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from app import terminal
-from app.assembly import open_data, train
+from app.assembly import open_data, open_trainer
 from app.config.job import Job
-from app.diagnostics.replay import Examiner, Findings, StepIsOver
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
+from app.core.system.files import write_json
+from app.diagnostics.replay import Examiner, Findings
 from app.errors import Refusal
-from app.records import code_copies
-from app.records.continuing import Start
-from app.records.files import write_json
-from app.records.folder import RunFolder
-from app.records.logs import read_metrics, storable, training_losses
-from app.records.replaying import attempt_at, reasons_to_differ, require_same_size, start_before
-from app.records.sources import run_holding
-from app.runtime.launch import launch
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop
-from app.training.model import WrappedModel
+from app.launch.starting import launch
+from app.launch.stopping import Stop
+from app.runs.continuing import Start
+from app.runs.folder import RunFolder
+from app.runs.logs import read_metrics, storable, training_losses
+from app.runs.provenance import code_copies
+from app.runs.replaying import attempt_at, reasons_to_differ, require_same_size, start_before
+from app.runs.sources import run_holding
+from app.training.model.wrapped import WrappedModel
 
 _NEVER = 10**12
 _SHOWN = 3
@@ -76,24 +75,14 @@ def _examine(
     runtime: Runtime,
     stop: Stop,
 ) -> Findings:
-    with open_data(job, runtime, start) as loaders:
+    with open_data(job, runtime, stop, start) as loaders:
         require_same_size(examined, loaders.splits.train_size)
         if step > loaders.total_steps:
             raise Refusal(f"replay.step={step}, but the run has {loaders.total_steps} steps.")
-        model = WrappedModel(loaders, runtime)
-        with closing(Examiner(step, model, loaders, anomaly)) as examiner:
-            try:
-                train(job, start, model, loaders, stop, examiner)
-            except StepIsOver:
-                pass
-            except BdbQuit:
-                raise KeyboardInterrupt from None
-            except Exception as error:
-                if runtime.ranks.size > 1 or not examiner.note_error(error):
-                    raise
-            else:
-                raise KeyboardInterrupt  # only a signal ends the loop before that step
-        return examiner.findings
+        model = WrappedModel(loaders, runtime, job.folder)
+        examiner = Examiner(step, model, loaders, anomaly)
+        with open_trainer(job, start, model, loaders, stop, examiner) as trainer:
+            return examiner.examine(trainer)
 
 
 def _record(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) -> dict[str, Any]:

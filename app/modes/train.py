@@ -1,22 +1,25 @@
 """mode=train."""
 
+import shlex
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from app import terminal
+from app.config.command import quoted
 from app.config.job import Job, step_of
-from app.monitoring.provenance import changed_since
-from app.records.checkpoints import checksums
-from app.records.continuing import Start, find_start
-from app.records.folder import RunFolder
-from app.runtime.launch import launch
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop
+from app.core.checkpoint.folders import checksums
+from app.core.distributed.ranks import Ranks
+from app.errors import Failure
+from app.launch.starting import launch
+from app.launch.stopping import Stop
+from app.runs.continuing import Start, find_start
+from app.runs.folder import RunFolder
+from app.runs.provenance.recording import changed_since
 
 if TYPE_CHECKING:
-    from app.runtime.plain import Runtime
+    from app.core.distributed.base import Runtime
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
@@ -55,12 +58,25 @@ def _find_start_together(job: Job, ranks: Ranks) -> Start | None:
 
 def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:
     # Imported in the rank: reporting a finished run needs no torch.
-    from app.assembly import open_data, train
-    from app.training.model import WrappedModel
+    from app.assembly import open_data, open_trainer
+    from app.training.bad_steps import NotFinite
+    from app.training.model.wrapped import WrappedModel
 
-    with open_data(job, runtime, start) as loaders:
-        model = WrappedModel(loaders, runtime)
+    with open_data(job, runtime, stop, start) as loaders:
+        model = WrappedModel(loaders, runtime, job.folder)
         if job.rung:
             pausing = replace(job.config.train, stop_at=step_of(job.rung, loaders.total_steps))
             job = replace(job, config=replace(job.config, train=pausing))
-        return train(job, start, model, loaders, stop)
+        with open_trainer(job, start, model, loaders, stop) as trainer:
+            try:
+                return trainer.fit()
+            except NotFinite as error:
+                command = _replay_command(job, error.step)
+                raise Failure(f"{error}\nTo examine that step: {command}") from None
+
+
+def _replay_command(job: Job, step: int) -> str:
+    words = ["mode=replay", f"resume={quoted(terminal.short(job.folder))}", f"replay.step={step}"]
+    if job.config.code == "stored":
+        words.append("code=stored")
+    return f"python -m app {shlex.join(words)}"

@@ -7,15 +7,15 @@ from typing import Any
 
 from app import terminal
 from app.assembly import open_data
-from app.autotune.search import Row, Search, as_overrides
-from app.autotune.trials import Trials
 from app.config.job import Job
 from app.config.schema import Config
-from app.monitoring.results import begin_run, update_result
-from app.runtime.launch import launch
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
+from app.launch.starting import launch
+from app.launch.stopping import Stop
+from app.runs.results import begin_run, update_result
+from app.tuning.search import Row, Search, as_overrides
+from app.tuning.trials import Trials
 
 _TITLES = {
     "execution": "These leave the samples of every step alone",
@@ -30,7 +30,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _tune(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
-    with open_data(job, runtime) as loaders:
+    with open_data(job, runtime, stop) as loaders:
         config, splits = loaders.config, loaders.splits
     with closing(Trials(runtime, splits, stop, config.tune.seconds)) as trials:
         search = Search(config, trials, runtime)

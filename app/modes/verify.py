@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from app import terminal
-from app.assembly import open_data, train
+from app.assembly import open_data, open_trainer
 from app.config.job import Job
+from app.core.distributed.allocation import allocation
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
 from app.diagnostics.trace import Record, Tracer
 from app.diagnostics.verify import STEPS, Difference, ShortRuns, shorten_epochs
 from app.errors import Refusal
-from app.records.continuing import Start
-from app.records.environment import environment
-from app.records.folder import RunFolder
-from app.runtime.allocation import allocation
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.runtime.signals import Stop
-from app.training.model import WrappedModel
+from app.launch.stopping import Stop
+from app.runs.continuing import Start
+from app.runs.folder import RunFolder
+from app.runs.provenance.environment import environment
+from app.training.model.wrapped import WrappedModel
 
 _TITLES = {
     "repeat": "twice alike",
@@ -49,15 +49,14 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     )
 
 
-def _traced_run(
-    job: Job, start: Start, stop_after: int | None, runtime: Runtime, stop: Stop
-) -> Record:
+def _traced_run(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Record:
     terminal.console.quiet = True
-    with open_data(job, runtime, start) as loaders:
-        model = WrappedModel(loaders, runtime)
+    with open_data(job, runtime, stop, start) as loaders:
+        model = WrappedModel(loaders, runtime, job.folder)
         shorten_epochs(loaders)
-        tracer = Tracer(model, stop, stop_after)
-        result = train(job, start, model, loaders, stop, tracer)
+        tracer = Tracer(model)
+        with open_trainer(job, start, model, loaders, stop, tracer) as trainer:
+            result = trainer.fit()
         tracer.record.execution = result["execution"]
         tracer.record.follows_validation = result["follows_validation"]
         return tracer.record

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from app.records.halving import Halving
 from app.reports.keys import natural, setting, swept_keys, texts, varying_keys
 from app.reports.runs import ENDED, Run
 from app.reports.staleness import stale_runs
 from app.reports.versions import tell_apart
+from app.runs.halving import Halving
 
 SEED = ("seed",)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from app.records.logs import read_metrics
+from app.runs.logs import read_metrics
 
 MOST_POINTS = 300
 

@@ -7,10 +7,10 @@ from app import terminal
 from app.config.kinds import Change, Kind, changes
 from app.config.schema import Config, flatten
 from app.errors import Refusal
-from app.records.folder import RunFolder
-from app.records.logs import read_metrics, training_losses
 from app.reports.runs import read_run
 from app.reports.versions import differences
+from app.runs.folder import RunFolder
+from app.runs.logs import read_metrics, training_losses
 
 _USAGE = "python -m app diff RUN_A RUN_B"
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from app.errors import Refusal
-from app.records.origin import listed
 from app.reports.runs import Run
+from app.runs.provenance.origin import listed
 
 # A sweeper sets it for each job that it drops. It says how far a job got, and not what it is.
 STOP_AT = "train.stop_at"

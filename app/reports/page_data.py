@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from app.records.logs import training_losses
 from app.reports.comparison import Comparison
 from app.reports.curves import MOST_POINTS, Curve
 from app.reports.keys import natural, setting, text, texts
 from app.reports.labels import short_keys, short_values
 from app.reports.runs import Run
+from app.runs.logs import training_losses
 
 # In all curves together, at about eight bytes each.
 _POINTS_A_PAGE = 400_000

@@ -5,15 +5,15 @@ from collections import Counter
 from pathlib import Path
 
 from app import terminal
+from app.core.system.files import write_text
 from app.errors import Refusal
-from app.records.files import write_text
-from app.records.halving import read_halving
 from app.reports.comparison import Comparison
 from app.reports.keys import check_over
 from app.reports.page import page
 from app.reports.runs import Run, find_runs
 from app.reports.spreadsheet import spreadsheet
 from app.reports.tables import jobs_table, means_table
+from app.runs.halving import read_halving
 
 
 def report_command(arguments: list[str]) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from app.config.schema import Config, flatten, untyped
 from app.errors import Refusal
-from app.records.attempt import is_live
-from app.records.folder import RunFolder
-from app.records.origin import Origin, versions_in
 from app.reports.curves import Curve, read_curves
+from app.runs.attempt import is_live
+from app.runs.folder import RunFolder
+from app.runs.provenance.origin import Origin, versions_in
 
 _MARKS_OF_A_RUN = {"result.json", "portable.yaml", "config.yaml"}
 ENDED = ("finished", "paused")  # where it was told to, with all its scores in result.json

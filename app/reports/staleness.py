@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
-from app.records.data_fingerprints import edited_files
-from app.records.origin import listed
 from app.reports.runs import Run
+from app.runs.provenance.data_files import edited_files
+from app.runs.provenance.origin import listed
 
 
 def stale_runs(runs: list[Run], versions: dict[str, int]) -> dict[str, str]:

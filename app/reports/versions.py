@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from app.config.kinds import is_under
-from app.records.origin import differing, listed
 from app.reports.runs import Run
+from app.runs.provenance.origin import differing, listed
 
 
 def differences(a: Run, b: Run, alike: Collection[str] = ("code", "data")) -> dict[str, str]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from app.errors import Refusal, suggest
-from app.runtime.slurm_job import fields_of
+from app.launch.slurm_job import fields_of
 
 # These say which cluster to talk to and how, whatever the job.
 _OF_THE_SITE = ("_CONF", "_CONF_SERVER", "_CLUSTERS", "_JWT", "_EXPORT_ENV")

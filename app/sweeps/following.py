@@ -9,8 +9,8 @@ from typing import Any
 
 from app import terminal
 from app.errors import Refusal
-from app.records.attempt import is_live
 from app.runner import Runner
+from app.runs.attempt import is_live
 from app.sweeps import cluster
 from app.sweeps.planning import Planned
 

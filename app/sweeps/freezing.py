@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from app import terminal
 from app.config.job import Job
-from app.monitoring.provenance import keep_code
-from app.records.code_copies import Sources
 from app.runner import Runner
-from app.runtime.snapshot import TOO_LARGE
-from app.runtime.user_code import named_modules, sources_of
+from app.runs.provenance.code_copies import Sources
+from app.runs.provenance.recording import keep_code
+from app.runs.provenance.snapshot import TOO_LARGE
+from app.runs.provenance.user_code import named_modules, sources_of
 
 
 @contextmanager

@@ -12,11 +12,11 @@ from typing import Any
 
 from app import terminal
 from app.config.job import Rung
+from app.core.distributed.allocation import allocation
+from app.core.system.files import write_json
 from app.errors import Failure, Refusal, suggest
-from app.records.files import write_json
-from app.records.halving import HALVING
 from app.runner import Runner
-from app.runtime.allocation import allocation
+from app.runs.halving import HALVING
 from app.sweeps.composing import key_of
 from app.sweeps.grid import combinations, has_own_launcher
 from app.sweeps.planning import Planned, Sweep, unfinished

@@ -12,13 +12,14 @@ from typing import Any
 
 from app import terminal
 from app.config.job import Job
+from app.core.system import signals
 from app.errors import Failure, Interrupted, describe
+from app.launch.imports import import_as_the_launcher_has, pickled_definitions
+from app.launch.starting import death_of, start_process
+from app.launch.stopping import catching_signals
 from app.modes import attempt
-from app.records.attempt import recording_failure
-from app.records.summary import objective_of
-from app.runtime import signals
-from app.runtime.imports import import_as_the_launcher_has, pickled_definitions
-from app.runtime.launch import death_of, start_process
+from app.runs.attempt import recording_failure
+from app.runs.summary import objective_of
 from app.sweeps.sharing import Grant
 
 Outcome = float | Failure | Interrupted | None  # the first and the last are an objective
@@ -98,7 +99,7 @@ def _main(
     os.environ.clear()  # a fork server's is that of the sweep's start
     os.environ.update(environment)
     terminal.redirect(printed.fileno())
-    with signals.catching_signals(announce=False) as stop:
+    with catching_signals(announce=False) as stop:
         signals.release_signals()
         try:
             import torch  # not above: it must find this job's environment

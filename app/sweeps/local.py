@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from app import terminal
+from app.core.distributed.allocation import allocation, is_follower
 from app.errors import Refusal, describe
+from app.launch.devices import place
+from app.launch.starting import warm_up
 from app.runner import Runner
-from app.runtime.allocation import allocation, is_follower
-from app.runtime.launch import warm_up
-from app.runtime.placement import place
 from app.sweeps.parallel import Parallel
 from app.sweeps.planning import Planned, Sweep, check_targets, planning, run_composed, unfinished
 

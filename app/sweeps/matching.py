@@ -9,7 +9,7 @@ from app.config.job import Job
 from app.config.kinds import changes, experiment_of, is_under
 from app.config.schema import Config
 from app.errors import Refusal
-from app.records.folder import RunFolder
+from app.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from omegaconf import DictConfig
 from rich.live import Live
 
 from app import terminal
+from app.core.distributed.placement import Placement
 from app.errors import Failure, Interrupted, Refusal
-from app.runtime.placement import Placement
-from app.runtime.requeueing import Requeueing
-from app.runtime.signals import Stop, catching_signals
+from app.launch.requeueing import Requeueing
+from app.launch.stopping import Stop, catching_signals
 from app.sweeps.job_process import JobProcess, Outcome, recorded
 from app.sweeps.planning import Planned
 from app.sweeps.sharing import Grant, Machine

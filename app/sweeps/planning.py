@@ -14,18 +14,18 @@ from omegaconf import DictConfig, OmegaConf
 
 from app import terminal
 from app.config.job import Job, Rung, step_of
+from app.core.distributed.allocation import is_follower
 from app.errors import Failure, Refusal
-from app.monitoring.provenance import changed_since
-from app.records.attempt import locked
-from app.records.continuing import holds_work, is_finished
-from app.records.folder import RunFolder
-from app.records.origin import Origin
-from app.records.summary import objective_of
+from app.launch.imports import import_targets
 from app.runner import Runner
-from app.runtime.allocation import is_follower
-from app.runtime.imports import import_targets
-from app.runtime.stored_code import import_from
-from app.runtime.user_code import note_job
+from app.runs.attempt import locked
+from app.runs.continuing import holds_work, is_finished
+from app.runs.folder import RunFolder
+from app.runs.provenance.origin import Origin
+from app.runs.provenance.recording import changed_since
+from app.runs.provenance.stored_code import import_from
+from app.runs.provenance.user_code import note_job
+from app.runs.summary import objective_of
 from app.sweeps.composing import Composition, compose_jobs
 from app.sweeps.matching import find_folders
 from app.sweeps.variants import Variants

@@ -7,9 +7,9 @@ from typing import Any
 
 from app.config.checks import ranks_asked
 from app.config.schema import Config
+from app.core.distributed.allocation import Allocation
 from app.errors import Refusal, suggest
-from app.runtime.allocation import Allocation
-from app.runtime.placement import ranks_by_default, resolve
+from app.launch.devices import ranks_by_default, resolve
 from app.sweeps.cluster import Node
 
 _CPUS_TO_CHOOSE_FROM = 4

@@ -8,8 +8,8 @@ from omegaconf import ListConfig
 
 from app.config.job import Rung, step_of
 from app.errors import Refusal
-from app.records.continuing import holds_work
-from app.records.summary import objective_of
+from app.runs.continuing import holds_work
+from app.runs.summary import objective_of
 from app.sweeps.planning import Planned
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import psutil
 
 from app.config.schema import Config
-from app.runtime.gpus import find_gpus
-from app.runtime.machine import cores_a_rank
-from app.runtime.placement import Placement
+from app.core.distributed.placement import Placement
+from app.core.system.machine import cores_a_rank
+from app.launch.gpus import find_gpus
 
 
 @dataclass(frozen=True)

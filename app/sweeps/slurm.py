@@ -19,10 +19,10 @@ from submitit.core.utils import FailedJobError
 from app import terminal
 from app.config.kinds import experiment_of
 from app.errors import Refusal
-from app.records.attempt import is_live, locked
+from app.launch.imports import refuse_definitions
+from app.launch.slurm_job import GPUS_ASKED
 from app.runner import Runner, exit_with
-from app.runtime.imports import refuse_definitions
-from app.runtime.slurm_job import GPUS_ASKED
+from app.runs.attempt import is_live, locked
 from app.sweeps import cluster
 from app.sweeps.following import follow
 from app.sweeps.freezing import frozen_code

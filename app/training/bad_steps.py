@@ -5,26 +5,33 @@ host learns of it a few steps later.
 """
 
 import math
-import shlex
 
 import torch
 from torch import Tensor
 
-from app import terminal
-from app.config.command import quoted
+from app.core.distributed.base import Runtime
+from app.core.gradients.sparse import dense_values
 from app.errors import Failure
-from app.monitoring.metrics import ADVICE, StepMetrics, UpdateMetrics, require_finite
-from app.runtime.plain import Runtime
-from app.runtime.sparse import dense_values
-from app.training.updates import Optimizers, Update
+from app.runs.monitoring.metrics import ADVICE, StepMetrics, UpdateMetrics, require_finite
+from app.training.optim.updates import Optimizers, Update
 
 # fp16's scaler halves its scale at each. After this many, the scale is not the cause.
 _MOST_OVERFLOWS = 30
 
 
+class NotFinite(Failure):
+    """A step has ended the run. Whoever knows the run's folder can tell how to replay it."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
+
+
 class BadSteps:
     def __init__(self, limit: int, optimizers: Optimizers, runtime: Runtime) -> None:
         self._limit, self._runtime = limit, runtime
+        self.allows_skipping = limit > 0
+        self._checked_step = 0
         self._has_scaler = runtime.precision.scaler.is_enabled()
         self._counts = {"bad": 0, "overflows": 0}  # in a row
         # By step and update: the gradients' names and norms, for naming the first that is bad.
@@ -44,12 +51,6 @@ class BadSteps:
                 "optimizer that is not fused"
             )
 
-    def propagate_nan(self, loss: Tensor) -> Tensor:
-        """Make the gradient of a loss that is not finite NaN, by which the other ranks hear."""
-        if torch.is_anomaly_enabled() or (loss.is_cpu and math.isfinite(loss.item())):
-            return loss
-        return loss * (loss.detach() * 0 + 1)
-
     def should_skip(self, step: int, update: Update, norm: Tensor) -> bool | Tensor:
         """Whether to skip this update. Call it before clipping spreads a NaN to all gradients."""
         if self.decides_on_host and math.isfinite(norm):
@@ -65,9 +66,16 @@ class BadSteps:
         """An overflow is routine in fp16, and such a step keeps its batch norm statistics."""
         return self._bad_loss(update) is not None if self._has_scaler and is_bad else is_bad
 
-    def judge(self, metrics: StepMetrics) -> None:
-        """Once a step's values are on the host. Every rank must ask, for each step in order."""
+    def check(self, metrics: StepMetrics) -> None:
+        """Wait for a step's values, and raise if the run must not go on.
+
+        It is a collective. Steps must come in order, and one that comes again is passed over.
+        """
         step, counts = metrics.step, self._counts
+        if step <= self._checked_step:
+            return
+        self._checked_step = step
+        metrics.wait_for_values()
         bad = [update for update in metrics.updates if not _is_sound(update, step)]
         suspects = {u.name: self._suspects.pop((step, u.name), None) for u in metrics.updates}
         if not bad:
@@ -82,9 +90,10 @@ class BadSteps:
         fault = f"{self._fault(bad[0], suspects[bad[0].name])} at step {step}"
         if counts["bad"] > self._limit:
             streak = f", after {self._limit} skipped steps in a row" * (self._limit > 0)
-            raise Failure(
+            raise NotFinite(
                 f"error: {fault}{streak}. {ADVICE} train.max_bad_steps={self._limit + 3} would "
-                f"skip up to {self._limit + 3} such steps in a row.{self._how_to_replay(step)}"
+                f"skip up to {self._limit + 3} such steps in a row.",
+                step,
             )
         skipped = " or ".join(update.name for update in bad if update.name)
         self._runtime.notices.add(
@@ -94,9 +103,9 @@ class BadSteps:
     def fail_within_closure(self, step: int, update: UpdateMetrics) -> None:
         """The optimizer has moved the weights and its state by then, so there is no skipping."""
         fault = self._fault(update, self._suspects.pop((step + 1, update.name), None))
-        raise Failure(
-            f"error: {fault} at weights that the optimizer tries in step {step + 1}. {ADVICE}"
-            f"{self._how_to_replay(step + 1)}"
+        raise NotFinite(
+            f"error: {fault} at weights that the optimizer tries in step {step + 1}. {ADVICE}",
+            step + 1,
         )
 
     def state_dict(self) -> dict[str, int]:
@@ -104,14 +113,6 @@ class BadSteps:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._counts = dict(state)
-
-    def _how_to_replay(self, step: int) -> str:
-        folder, config = self._runtime.folder, self._runtime.config
-        if folder is None or folder.name.startswith(".") or folder.parent.name.startswith("."):
-            return ""  # a trial's, which is thrown away
-        words = ["mode=replay", f"resume={quoted(terminal.short(folder))}", f"replay.step={step}"]
-        words += ["code=stored"] * (config.code == "stored")
-        return f"\nTo examine that step: python -m app {shlex.join(words)}"
 
     def _fault(self, update: UpdateMetrics, suspects: tuple[list[str], Tensor] | None) -> str:
         if (loss := self._bad_loss(update)) is not None:

@@ -7,24 +7,26 @@ from typing import Any
 
 import torch
 
-from app.config.optional_methods import optional_method
+from app.core.fingerprints import changed
+from app.core.loading.batches import HeldInputs, LocalBatch
+from app.core.means import PassMetrics, weighted_means
+from app.core.optional_methods import optional_method
+from app.core.seeding import derive, seed_all
+from app.core.system.memory import PassOutOfMemory, pass_may_run_out
 from app.errors import Refusal
-from app.loading.batches import HeldInputs, LocalBatch
-from app.loading.data_loaders import DataLoaders
-from app.monitoring.metrics import PassMetrics, weighted_means
-from app.monitoring.observer import Observer
-from app.records.logs import loggable, numbers
-from app.runtime.fingerprints import Fingerprint, changed
-from app.runtime.memory import PassOutOfMemory, pass_may_run_out
-from app.runtime.seeding import derive, seed_all
-from app.training.batch_loss import BatchLoss
-from app.training.model import WrappedModel
+from app.runs.logs import loggable, numbers
+from app.safeguards.inventory import Fingerprints, Kind
+from app.safeguards.policy import Change, enforce
+from app.training.data.data_loaders import DataLoaders
+from app.training.model.batch_loss import BatchLoss
+from app.training.model.task_module import Rows, on_host
+from app.training.model.wrapped import WrappedModel
 from app.training.progress import Progress
-from app.training.task_module import Rows, on_host
 
 Scored = tuple[list[PassMetrics], list[Rows]]
 # On a GPU a pass's metrics arrive in pinned memory, which must not pile up over a large split.
 _MOST_UNREAD_PASSES = 64
+_MOST_NOTICES = 3
 
 
 def evaluate(model: WrappedModel, loaders: DataLoaders, split: str, step: int) -> dict[str, Any]:
@@ -63,19 +65,17 @@ def scoring(
         is_watched = module.names_its_scores and loaders.config.trains()
         before = _fingerprints(model) if is_watched else {}
         call_hook("before_split")
-        model.buffers.begin_scoring()  # with what that hook has written, such as a bank of features
+        model.buffers.begin()  # with what that hook has written, such as a bank of features
         yield scores
         call_hook("after_split")
-        for name in changed(before, _fingerprints(model) if is_watched else {})[:3]:
-            model.runtime.notices.add(
-                f"what scoring `{split}` writes to {name} is undone afterwards, so that the "
-                "weights do not follow how often the run validates"
-            )
+        if is_watched:
+            written = changed(before, _fingerprints(model))[:_MOST_NOTICES]
+            enforce(Change.IN_EVALUATION, written, model.runtime.notices, split=split)
 
 
-def _fingerprints(model: WrappedModel) -> dict[str, Fingerprint]:
+def _fingerprints(model: WrappedModel) -> Fingerprints:
     model.runtime.reshard()
-    return model.buffers.fingerprints() | model.fingerprints(model.parameters)
+    return model.inventory.fingerprints(Kind.BUFFER) | model.inventory.fingerprints(Kind.PARAMETER)
 
 
 def _score_set(model: WrappedModel, loaders: DataLoaders, key: str) -> dict[str, Any]:
@@ -92,18 +92,18 @@ def score_batch(model: WrappedModel, batch: LocalBatch) -> Iterator[Scored]:
         yield _score_global_batch(model, batch)
         return
     for micro_batch, inputs in batch:
-        model.buffers.undo_step()
-        output, weight = model.forward(micro_batch, inputs)
-        passes = [PassMetrics(weight, output.scalars)] if weight else []
-        yield passes, [output.outputs] if output.outputs and not micro_batch.is_filler else []
+        model.buffers.roll_back()
+        output = model.forward(micro_batch, inputs)
+        has_outputs = output.outputs and not micro_batch.is_padding
+        yield output.metrics, [output.outputs] if has_outputs else []
 
 
 def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Scored:
     passes: list[PassMetrics] = []
     outputs: list[Rows] = []
     read = 0  # of the passes
-    model.buffers.undo_step()
-    before = model.buffers.fingerprints()
+    model.buffers.roll_back()
+    before = model.inventory.fingerprints(Kind.BUFFER)
     for batch in loaders.scored_batches(key, in_global_batches=bool(model.batch_loss)):
         with pass_may_run_out("eval_batch_size", batch.largest_micro_batch):
             for new_passes, new_outputs in score_batch(model, batch):
@@ -113,19 +113,19 @@ def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Scor
                     model.runtime.synchronize()
                     passes[read:], read = [each.as_floats() for each in passes[read:]], len(passes)
     if not model.batch_loss:  # whose queue is meant to stay as it is
-        model.note_dropped_writes(changed(before, model.buffers.fingerprints()))
-    model.buffers.undo_step()
+        written = changed(before, model.inventory.fingerprints(Kind.BUFFER))
+        enforce(Change.IN_LATER_PASS, written, model.runtime.notices)
+    model.buffers.roll_back()
     return passes, outputs
 
 
 def _score_global_batch(model: WrappedModel, batch: LocalBatch) -> Scored:
-    model.buffers.undo_step()
-    loss, inputs = BatchLoss(model, Observer()), list(batch.inputs)
+    model.buffers.roll_back()
+    inputs = list(batch.inputs)
     batch.inputs = HeldInputs(inputs)
-    loss.begin(batch)
-    loss.forward(batch.micro_batches[0], inputs[0])
+    output = BatchLoss(model, batch).forward(batch.micro_batches[0], inputs[0])
     is_wanted = model.runtime.ranks.is_main and optional_method(model.module.task, "score_split")
-    return loss.passes, [on_host(loss.outputs)] if is_wanted else []
+    return output.metrics, [on_host(output.outputs)] if is_wanted else []
 
 
 def _score_whole_split(

@@ -5,12 +5,12 @@ from contextlib import nullcontext
 
 import torch
 
-from app.config.optional_methods import TRAINING_HOOKS, optional_method, parameters_of
-from app.records.logs import loggable, numbers
-from app.runtime.plain import Runtime
-from app.runtime.seeding import derive, seed_all
+from app.core.distributed.base import Runtime
+from app.core.optional_methods import TRAINING_HOOKS, optional_method, parameters_of
+from app.core.seeding import derive, seed_all
+from app.runs.logs import loggable, numbers
+from app.training.model.task_module import TaskModule
 from app.training.progress import Progress
-from app.training.task_module import TaskModule
 
 
 class Hooks:

@@ -2,30 +2,36 @@
 
 import math
 import time
+from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from app.checkpoints.checkpointer import Checkpointer
 from app.config.schema import Config
+from app.core.checkpoint.checkpointer import Checkpointer
+from app.core.loading.bad_samples import BadSample
+from app.core.system.memory import PassOutOfMemory
 from app.errors import Refusal, suggest
-from app.loading.bad_samples import BadSample
-from app.loading.data_loaders import DataLoaders
-from app.monitoring.alarms import Alarms
-from app.monitoring.metrics import require_finite
-from app.monitoring.observer import Observer
-from app.monitoring.recorder import Recorder
-from app.records.logs import numbers
-from app.runtime.memory import PassOutOfMemory
-from app.runtime.signals import CutShort
-from app.training.best_task import TaskAtBest
+from app.launch import slurm_job
+from app.launch.stopping import CutShort
+from app.runs.logs import numbers
+from app.runs.monitoring.metrics import StepMetrics, require_finite
+from app.runs.monitoring.observer import Observer
+from app.runs.monitoring.recorder import Recorder
+from app.training.checkpoint_timer import CheckpointTimer
+from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import evaluate
-from app.training.model import WrappedModel
+from app.training.model.best_task import TaskAtBest
+from app.training.model.wrapped import WrappedModel
+from app.training.optim.updates import Optimizers
 from app.training.progress import progress_at
 from app.training.state import TrainState
 from app.training.step import TrainStep
-from app.training.updates import Optimizers
+from app.training.stop_sync import StopSync
+
+# A step is checked once this many later ones are queued on the GPU, which therefore never idles.
+_GPU_LAG = 2
 
 
 @dataclass
@@ -39,21 +45,27 @@ class Trainer:
     optimizers: Optimizers
     train_step: TrainStep
     checkpointer: Checkpointer
+    checkpoint_timer: CheckpointTimer
+    stop_sync: StopSync  # tells all ranks at once of a signal, or that a checkpoint is overdue
     recorder: Recorder  # writes the logs and result.json
-    alarms: Alarms  # tells all ranks at once of a signal, or that a checkpoint is overdue
-    observer: Observer  # passes each event on to those two, the progress bar and callbacks
+    observer: Observer  # passes each event on to the stopwatch, the progress bar and callbacks
+    unchecked_steps: deque[StepMetrics] = field(default_factory=deque)
 
     def fit(self) -> dict[str, Any]:
-        """Train from `state.step` to the end, or until a signal. Returns result.json's content."""
+        """Train from `state.step` to the end or until a signal, and return the run's result."""
         first_step = self.state.step
-        self.observer.on_start(first_step)
         try:
-            return self.train_and_score()
+            if signal := self.train(until=self.config.train.stop_at):
+                return self.finish("interrupted", signal)
+            if not self.is_done():
+                return self.finish("paused")
+            self.score_final_weights()
+            return self.finish("finished")
         except CutShort:  # the run scores that split again when it continues
-            return self.finish("interrupted", self.model.runtime.stop.signal)
+            return self.finish("interrupted", self.stop_sync.stop.signal)
         except BadSample:  # on all ranks at once, with the weights of the last whole step
             if self.state.step > first_step:
-                self.recorder.flush()
+                self.check_and_log_steps()
                 self.save_checkpoint()
                 self.save_last_weights()
             raise
@@ -62,52 +74,71 @@ class Trainer:
                 self.checkpointer.wait()
             raise
 
-    def train_and_score(self) -> dict[str, Any]:
-        state, loaders = self.state, self.loaders
+    def train(self, until: int | None = None) -> int:
+        """Train to the run's end or to the step `until`. If a signal comes first, return it."""
+        state = self.state
+
+        def has_arrived() -> bool:
+            return self.is_done() or (until is not None and state.step >= until)
+
+        self.train_step.audit.start(state.step)
+        self.observer.on_start(state.step)
         if state.is_validating:  # when the run stopped
             self.validate()
 
-        while not (self.is_done() or self.is_paused()):
-            self.observer.on_phase("data")
-            batch = loaders.train_batch(state.step)
-            progress = progress_at(state.step, loaders)
-            try:
-                step_metrics = self.train_step(batch, progress)  # forward, backward, clip, update
-            except PassOutOfMemory as error:
-                loaders.shrink_or_raise(error)
-                continue  # the same step again, in smaller micro-batches
-            state.step += 1
-            state.metrics = {}  # they were of earlier weights
-            self.observer.on_step(step_metrics)  # logs it
+        while not has_arrived():
+            step_metrics = self.take_step()
+            self.report_step(step_metrics)
 
-            signal, checkpoint_is_overdue = self.alarms.read()
+            signal, is_overdue, _ = self.stop_sync.flags()
             should_validate = self.is_validation_due()
-            should_save = self.is_checkpoint_due(checkpoint_is_overdue)
-            is_last = self.is_done() or self.is_paused()
-            if should_validate or should_save or signal or is_last:
+            should_save = self.is_checkpoint_due(bool(is_overdue))
+            if should_validate or should_save or signal or has_arrived():
                 # On a GPU the check for NaN lags a few steps. Catch up before scoring or saving.
-                self.recorder.flush()
+                self.check_and_log_steps()
                 state.metrics = step_metrics.means()
             if should_validate:
                 self.validate()
-            if self.is_done() or self.is_paused():
+            if has_arrived():
                 break
             if signal:
-                return self.finish("interrupted", signal)
+                return signal
             if should_save:
                 # One that is timed must take as long as a last one would.
-                self.save_checkpoint(in_background=not self.alarms.wants_a_timed_save)
+                self.save_checkpoint(in_background=not self.checkpoint_timer.wants_a_timed_save)
             self.checkpointer.raise_if_failed()
+        return 0
 
-        if not self.is_done():
-            return self.finish("paused")
-        # Score the last weights, unless that is done already, perhaps before a restart.
-        if not state.scores("val"):
-            self.validate()
-        if not state.scores("test"):
-            self.recorder.log(state.step, self.score("test"))
-        self.score_best_weights()
-        return self.finish("finished")
+    def take_step(self) -> StepMetrics:
+        """Run the next step. If it runs out of memory, run it again in smaller micro-batches."""
+        state, loaders = self.state, self.loaders
+        while True:
+            self.observer.on_phase("data")
+            batch = loaders.train_batch(state.step)
+            try:
+                metrics = self.train_step(batch, progress_at(state.step, loaders))
+                break
+            except PassOutOfMemory as error:
+                loaders.shrink_or_raise(error)
+        state.step += 1
+        state.metrics = {}  # they were of earlier weights
+        self.train_step.audit.after_step(state.step)
+        return metrics
+
+    def report_step(self, metrics: StepMetrics) -> None:
+        """Show a step to the observers, and log the steps whose values have reached the host."""
+        if self.observer.reads_step_values:  # which must not be those of a step that ends the run
+            self.train_step.bad_steps.check(metrics)
+        self.observer.on_step(metrics)
+        self.unchecked_steps.append(metrics)
+        self.check_and_log_steps(leave=_GPU_LAG if self.model.runtime.device.type == "cuda" else 0)
+
+    def check_and_log_steps(self, leave: int = 0) -> None:
+        """End the run at a step that is not finite, and log the others. The newest may be left."""
+        while len(self.unchecked_steps) > leave:
+            metrics = self.unchecked_steps.popleft()
+            self.train_step.bad_steps.check(metrics)
+            self.recorder.log_step(metrics)
 
     def is_done(self) -> bool:
         is_out_of_patience = self.state.is_out_of_patience(self.config.train.patience)
@@ -120,7 +151,7 @@ class Trainer:
         settings, step = self.config.train, self.state.step
         is_due = step % settings.checkpoint_every == 0 if settings.checkpoint_every else is_overdue
         is_kept = settings.keep_every is not None and step % settings.keep_every == 0
-        return is_due or is_kept or self.alarms.wants_a_timed_save
+        return is_due or is_kept or self.checkpoint_timer.wants_a_timed_save
 
     def is_validation_due(self) -> bool:
         every, step = self.config.train.validate_every, self.state.step
@@ -128,7 +159,7 @@ class Trainer:
 
     def score(self, split: str) -> dict[str, Any]:
         self.observer.on_phase("evaluation")
-        self.observer.before_storing()
+        self.train_step.audit.before_storing()
         scores = evaluate(self.model, self.loaders, split, self.state.step)
         for key in self.loaders.sets_of(split) if split == "val" else []:
             require_finite(scores.get(f"{key}/loss", 0), "validation loss", self.state.step)
@@ -165,8 +196,13 @@ class Trainer:
             "metrics in `objective`"
         )
 
-    def score_best_weights(self) -> None:
+    def score_final_weights(self) -> None:
+        """Score the last and the best weights, unless that is done, perhaps before a restart."""
         state = self.state
+        if not state.scores("val"):
+            self.validate()
+        if not state.scores("test"):
+            self.recorder.log(state.step, self.score("test"))
         if state.best_step == state.step:
             state.best_metrics = state.scores("val") | state.scores("test")
         for split in ("val", "test"):
@@ -179,27 +215,30 @@ class Trainer:
                     scores = evaluate(self.model, self.loaders, split, state.best_step)
                 state.best_metrics |= numbers(scores)
 
-    def save_checkpoint(self, in_haste: bool = False, in_background: bool = False) -> None:
+    def save_checkpoint(self, fast_exit: bool = False, in_background: bool = False) -> None:
         self.observer.on_phase("checkpoint")
         step, began = self.state.step, time.monotonic()
-        self.observer.before_storing()
+        self.train_step.audit.before_storing()
         fields = {"step": step, "best": self.state.best_so_far(), **self.recorder.log_gauges(step)}
-        when_whole = partial(self.recorder.note_checkpoint, self.loaders.as_it_runs(), fields)
-        self.checkpointer.save(step, self.recorder.log_sizes(), when_whole, in_haste, in_background)
-        self.alarms.note_checkpoint(time.monotonic() - began)
+        on_commit = partial(self.recorder.note_checkpoint, self.loaders.as_it_runs(), fields)
+        self.checkpointer.save(step, self.recorder.log_sizes(), on_commit, fast_exit, in_background)
+        self.checkpoint_timer.note_checkpoint(time.monotonic() - began)
 
     def save_last_weights(self, **result_fields: Any) -> dict[str, Any]:
         return self.recorder.update_result(
             self.loaders.as_it_runs(),
             weights_sha256=self.model.save_weights(self.recorder.folder.weights),
-            changed_by_forward=sorted(self.model.written_parameters),
+            changed_by_forward=sorted(self.model.inventory.written_parameters),
             **result_fields,
         )
 
     def finish(self, status: str, signal: int | None = None) -> dict[str, Any]:
-        state = self.state
-        in_haste = signal is not None and self.alarms.awaits_requeue(signal)
-        self.save_checkpoint(in_haste)
+        """Save the run, and write its result. A job that SLURM waits for writes no weights.pt."""
+        state, ranks = self.state, self.model.runtime.ranks
+        fast_exit = False
+        if signal is not None:
+            fast_exit = ranks.broadcast(ranks.is_main and slurm_job.will_requeue_after(signal))
+        self.save_checkpoint(fast_exit)
         if status == "paused" and not state.scores("val"):
             self.score("val")  # after the checkpoint, so that nothing which follows knows of it
         ending = {
@@ -208,8 +247,8 @@ class Trainer:
             "stopped_early": state.is_out_of_patience(self.config.train.patience),
             "metrics": state.metrics,
         }
-        if in_haste:
-            if self.model.runtime.ranks.is_main:  # an earlier stop's would pass for this one's
+        if fast_exit:
+            if ranks.is_main:  # an earlier stop's would pass for this one's
                 self.recorder.folder.weights.unlink(missing_ok=True)
             result = self.recorder.update_result(
                 self.loaders.as_it_runs(), weights_sha256=None, **ending

@@ -2,8 +2,8 @@
 
 from app.config.optimizers import optimizer_entries
 from app.config.schema import Config
+from app.core.notices import Notices
 from app.errors import Refusal, suggest
-from app.runtime.notices import Notices
 
 _DEFAULT = "val/loss"
 

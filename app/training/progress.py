@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config
-from app.loading.data_loaders import DataLoaders
-from app.runtime.notices import Notices
-from app.runtime.ranks import Ranks
+from app.core.distributed.ranks import Ranks
+from app.core.notices import Notices
+from app.training.data.data_loaders import DataLoaders
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from app.checkpoints.stored import Checkpoint, Stateful
 from app.config.kinds import LENGTH, VALIDATE_EVERY
-from app.config.optional_methods import optional_method
+from app.core.checkpoint.stored import Checkpoint, Stateful
+from app.core.distributed.base import Runtime
+from app.core.notices import Notices
+from app.core.optional_methods import optional_method
 from app.errors import Refusal
-from app.loading.data_loaders import DataLoaders
-from app.records.continuing import Start
-from app.runtime.notices import Notices
-from app.runtime.plain import Runtime
+from app.runs.continuing import Start
+from app.training.data.data_loaders import DataLoaders
+from app.training.optim.updates import Optimizers
 from app.training.state import TrainState
-from app.training.updates import Optimizers
 
 
 def restore(

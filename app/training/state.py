@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from app.records.logs import storable
+from app.runs.logs import storable
 
 
 @dataclass

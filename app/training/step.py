@@ -5,192 +5,186 @@ added up, over the passes and over the ranks, and then every rank makes the same
 `train.updates`, all that happens once for each of them.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
-from app.config.schema import Config
-from app.loading.bad_samples import BadSample
-from app.loading.batches import LocalBatch
-from app.loading.data_loaders import DataLoaders
-from app.monitoring.metrics import StepMetrics, UpdateMetrics
-from app.monitoring.observer import Observer
-from app.runtime.autograd import make_backward_add_zeros
-from app.runtime.memory import PassOutOfMemory, pass_may_run_out
+from app.core.gradients.accumulation import GradientAccumulator
+from app.core.gradients.clipping import clip_gradients, gradient_norm
+from app.core.gradients.loss_weights import LossWeights
+from app.core.loading.bad_samples import BadSample
+from app.core.loading.batches import LocalBatch
+from app.core.system.memory import PassOutOfMemory, pass_may_run_out
+from app.runs.monitoring.metrics import StepMetrics, UpdateMetrics
+from app.runs.monitoring.observer import Observer
+from app.safeguards.audit import Audit
+from app.safeguards.inventory import Kind
 from app.training.bad_steps import BadSteps
-from app.training.batch_loss import BatchLoss
-from app.training.gradients import (
-    PairwiseSum,
-    RunningSum,
-    clip_gradients,
-    gradient_norm,
-    scale_gradients,
-)
+from app.training.data.data_loaders import DataLoaders
 from app.training.hooks import Hooks
-from app.training.mean_loss import MeanLoss
-from app.training.model import WrappedModel
+from app.training.model.batch_loss import BatchLoss
+from app.training.model.wrapped import WrappedModel
+from app.training.optim.updates import Optimizers, Update
 from app.training.progress import Progress
-from app.training.updates import Optimizers, Update
+from app.training.stop_sync import StopSync
 
 
 class TrainStep:
     def __init__(
         self,
-        config: Config,
         loaders: DataLoaders,
         model: WrappedModel,
         optimizers: Optimizers,
+        stop_sync: StopSync,
         observer: Observer,
     ) -> None:
-        self.config, self.loaders, self.observer = config, loaders, observer
-        self.model, self.optimizers, self.runtime = model, optimizers, model.runtime
-        self.scaler = self.runtime.precision.scaler  # does nothing except in fp16
-        self.hooks = Hooks(model.module, self.runtime, config.seed)
-        self.loss = BatchLoss(model, observer) if model.batch_loss else MeanLoss(model, observer)
-        # A runtime that shards the gradient adds it along the same tree itself.
-        summation = PairwiseSum if config.exact and not self.runtime.is_sharded else RunningSum
-        self.gradient_sums = {each: summation(self.runtime, each) for each in optimizers.updates}
-        self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, self.runtime)
+        config, runtime = loaders.config, model.runtime
+        self.loaders, self.model, self.optimizers = loaders, model, optimizers
+        self.runtime, self.stop_sync, self.observer = runtime, stop_sync, observer
+        self.clip_norm = config.train.clip_norm
+        self.scaler = runtime.precision.scaler  # which does nothing except in fp16
+        self.hooks = Hooks(model.module, runtime, config.seed)
+        self.audit = Audit(model.inventory, optimizers.check_storable)
+        self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, runtime)
+        # A task's `batch_loss` is one loss of the whole batch, and no mean over micro-batches.
+        self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks)
+        self.accumulators = {
+            update: GradientAccumulator(
+                runtime,
+                update.parameters.values(),
+                model.buffers,
+                self.loss_weights,
+                [each.optimizer for each in update.optimizers],
+                may_be_undone=bool(loaders.auto_sizes or config.train.max_bad_steps),
+            )
+            for update in optimizers.updates
+        }
+        # A step that goes through its batch only once can be done again if it runs out of memory.
         first, *later = optimizers.updates
-        # A step of one round of passes can be taken back, should it run out of memory.
-        self.has_one_round = not (later or first.needs_closure or model.batch_loss)
+        self.reads_batch_once = not (later or first.needs_closure or model.batch_loss)
 
     def __call__(self, batch: LocalBatch, progress: Progress) -> StepMetrics:
-        if not self.has_one_round:
-            batch = self.loaders.hold(batch)
+        """Make the step's updates, with the task's hooks around them."""
+        if not self.reads_batch_once:
+            batch = self.loaders.train.hold(batch)
         self.optimizers.set_lr(progress)
         self.hooks.before_step(progress)
 
-        made = [self.update(u, batch, progress) for u in self.optimizers.updates_at(progress.step)]
-        if any(update.grad_norm is not None for update in made):
+        updates = []
+        for update in self.optimizers.updates_at(progress.step):
+            self.model.module.progress = (
+                replace(progress, update=update.name) if update.name else progress
+            )
+            with update.others_frozen():
+                updates.append(self.run_update(update, batch, progress.step))
+        if any(update.grad_norm is not None for update in updates):
             self.scaler.update()
 
-        of_hooks = self.hooks.after_step(progress)
+        hook_metrics = self.hooks.after_step(progress)
         self.model.ema.update()
         self.observer.on_phase("other")
         return StepMetrics(
-            progress.step + 1,
-            batch.global_size,
-            self.optimizers.lrs(),
-            made,
-            of_hooks,
-            progress.ends_epoch,
-            self.runtime,
-            self.bad_steps.judge,
+            step=progress.step + 1,
+            samples=batch.global_size,
+            lrs=self.optimizers.lrs(),
+            updates=updates,
+            of_hooks=hook_metrics,
+            ends_epoch=progress.ends_epoch,
+            runtime=self.runtime,
         )
 
-    def update(self, update: Update, batch: LocalBatch, progress: Progress) -> UpdateMetrics:
-        step = progress.step
-        self.model.module.progress = (
-            replace(progress, update=update.name) if update.name else progress
-        )
-        frozen = update.freeze_others()
-        metrics, is_bad = self.compute_gradient(update, batch, step)
-        # Without a norm, no sample of this batch counts.
-        for optimizer in [] if metrics.grad_norm is None else update.optimizers:
-            if step % optimizer.every:
-                continue
-            if optimizer.needs_closure and not is_bad:
-                closure = partial(self.recompute_gradient, update, batch, step)
-                optimizer.step_with_closure(step, metrics.loss(self.runtime.ranks), closure)
-            else:
-                optimizer.step(step, skip=is_bad)
-        if self.config.train.max_bad_steps:
-            self.model.buffers.undo_step(when=self.bad_steps.drops_writes(is_bad, metrics))
-        self.optimizers.zero_grad()
-        for parameter in frozen:
-            parameter.requires_grad_(True)
-        return metrics
+    def run_update(
+        self, update: Update, batch: LocalBatch, step: int, in_closure: bool = False
+    ) -> UpdateMetrics:
+        """Compute the gradient of the global batch, clip it, and step the update's optimizers.
 
-    def compute_gradient(
-        self, update: Update, batch: LocalBatch, step: int
-    ) -> tuple[UpdateMetrics, bool | Tensor]:
-        """Leaves it in `.grad`, clipped, and says whether it is not finite."""
-        observer, buffers = self.observer, self.model.buffers
-        gradient_sum = self.gradient_sums[update]
-        buffers.begin_step(self.may_drop_buffer_writes(batch))
-        undo_writes = self.model.copy_of(self.model.written_parameters.values())
-        try:
-            with pass_may_run_out(
-                "micro_batch_size", batch.largest_micro_batch, self.has_one_round
-            ):
-                self.accumulate_gradients(batch, gradient_sum)
-            observer.after_last_backward()
-        except (PassOutOfMemory, BadSample):
-            self.optimizers.zero_grad()
-            buffers.undo_step()
-            undo_writes()
-            raise
+        An optimizer such as L-BFGS calls this again `in_closure`, which ends before the update.
+        """
+        observer, accumulator = self.observer, self.accumulators[update]
+        metrics = UpdateMetrics(update.name, update.every)
 
-        observer.on_phase("communication")
-        buffers.broadcast()
-        # DDP and FSDP have averaged the gradients during backward. exact=true adds them up here.
-        gradient_sum.reduce(batch)
-        # The passes divided their losses by an estimate of the batch's total loss weight.
-        correction = self.loss.correction(gradient_sum.divisor)
-
-        observer.on_phase("optimizer")
-        metrics = UpdateMetrics(update.name, update.every, self.loss.passes)
-        if correction is None:
-            return metrics, True
-        parameters = gradient_sum.parameters
-        if correction != 1:
-            scale_gradients(parameters, correction, self.runtime)
-        observer.before_update()
-        self.scaler.unscale_(update)  # type: ignore[arg-type]
-        metrics.grad_norm = gradient_norm(parameters, self.runtime)
-        is_bad = self.bad_steps.should_skip(step, update, metrics.grad_norm)
-        if self.config.train.clip_norm is not None:
-            clip_gradients(parameters, self.config.train.clip_norm, metrics.grad_norm)
-        return metrics, is_bad
-
-    def accumulate_gradients(self, batch: LocalBatch, gradient_sum: RunningSum) -> None:
-        observer = self.observer
-        self.runtime.begin_gradient(batch.global_micro_batches)
-        self.loss.begin(batch)
-        for number, (micro_batch, inputs) in enumerate(batch):
-            is_first, is_last = number == 0, number == len(batch.micro_batches) - 1
-            observer.before_forward(inputs, micro_batch.is_filler)
-
-            with self.runtime.no_sync(gradient_sum.defers_sync(is_last)):
+        # Run a forward and a backward pass for each of this rank's micro-batches.
+        accumulator.begin(batch)
+        with self.undone_on_failure(accumulator, batch):
+            forward = self.model.forward
+            if self.model.batch_loss:
+                forward = BatchLoss(self.model, batch, self.audit.after_forward).forward
+            for micro_batch, inputs in accumulator.micro_batches():
+                self.audit.before_forward()
+                observer.before_forward(inputs, micro_batch.is_padding)
                 observer.on_phase("forward")
-                # The share follows from a count of samples or tokens, and is 0 for a filler pass.
-                loss, loss_share = self.loss.forward(micro_batch, inputs)
-                if is_last:
-                    self.loss.before_last_backward()
-                    observer.before_last_backward()  # where `Alarms` sends its stop flag
+                output = forward(micro_batch, inputs)
+                metrics.passes += output.metrics
+                if not self.model.batch_loss:
+                    self.audit.after_forward()
+                if accumulator.is_last_pass:
+                    self.stop_sync.send()  # its flags travel during the backward pass
 
                 observer.on_phase("backward")
-                self.backward(loss, loss_share)
+                accumulator.backward(output.loss, output.weight)
+                if not accumulator.is_last_pass:
+                    observer.on_phase("data")
+            self.stop_sync.raise_bad_sample()
+        self.audit.after_last_backward()
+        observer.after_last_backward()
 
-            gradient_sum.add(micro_batch)
-            # Only the first micro-batch moves batch norm's statistics. If it counts for nothing,
-            # its inputs may be NaN, and then none does.
-            self.model.buffers.end_pass(keep_writes=is_first and loss_share > 0, is_last=is_last)
-            if not is_last:
-                observer.on_phase("data")
+        # Reduce the gradient over the ranks.
+        observer.on_phase("communication")
+        has_gradient = accumulator.reduce()  # False if no sample of the batch counts
 
-    def backward(self, loss: Tensor, loss_share: float) -> None:
-        if loss_share != 1:
-            loss = loss.float() * loss_share
-        if loss_share == 0:
-            make_backward_add_zeros(loss)
-        else:
-            loss = self.bad_steps.propagate_nan(loss)
-        self.runtime.backward(self.scaler.scale(loss))
+        # Unscale it, measure it and clip it. On a GPU, `skip` may be a flag that stays there.
+        observer.on_phase("optimizer")
+        skip: bool | Tensor = True
+        if has_gradient:
+            observer.before_update()
+            self.scaler.unscale_(update)  # type: ignore[arg-type]
+            metrics.grad_norm = gradient_norm(accumulator.parameters, self.runtime)
+            skip = self.bad_steps.should_skip(step, update, metrics.grad_norm)
+            if self.clip_norm is not None:
+                clip_gradients(accumulator.parameters, self.clip_norm, metrics.grad_norm)
+        if in_closure:
+            if skip:
+                self.bad_steps.fail_within_closure(step, metrics)
+            return metrics
 
-    def recompute_gradient(self, update: Update, batch: LocalBatch, step: int) -> Tensor:
-        """The closure of an optimizer such as L-BFGS."""
+        # Update the weights.
+        for optimizer in update.optimizers_at(step):
+            if optimizer.needs_closure and not skip:
+                closure = partial(self.closure, update, batch, step)
+                optimizer.step_with_closure(step, metrics.loss(self.runtime.ranks), closure)
+            else:
+                optimizer.step(step, skip)
+        if self.bad_steps.allows_skipping:
+            accumulator.undo_buffer_writes(when=self.bad_steps.drops_writes(skip, metrics))
+
+        # Zero the gradients now, so that hooks and validation have their memory.
         self.optimizers.zero_grad()
-        metrics, is_bad = self.compute_gradient(update, batch, step)
-        if is_bad:
-            self.bad_steps.fail_within_closure(step, metrics)
-        return metrics.loss(self.runtime.ranks)
+        return metrics
 
-    def may_drop_buffer_writes(self, batch: LocalBatch) -> bool:
-        """That needs a copy of the buffers, which a plain run's step can do without."""
-        has_other_passes = len(batch.micro_batches) > 1 or self.runtime.ranks.size > 1
-        may_weigh_nothing = self.loss.task_has_weights is not False
-        may_be_undone = self.loaders.auto_sizes or self.config.train.max_bad_steps
-        return has_other_passes or may_weigh_nothing or bool(may_be_undone)
+    def closure(self, update: Update, batch: LocalBatch, step: int) -> Tensor:
+        """Compute the gradient again at the present weights, and return the loss."""
+        self.optimizers.zero_grad()
+        return self.run_update(update, batch, step, in_closure=True).loss(self.runtime.ranks)
+
+    @contextmanager
+    def undone_on_failure(
+        self, accumulator: GradientAccumulator, batch: LocalBatch
+    ) -> Iterator[None]:
+        """Take back the passes so far if one runs out of memory, or a sample cannot be read."""
+        inventory, snapshot = self.model.inventory, None
+        if inventory.written_parameters:
+            snapshot = inventory.snapshot(Kind.PARAMETER, inventory.written_parameters)
+        try:
+            with pass_may_run_out(
+                "micro_batch_size", batch.largest_micro_batch, self.reads_batch_once
+            ):
+                yield
+        except (PassOutOfMemory, BadSample):
+            self.optimizers.zero_grad()
+            accumulator.undo_buffer_writes()
+            if snapshot:
+                inventory.restore(snapshot)
+            raise

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from app.checkpoints.checkpointer import Checkpointer
+from app.core.checkpoint.checkpointer import Checkpointer
 from tests.benchmarks.measuring import row
 from tests.benchmarks.throughput import against_itself
 from tests.harness import metrics_of

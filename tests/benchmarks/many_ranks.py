@@ -69,9 +69,9 @@ def _run_as_rank_0():
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from app import cli
-    from app.checkpoints.checkpointer import Checkpointer
-    from app.loading.data_loaders import DataLoaders
-    from app.monitoring import metrics
+    from app.core.checkpoint.checkpointer import Checkpointer
+    from app.runs.monitoring import metrics
+    from app.training.data.data_loaders import DataLoaders
 
     def gather(own, received, *_):  # as if every rank had sent the same
         for each in received:

@@ -8,13 +8,13 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from app.config.schema import Config
-from app.loading.transfer import _copying_stream, copied_beside_compute
-from app.runtime.driver import ask_cuda, ask_nvml
-from app.runtime.gpus import find_gpus
-from app.runtime.placement import Placement
-from app.runtime.plain import Runtime
-from app.runtime.ranks import Ranks
-from app.training.gradients import scale_gradients
+from app.core.distributed.base import Runtime
+from app.core.distributed.placement import Placement
+from app.core.distributed.ranks import Ranks
+from app.core.gradients.clipping import scale_gradients
+from app.core.loading.transfer import _copying_stream, copied_beside_compute
+from app.launch.driver import ask_cuda, ask_nvml
+from app.launch.gpus import find_gpus
 from tests.gpu.devices import ONE, in_a_gpu_process, needs_real
 from tests.harness import app_after
 

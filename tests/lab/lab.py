@@ -449,7 +449,7 @@ def switches(model, batch):
 def asking_points(**arguments):
     """Points. From then on, each module of samerun's that reads the strategy's name is noted."""
     from app.config.schema import Strategy
-    from app.runtime.placement import Placement
+    from app.core.distributed.placement import Placement
 
     def spy(owner, name):
         if name in ("name", "strategy", "backend"):

@@ -1,1 +1,0 @@
-"""Finding settings by trying them: `auto` sizes and workers, and the trials of mode=tune."""

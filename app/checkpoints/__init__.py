@@ -1,1 +1,0 @@
-"""Saving and restoring anything that has a `state_dict`, alike under every strategy."""

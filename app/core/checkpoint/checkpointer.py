@@ -1,0 +1,199 @@
+"""Saving a mapping of stateful parts.
+
+To checkpoint something new, give it `state_dict` and `load_state_dict`, and a name in the mapping
+that the `Checkpointer` is given. Of what is not sharded, rank 0's copy is saved, and all ranks load
+it. There is no generator state, as all randomness follows from the step.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from app.core.checkpoint import folders
+from app.core.checkpoint.frozen import FrozenWeights
+from app.core.checkpoint.stored import PREFIXES, Stateful, prefix_of
+from app.core.checkpoint.weights import ModuleState, is_extra_state
+from app.core.checkpoint.writing import Destination, Draft, Writer
+from app.core.distributed.base import Runtime
+from app.core.distributed.ranks import Ranks
+from app.core.nested import tensors_in, which_are_on_gpu
+from app.core.system.machine import free_bytes
+
+# Less is written at once, in about a tenth of a second.
+_WORTH_A_THREAD_BYTES = 2**25
+_SHARE_OF_FREE_MEMORY = 0.5
+Files = dict[str, dict[str, Any]]
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        parts: Mapping[str, Stateful],
+        destination: Destination,
+        runtime: Runtime,
+        loaded: Path | None = None,
+    ) -> None:
+        """`loaded` is the destination's checkpoint that the parts were just restored from."""
+        self._parts, self._destination, self._runtime = parts, destination, runtime
+        self._writer, self._frozen = Writer(destination, runtime.notices), FrozenWeights(runtime)
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+        if loaded:
+            self._frozen.adopt(loaded, self._collect()[1])
+
+    def save(
+        self,
+        step: int,
+        log_sizes: dict[str, int] | None = None,
+        on_commit: Callable[[str], object] | None = None,
+        fast_exit: bool = False,
+        in_background: bool = False,
+    ) -> None:
+        """Every rank must ask. Rank 0 calls `on_commit` with the checkpoint's name.
+
+        `in_background` allows it to return as soon as the state is copied.
+        """
+        self.wait()
+        ranks, (state, entries) = self._runtime.ranks, self._collect()
+        if self._runtime.device.type == "cuda":
+            state["on_gpu"] = _tensors_on_gpu(state, entries)
+        state["frozen"] = self._frozen.choose(entries, self._frozen_keys())
+        frozen = list(state["frozen"]["shapes"])
+        files = self._own_files(state, entries, set(frozen))
+        staging = Path()
+        if ranks.is_main:
+            self._destination.check()
+            staging = folders.stage(self._destination.directory)
+            self._writer.hold_best(staging, frozen)
+        staging, source = ranks.broadcast(staging), self._frozen.source
+        draft = Draft(staging, step, files, log_sizes or {}, frozen, source, fast_exit)
+
+        def write(ranks: Ranks) -> None:
+            self._frozen.source = path = self._writer.write(draft, ranks)
+            if ranks.is_main and on_commit:
+                on_commit(path.name)
+
+        if in_background and self._is_worth_copying(files):
+            draft.files = _copied_to_host(files)
+            self._start(write, ranks.for_another_thread())
+        else:
+            write(ranks)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is whole."""
+        if self._thread:
+            self._thread.join()
+        self.raise_if_failed()
+
+    def raise_if_failed(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _start(self, write: Callable[[Ranks], None], ranks: Ranks) -> None:
+        def work() -> None:
+            try:
+                write(ranks)
+            except Exception as error:
+                self._error = error
+
+        # A daemon, so that a second Ctrl-C ends the process at once.
+        self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def _collect(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The parts that are stored whole, by name, and the entries of the others."""
+        runtime, state, entries = self._runtime, {}, dict[str, Any]()
+        for name, part in self._parts.items():
+            own = part.state_dict()
+            values = own.values() if isinstance(own, Mapping) else []
+            if name in PREFIXES or any(map(runtime.is_sharded_by_rows, values)):
+                entries |= {prefix_of(name) + key: value for key, value in own.items()}
+            else:
+                state[name] = runtime.full_tensors(own)
+        return state, entries
+
+    def _frozen_keys(self) -> list[str]:
+        modules = {n: part for n, part in self._parts.items() if isinstance(part, ModuleState)}
+        return [prefix_of(n) + key for n, part in modules.items() for key in part.frozen_names()]
+
+    def _own_files(self, state: dict[str, Any], entries: dict[str, Any], frozen: set[str]) -> Files:
+        runtime, whole, shapes = self._runtime, dict[str, Any](), dict[str, list[int]]()
+        files: Files = {}
+        for key, value in entries.items():
+            value = value.detach() if isinstance(value, Tensor) else value
+            is_in_rows = runtime.is_sharded_by_rows(value)
+            if key in frozen and self._frozen.source:
+                continue
+            if is_in_rows:
+                shapes |= {} if key in frozen else {key: list(value.shape)}
+                name = f"{'frozen' if key in frozen else 'shard'}-{runtime.ranks.rank}.pt"
+                files.setdefault(name, {})[key] = runtime.to_local(value)
+            else:
+                holder = files.setdefault("frozen.pt", {}) if key in frozen else whole
+                holder[key] = runtime.full_tensors(value)
+        count = runtime.shard_count if shapes else 0
+        files["state.pt"] = state | {"whole": whole, "shapes": shapes, "shards": count}
+        if not runtime.ranks.is_main:
+            files = {name: content for name, content in files.items() if "-" in name}
+        return files if runtime.ranks.rank < runtime.shard_count else {}  # of the first replica
+
+    def _is_worth_copying(self, files: Files) -> bool:
+        runtime = self._runtime
+        size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(files))
+        writers = min(runtime.shard_count, runtime.placement.ranks_a_node)
+        is_large = size > _WORTH_A_THREAD_BYTES
+        is_too_large = is_large and size * writers > _SHARE_OF_FREE_MEMORY * free_bytes()
+        is_large, is_too_large = map(bool, runtime.ranks.all_reduce_max([is_large, is_too_large]))
+        if is_too_large:
+            runtime.notices.add(
+                "the host has too little free memory for a copy of the state, so training waits "
+                "while a checkpoint is written"
+            )
+        return is_large and not is_too_large
+
+
+def _tensors_on_gpu(state: dict[str, Any], entries: dict[str, Any]) -> dict[str, list[bool]]:
+    """Note where the user's own state is, so that a continued run can put it there again.
+
+    Weights and optimizer state need no note, since they are loaded to their parameter's device.
+    """
+    own = state | {key: value for key, value in entries.items() if is_extra_state(key)}
+    flags = {key: which_are_on_gpu(value) for key, value in own.items()}
+    for key in own:
+        if key.endswith("optimizer_own"):  # under FSDP, all of it would not fit on one GPU
+            flags[key] = [tensor.is_cuda and tensor.ndim == 0 for tensor in tensors_in(own[key])]
+    return {key: of_tensors for key, of_tensors in flags.items() if any(of_tensors)}
+
+
+def _copied_to_host(files: Files) -> Files:
+    """Tied weights stay one tensor."""
+    copies: dict[object, Tensor] = {}
+    memo = {}
+    for tensor in tensors_in(files):
+        is_dense = tensor.layout == torch.strided
+        view = (
+            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if is_dense
+            else id(tensor)
+        )
+        if view not in copies:
+            copies[view] = _copy_on_host(tensor.detach())
+        memo[id(tensor)] = copies[view]
+    return copy.deepcopy(files, memo)
+
+
+def _copy_on_host(tensor: Tensor) -> Tensor:
+    """Page faults are most of the pause. NumPy asks Linux for huge pages, and torch does not."""
+    is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
+    if not (is_plain and tensor.numel()):
+        return tensor.to("cpu", copy=True)
+    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8)).view(tensor.dtype)
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return memory.as_strided(tensor.shape, strides).copy_(tensor)

@@ -1,0 +1,101 @@
+"""The weights that `init` names: torch's, safetensors or Lightning's. Loading runs no code."""
+
+from collections import OrderedDict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from app.core.checkpoint import weights
+from app.core.distributed.base import Runtime
+from app.errors import Refusal, unmatched_pattern
+
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict")
+
+
+def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime) -> None:
+    built = model.state_dict(keep_vars=True)
+    stored, source = _read(path, list(built))
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in [*built, *stored]):
+            raise unmatched_pattern("init_skip", pattern, built)
+    skipped = [n for n in built | stored if any(fnmatchcase(n, pattern) for pattern in skip)]
+    loaded = {name: value for name, value in stored.items() if name not in skipped}
+    # A file may hold a tied tensor under one of its names.
+    by_identity = {id(built[name]): name for name in loaded if isinstance(built.get(name), Tensor)}
+    for name in [name for name in built if name not in loaded and id(built[name]) in by_identity]:
+        twin = by_identity[id(built[name])]
+        if name in skipped:
+            raise Refusal(f"init_skip: {name} and {twin} are one tensor. Skip both, or neither.")
+        loaded[name] = loaded[twin]
+
+    left = [name for name in built if name in skipped]
+    fix = "Use the model that they were trained with, or leave it out with init_skip=[PATTERN]."
+    weights.ModuleState(model, runtime).load_state_dict(loaded, left_as_built=left, fix=fix)
+    said = [f"starting from the weights {source}: loaded {len(loaded)} of {len(built)} tensors"]
+    said += [f"left {_listed(left)} as built"] if left else []
+    if unused := [name for name in skipped if name not in built]:
+        said.append(f"did not use the file's {_listed(unused)}")
+    runtime.notices.add("; ".join(said))
+
+
+def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
+    """The tensors by name, and words for where they are from."""
+    if path.suffix == ".safetensors":
+        try:
+            return safetensors.torch.load_file(path), str(path)
+        except (safetensors.SafetensorError, OSError) as error:
+            raise Refusal(f"cannot read {path}: {error}. Restore it from a copy.") from None
+    content = _read_with_stand_ins(path) if path.suffix == ".ckpt" else weights.read(path)
+    # A training checkpoint has the weights under a key, beside the optimizer's state and more.
+    keys = [key for key in _USUAL_KEYS if isinstance(content.get(key), dict) and key not in names]
+    if not keys:
+        return content, str(path)
+    stored = content[keys[0]]
+    # A LightningModule holds the model in an attribute, whose name comes first in each key.
+    prefixes = {key.removesuffix(n) for key in stored for n in names[:3] if key.endswith(f".{n}")}
+    counts = {
+        each: sum(each + name in stored for name in names) for each in ["", *sorted(prefixes)]
+    }
+    prefix = max(counts, key=counts.__getitem__)
+    if rivals := [
+        each for each in counts if prefix and each != prefix and counts[each] == counts[prefix]
+    ]:
+        raise Refusal(
+            f"{path} holds this model twice, as {prefix}* and {rivals[0]}*. Save the one that you "
+            "mean with torch.save(part.state_dict(), PATH)."
+        )
+    # One from outside that attribute may have the name of one within it, and then gives way.
+    outside = {key: value for key, value in stored.items() if not key.startswith(prefix)}
+    within = {key.removeprefix(prefix): v for key, v in stored.items() if key.startswith(prefix)}
+    return outside | within, f"{path} (its {keys[0]}{f', under {prefix}*' * bool(prefix)})"
+
+
+def _read_with_stand_ins(path: Path) -> dict[str, Any]:
+    """Lightning pickles hyperparameters of any class. Inert objects take their places."""
+    try:
+        strangers = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    except Exception:
+        strangers = []  # `read` says what is wrong with the file
+    stand_ins: list[Any] = [(_stand_in(name), name) for name in strangers]
+    with torch.serialization.safe_globals(stand_ins):
+        return weights.read(path)
+
+
+def _stand_in(name: str) -> type:
+    class StandIn:
+        def __new__(cls, *_: Any) -> Any:
+            # torch's unpickler puts items into none but its own few kinds of dict.
+            return OrderedDict() if name.lower().endswith("dict") else super().__new__(cls)
+
+        def __setstate__(self, _: Any) -> None:
+            pass
+
+    return StandIn
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -1,0 +1,155 @@
+"""A model's weights as a plain `state_dict`, whatever the strategy."""
+
+import hashlib
+import io
+import pickle
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from app.core.distributed.base import Runtime
+from app.core.fingerprints import tensor_bytes
+from app.core.nested import back_to_gpu, map_tensors, which_are_on_gpu
+from app.core.system.files import replacing
+from app.errors import Refusal
+
+
+def gather(model: nn.Module, runtime: Runtime) -> dict[str, Any]:
+    """Every rank must ask; only rank 0 keeps them."""
+    weights = {}
+    for name, value in model.state_dict().items():
+        whole = runtime.full_tensor(value) if isinstance(value, Tensor) else value
+        if runtime.ranks.is_main:
+            whole = map_tensors(Tensor.cpu, whole)  # an extra state may hold several tensors
+            weights[name] = whole.contiguous() if isinstance(whole, Tensor) else whole
+    return weights
+
+
+def sha256(weights: dict[str, Any]) -> str:
+    """Over each tensor's name and bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        if isinstance(weights[name], Tensor):
+            digest.update(name.encode())
+            digest.update(tensor_bytes(weights[name]))
+    return digest.hexdigest()
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save(content, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Never runs code, and reads a tensor's bytes only when they are used."""
+    try:
+        is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
+        content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
+    except pickle.UnpicklingError:
+        if not is_mappable and not _torch_reads_old_files_safely():
+            raise Refusal(
+                f"{path} is not in the format that torch has written since 1.6, so torch "
+                f"{torch.__version__} cannot load it without running code. If you trust the file, "
+                "convert it with torch.save(torch.load(PATH, weights_only=False), NEW_PATH)."
+            ) from None
+        raise Refusal(
+            f"{path} holds more than tensors and plain values. Loading it could run code."
+        ) from None
+    except (RuntimeError, OSError, EOFError, LookupError) as error:
+        reason = (
+            str(error).split(". ")[0]
+            if isinstance(error, RuntimeError | OSError)
+            else "not torch's format"
+        )
+        raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} holds a {type(content).__name__}. Save the model's state_dict().")
+    return content
+
+
+def _torch_reads_old_files_safely() -> bool:
+    """Try it out, since torch 2.14 does and 2.16 does not."""
+    file = io.BytesIO()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError:
+        return False
+    return True
+
+
+def check_storable(state: Any, owner: str) -> None:
+    """Long before the first checkpoint."""
+    file = io.BytesIO()
+    torch.save(map_tensors(lambda _: torch.empty(0), state), file)
+    file.seek(0)
+    refuse_code_in(file, owner)
+
+
+def refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        raise Refusal(
+            f"the state of {owner} holds {unsafe[0]}, which could not be loaded without running "
+            "code. Keep to tensors and plain Python values, or choose another."
+        )
+
+
+def is_extra_state(key: str) -> bool:
+    """Tell whether this key of a `state_dict` holds what a module's `get_extra_state` returned."""
+    return key.rpartition(".")[2] == "_extra_state"
+
+
+def self_sizing_buffers(module: nn.Module) -> set[str]:
+    """Those of torch's quantization, which take their shape in the first pass and in loading."""
+    layers = [pair for pair in module.named_modules() if ".ao.quantization." in str(type(pair[1]))]
+    return {name for prefix, layer in layers for name, _ in layer.named_buffers(prefix)}
+
+
+class ModuleState:
+    """A module's `state_dict`, which loads from whole tensors whether it is sharded or not."""
+
+    def __init__(self, module: nn.Module, runtime: Runtime) -> None:
+        self._module, self._runtime = module, runtime
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._module.state_dict()
+
+    def frozen_names(self) -> list[str]:
+        named = self._module.named_parameters(remove_duplicate=False)
+        return [name for name, parameter in named if not parameter.requires_grad]
+
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],
+        left_as_built: Collection[str] = (),
+        fix: str = "Use the model and data that they were trained with.",
+    ) -> None:
+        """One tensor at a time, so that a rank never holds more than its shards."""
+        own = self.state_dict()  # updated in place, to keep the version notes that modules attach
+        wanted = {name: value for name, value in own.items() if name not in left_as_built}
+        for name in sorted(wanted.keys() ^ state.keys()):
+            side = "file" if name in state else "model"
+            raise Refusal(
+                f"the stored weights are of another model: only the {side} has {name}. {fix}"
+            )
+        self_sizing = self_sizing_buffers(self._module)
+        for name, target in wanted.items():
+            own[name] = stored = state[name]
+            if is_extra_state(name):  # a weights file has all its tensors on the CPU
+                own[name] = back_to_gpu(stored, which_are_on_gpu(target), self._runtime.device)
+            if isinstance(target, Tensor):
+                shape = getattr(stored, "shape", None)
+                if shape != target.shape and name not in self_sizing:
+                    found = "is no tensor" if shape is None else f"has shape {list(shape)}"
+                    raise Refusal(
+                        f"the stored weights are of another model: {name} {found} there and "
+                        f"{list(target.shape)} here. {fix}"
+                    )
+                if self._runtime.is_sharded_by_rows(target):
+                    own[name] = self._runtime.placed_like(stored, target)
+        self._module.load_state_dict(own)

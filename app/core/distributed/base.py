@@ -1,0 +1,187 @@
+"""The interface of every runtime, and its plain-torch form."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from app.core.distributed.options import RuntimeOptions
+from app.core.distributed.placement import Placement
+from app.core.distributed.precision import Precision
+from app.core.distributed.ranks import Ranks
+from app.core.notices import Notices
+
+
+def rows_of_shard(count: int, shard: int, shards: int) -> range:
+    """Return one shard's rows as `torch.chunk` cuts them, which may leave the last shards none."""
+    rows_per_shard = math.ceil(count / shards)
+    return range(min(count, shard * rows_per_shard), min(count, (shard + 1) * rows_per_shard))
+
+
+class Runtime:
+    """Runs a model on one device. The runtimes of DDP and FSDP override what differs for them.
+
+    Code outside this folder never asks for the strategy. It uses these methods and attributes.
+    """
+
+    # Whether a step can be run again after a pass has failed. A strategy is left in the middle of
+    # its communication.
+    survives_a_failed_pass = True
+    # Whether a forward pass with gradients must be followed by a backward pass through the model.
+    needs_backward_after_forward = False
+    # Whether rank r runs the micro-batches r, r + ranks and so on, in place of consecutive ones.
+    interleaves_micro_batches = False
+    # Whether optimizers work on ordinary tensors, which most of torch's fused kernels need.
+    updates_plain_tensors = True
+
+    def __init__(self, placement: Placement, ranks: Ranks, options: RuntimeOptions) -> None:
+        self.placement, self.ranks, self.options = placement, ranks, options
+        self.shard_count = 1  # the number of ranks that share one copy of the weights
+        self.gradient_divisor = ranks.size  # what `average_gradients` divides the ranks' sum by
+        # Whether the caller must add up the gradients along a fixed tree, without the strategy.
+        self.needs_tree_sum = options.exact
+        # Whether what a forward pass writes to a parameter lasts, and holds for the whole run.
+        self.keeps_forward_writes = placement.world_size == 1
+        self.device = torch.device("cpu")
+        if placement.gpus:
+            self.device = torch.device("cuda", placement.gpus[ranks.local_rank])
+            torch.cuda.set_device(self.device)
+        # Whether the model stays in the host's memory as it was built.
+        self.keeps_model_on_host = self.device.type == "cpu"
+        self._deferred: list[Callable[[], object]] = []
+        self.notices = Notices()
+        self.notices.add(*placement.notices)
+        self.precision = Precision(options.precision, self.device, self.notices)
+
+    def for_dry_run(self) -> "Runtime":
+        """Return a runtime whose steps need as much memory, but talk to no other rank.
+
+        One rank can then run out of memory without hanging the others.
+        """
+        alone = Ranks()
+        alone.local_rank = self.ranks.local_rank
+        runtime = self._dry_run_class()(self.placement, alone, self.options)
+        # Loss scaling could skip the step that makes the optimizer's state.
+        runtime.precision.scaler = torch.amp.GradScaler(self.device.type, enabled=False)
+        return runtime
+
+    def _dry_run_class(self) -> type["Runtime"]:
+        return Runtime
+
+    def setup(self, module: nn.Module) -> nn.Module:
+        """Put a module on the device under the strategy, and return the wrapper to call."""
+        module.to(self.device)
+        if self.options.channels_last:
+            # Module.to(memory_format=...) would raise on the weights of a 3-D convolution.
+            for parameter in module.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        return module
+
+    # Gradients
+
+    def begin_gradient(self, micro_batches: int) -> None:
+        """Prepare for the passes of a batch that has this many micro-batches over all ranks."""
+
+    def no_sync(self, enabled: bool) -> AbstractContextManager[object]:
+        """Wrap a forward and a backward pass. If enabled, their gradient stays on this rank."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def average_gradients(self) -> None:
+        """Leave the mean of the ranks' gradients in `.grad`, after a batch's last pass."""
+
+    def _average_by_hand(self, parameters: list[nn.Parameter]) -> None:
+        """Average gradients that the strategy leaves alone. Some ranks may lack some of them."""
+        are_used = self.ranks.all_reduce_max([p.grad is not None for p in parameters])
+        gradients = []
+        for parameter in itertools.compress(parameters, are_used):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        if gradients:
+            torch._foreach_div_(gradients, self.ranks.size)
+        for gradient in gradients:
+            self.ranks.all_reduce_sum_into(gradient)
+
+    def total_norm(self, tensors: list[Tensor]) -> Tensor:
+        """Return the norm of all these tensors together. It is a collective."""
+        return self.full_tensor(torch.nn.utils.get_total_norm(tensors))
+
+    # Optimizers
+
+    def check_optimizer(
+        self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
+    ) -> None:
+        """Refuse an optimizer that cannot work here. `make` builds another one, for a trial."""
+
+    def step_optimizer(self, optimizer: Optimizer) -> None:
+        optimizer.step()
+
+    # The device
+
+    def defer(self, check: Callable[[], object]) -> None:
+        """Run a function that reads values from the device, without waiting for them now.
+
+        On a GPU it runs in the next `synchronize`, which comes before anything is scored or saved.
+        On a CPU it runs at once.
+        """
+        if self.device.type == "cuda":
+            self._deferred.append(check)
+        else:
+            check()
+
+    def synchronize(self) -> None:
+        """Wait until the device has done all that it was given, and run what was deferred."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        checks, self._deferred = self._deferred, []
+        for check in checks:
+            check()
+
+    # Tensors that may be sharded
+
+    def reshard(self) -> None:
+        """Free the whole copies of sharded weights that passes without a backward have left."""
+
+    def whole_weights(self) -> AbstractContextManager[object]:
+        """Give the module ordinary parameters within the block. Changes to them last."""
+        return nullcontext()
+
+    def is_sharded_by_rows(self, tensor: object) -> bool:
+        """Tell whether this rank holds only some of the tensor's rows."""
+        return False
+
+    def to_local(self, tensor: Tensor) -> Tensor:
+        """Return the part of a tensor that this rank holds."""
+        return tensor
+
+    def own_rows(self, count: int) -> range:
+        """Return which rows this rank holds of a sharded tensor that has `count` of them."""
+        return rows_of_shard(count, self.ranks.rank % self.shard_count, self.shard_count)
+
+    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """Make a sharded tensor of this shape from this rank's rows, which may be flattened."""
+        return rows.view(*shape)
+
+    def full_tensor(self, tensor: Tensor) -> Tensor:
+        """Gather the whole of a tensor that may be sharded. It is a collective."""
+        return tensor
+
+    def full_tensors(self, value: Any) -> Any:
+        """Gather the whole of every tensor in a nested structure. It is a collective."""
+        return value
+
+    def placed_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        """Copy a stored tensor into the layout of `parameter`: its strides, or its shard."""
+        if whole.shape != parameter.shape or whole.is_sparse:
+            return whole.clone()
+        # Fused CPU optimizers go silently wrong on state whose strides are not the parameter's.
+        return torch.empty_like(parameter, dtype=whole.dtype).copy_(whole)

@@ -1,0 +1,136 @@
+"""DDP and FSDP through Lightning Fabric. Nothing else imports Lightning.
+
+Fabric is left in fp32. Its mixed precision would turn fp16 into bf16 on a CPU, and would round
+every float of a batch, targets included; `Precision` does the same on every runtime instead.
+"""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from app.core.distributed.base import Runtime
+from app.core.distributed.fsdp.sharding import ShardedDryRun, ShardedRuntime
+from app.core.gradients.autograd import graph_of, is_reentrant
+from app.core.gradients.sparse import dense_values, rows_of, sparse_tables
+from app.core.nested import tensors_in
+from app.errors import Refusal
+
+
+class _FabricRuntime(Runtime):
+    survives_a_failed_pass = False
+
+    def _set_up(self, module: nn.Module, strategy: Strategy) -> nn.Module:
+        # Fabric would announce each rank, and advise a matmul precision other than the run's. It
+        # uses the last of these loggers once the rest of Lightning has been imported.
+        for name in ("fabric", "fabric.utilities.rank_zero", "pytorch.utilities.rank_zero"):
+            logging.getLogger(f"lightning.{name}").setLevel(logging.WARNING)
+        self._fabric = Fabric(
+            accelerator=self.device.type,
+            strategy=strategy,
+            devices=self.placement.gpus or self.placement.ranks_a_node,
+            num_nodes=self.placement.nodes,
+            # The ranks are running already. Fabric's launcher would repeat the command line.
+            plugins=TorchElasticEnvironment(),
+        )
+        threads = torch.get_num_threads()
+        self._fabric.launch()
+        torch.set_num_threads(threads)  # launch() picks a count of its own
+        self._module = self._fabric.setup_module(module, move_to_device=False)
+        return self._module
+
+    def backward(self, loss: Tensor) -> None:
+        self._fabric.backward(loss)
+
+
+class _DDPStrategy(DDPStrategy):
+    def setup_module(self, module: nn.Module) -> DistributedDataParallel:
+        """Fabric's own builds DDP on a side stream, about which torch warns in every backward."""
+        # The loop keeps the buffers in step. torch 2.13 renamed this option.
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        buffers: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": False
+        }
+        # Looking for unused parameters lets any model run, and makes DDP keep its first buckets.
+        # Rebuilding them after one step would make a resumed run add in another order.
+        return DistributedDataParallel(
+            module, find_unused_parameters=True, gradient_as_bucket_view=True, **buffers
+        )
+
+
+class DDPRuntime(_FabricRuntime):
+    def setup(self, module: nn.Module) -> nn.Module:
+        self._trainable = [p for p in module.parameters() if p.requires_grad]
+        self._tables = [t.weight for t in sparse_tables(module) if t.weight.requires_grad]
+        if self._tables and self.device.type == "cuda" and not self.options.exact:
+            raise Refusal(
+                "NCCL cannot add up the gradients of an embedding with sparse=True. Give it "
+                "sparse=False, or set exact=true, which adds them densely."
+            )
+        self._averages_by_hand, self._this_pass = False, ExitStack()
+        self._first_pass_hook = module.register_forward_hook(self._look_for_reentrance)
+        return self._set_up(super().setup(module), _DDPStrategy())
+
+    @contextmanager
+    def no_sync(self, enabled: bool) -> Iterator[None]:
+        for table in [] if enabled else self._tables:
+            if table.grad is None:  # DDP fails on an unused table, unless that has a gradient
+                table.grad = rows_of(table.detach(), table.new_empty(0, dtype=torch.long))
+        waits = self._fabric.no_backward_sync(self._module, enabled or self._averages_by_hand)
+        with waits, self._this_pass:
+            yield
+
+    def average_gradients(self) -> None:
+        if self._averages_by_hand:
+            self._average_by_hand(self._trainable)
+        for table in self._tables:
+            if table.grad is not None and not dense_values(table.grad).numel():
+                table.grad = None  # no rank has used it
+
+    def _look_for_reentrance(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """Reentrant checkpointing hides parameters from DDP, which then takes them for unused."""
+        if not torch.is_grad_enabled():
+            return
+        self._first_pass_hook.remove()
+        found = any(map(is_reentrant, graph_of(tensors_in(output))))
+        if self.ranks.all_reduce_max([found])[0] and not self.options.exact:
+            self._averages_by_hand = True
+            self._this_pass.enter_context(self._fabric.no_backward_sync(self._module))
+            self.notices.add(
+                "with reentrant checkpointing, gradients are exchanged after the backward pass; "
+                "use_reentrant=False lets DDP do it meanwhile"
+            )
+
+    def _dry_run_class(self) -> type[Runtime]:
+        return _DDPDryRun
+
+
+class _DDPDryRun(Runtime):
+    def setup(self, module: nn.Module) -> nn.Module:
+        module = super().setup(module)
+        self._buckets = [torch.zeros_like(p) for p in module.parameters() if p.requires_grad]
+        return module
+
+
+class FSDPRuntime(_FabricRuntime, ShardedRuntime):
+    def setup(self, module: nn.Module) -> nn.Module:
+        if self.options.channels_last:
+            self.notices.add("under FSDP, channels_last converts the inputs but not the weights")
+        # Fabric's FSDPStrategy refuses CPUs; FSDP2 through this strategy runs on gloo too.
+        strategy = ModelParallelStrategy(
+            lambda module, _: self.shard(module),
+            data_parallel_size=self.ranks.size,
+            tensor_parallel_size=1,
+        )
+        return self._set_up(module, strategy)
+
+    def _dry_run_class(self) -> type[Runtime]:
+        return ShardedDryRun

@@ -1,0 +1,1 @@
+"""FSDP2, the checks that it lacks, and its form that has the bits of plain torch."""

@@ -1,0 +1,182 @@
+"""exact=true under FSDP: the bits of plain torch, with gradients that stay sharded.
+
+The ranks take a step's micro-batches in turn, so a pass covers consecutive indices of the tree. In
+index of FSDP's reduce-scatter, each rank receives its rows of every rank's gradient, and adds them
+along that tree.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from app.core.distributed.fabric import FSDPRuntime
+from app.core.distributed.fsdp.blocks import clone_views
+from app.core.distributed.fsdp.exact_check import GradientCheck
+from app.core.distributed.fsdp.exact_inputs import PlainInputs
+from app.core.distributed.fsdp.exact_norms import norms_of_whole
+from app.core.distributed.fsdp.exact_optimizer import on_aligned_rows, require_same_bits_by_rows
+from app.core.gradients.sparse import sparse_tables
+from app.core.gradients.tree_reduce import TreeSum, spans_of, summed
+from app.core.optimizers import is_fused
+from app.errors import Refusal
+
+
+class ExactFSDPRuntime(FSDPRuntime):
+    interleaves_micro_batches = True
+    updates_plain_tensors = True
+
+    def shard(self, module: Any) -> Any:
+        if sparse_tables(module):
+            raise Refusal(
+                "FSDP has no sparse gradients, so exact=true could not give the bits of other "
+                "strategies. Give the embeddings sparse=False, or use strategy=ddp."
+            )
+        super().shard(module)
+        self.gradient_divisor = 1
+        self._parameters = [p for p in module.parameters() if p.requires_grad]
+        self._dtype = functools.reduce(
+            torch.promote_types, {p.dtype for p in self._parameters}, torch.float32
+        )
+        module.register_forward_pre_hook(lambda *_: self._inputs.forget())
+        self._exchange = _Exchange(self._dtype, self._replica_group)
+        for part in self._parts:
+            part.set_custom_reduce_scatter(self._exchange)
+            part.set_gradient_divide_factor(1)
+            part.set_force_sum_reduction_for_comms(True)
+        self._check = GradientCheck(module, self._dtype, self)
+        self._block_order.on_gradient = self._check.note_gradient
+        return module
+
+    def _shard_blocks(self, blocks: list[nn.Module]) -> None:
+        for block in blocks:
+            block.register_forward_hook(clone_views)
+        self._inputs = PlainInputs(blocks, self._shard_part, self.device)
+
+    def _join_replicas(self, part: Any) -> None:
+        """`_Exchange` does that."""
+
+    def begin_gradient(self, micro_batches: int) -> None:
+        self._check.begin_gradient()
+        self._indices_left = range(micro_batches)
+        self._trees: dict[Tensor, TreeSum] = defaultdict(TreeSum)
+        self._added: list[tuple[int, int]] = []  # the spans of the passes so far
+
+    def backward(self, loss: Tensor) -> None:
+        size = self.ranks.size
+        indices, self._indices_left = self._indices_left[:size], self._indices_left[size:]
+        self._exchange.indices = indices
+        super().backward(self._inputs.tied_to(loss))
+        sums = self._sums_of_rows() | self._sums_of_scalars(indices)
+        for parameter in {**self._trees, **sums}:
+            self._push(parameter, sums.get(parameter), spans_of(indices))
+            parameter.grad = None
+        self._added += spans_of(indices)
+        self._check.end_pass(indices)
+
+    def average_gradients(self) -> None:
+        self._block_order.end_step()
+        for parameter, tree in self._trees.items():
+            total = tree.total().to(parameter.dtype)
+            parameter.grad = (
+                self.from_own_rows(total, parameter.shape) if parameter.ndim else total[0]
+            )
+        self._trees.clear()
+        self._check.compare()
+
+    def check_optimizer(
+        self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
+    ) -> None:
+        super().check_optimizer(optimizer, needs_closure, make)
+        if not is_fused(optimizer):
+            require_same_bits_by_rows(optimizer, make)
+
+    def _step(self, optimizer: Optimizer) -> None:
+        with on_aligned_rows(optimizer, self) if is_fused(optimizer) else nullcontext():
+            optimizer.step()
+
+    def total_norm(self, tensors: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(norms_of_whole(tensors, self._mesh))
+
+    def _push(self, parameter: Tensor, sums: Tensor | None, spans: list[tuple[int, int]]) -> None:
+        """A pass that has not used the parameter adds zeros, as under other strategies."""
+        size = self.to_local(parameter.detach()).numel()
+
+        def zeros(count: int) -> Tensor:
+            return torch.zeros(count, size, dtype=self._dtype, device=self.device)
+
+        if parameter not in self._trees:
+            for span in self._added:
+                self._trees[parameter].push(*span, zeros(1)[0])
+        for span, row in zip(spans, zeros(len(spans)) if sums is None else sums, strict=True):
+            self._trees[parameter].push(*span, row)
+
+    @torch.no_grad()
+    def _sums_of_rows(self) -> dict[Tensor, Tensor]:
+        """FSDP has made each `.grad` a view of the exchange's output, which tells its columns."""
+        sums, results, claimed = {}, self._exchange.results, set()
+        for parameter in [p for p in self._parameters if p.ndim and p.grad is not None]:
+            local = self.to_local(parameter.grad)
+            if self.ranks.size == 1:  # FSDP then exchanges nothing
+                sums[parameter] = local.reshape(1, -1).to(self._dtype)
+                continue
+            claimed.add(output := local.untyped_storage().data_ptr())
+            sums[parameter] = results[output][1].narrow(1, local.storage_offset(), local.numel())
+        if results.keys() - claimed:
+            raise Refusal(
+                "a block gets its gradient in several backward passes, as under reentrant "
+                "checkpointing, so FSDP cannot add it as exact=true needs. Use "
+                "use_reentrant=False, strategy.blocks=[] or strategy=ddp."
+            )
+        results.clear()
+        return sums
+
+    def _sums_of_scalars(self, indices: range) -> dict[Tensor, Tensor]:
+        """Every rank keeps these whole. Some may not have used one."""
+        if not self._scalars:
+            return {}
+        used = self.ranks.all_reduce_max([p.grad is not None for p in self._scalars])
+        own = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._scalars]
+        rows = self.ranks.concatenate(torch.stack([each.to(self._dtype) for each in own]))
+        sums = summed(rows.view(self.ranks.size, -1), indices)
+        return {p: sums[:, n : n + 1] for n, p in enumerate(self._scalars) if used[n]}
+
+
+class _Exchange:
+    """What FSDP calls for a reduce-scatter. It leaves the sums in `results`, not in the output."""
+
+    def __init__(self, dtype: torch.dtype, replica_group: dist.ProcessGroup | None) -> None:
+        self._dtype, self._replica_group = dtype, replica_group
+        self.indices = range(0)  # of this pass. Ranks past their end run fillers
+        # By the address of an output: it, and a row for each subtree of the pass.
+        self.results: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        rows = torch.empty_like(input_tensor)
+        dist.all_to_all_single(rows, input_tensor, group=group)
+        rows = rows.view(group.size(), -1).to(self._dtype)
+        sums = self._over_replicas(rows) if self._replica_group else summed(rows, self.indices)
+        self.results[output_tensor.untyped_storage().data_ptr()] = output_tensor, sums
+
+    def _over_replicas(self, rows: Tensor) -> Tensor:
+        group: Any = self._replica_group
+        indices = [self.indices[n * len(rows) :][: len(rows)] for n in range(group.size())]
+        spans = [spans_of(each) for each in indices]
+        own = rows.new_zeros(max(map(len, spans)), rows.shape[1])
+        own[: len(spans[group.rank()])] = summed(rows, indices[group.rank()])
+        received = [torch.empty_like(own) for _ in spans]
+        dist.all_gather(received, own, group=group)
+        tree = TreeSum()
+        for of_replica, sums in zip(spans, received, strict=True):
+            for span, row in zip(of_replica, sums, strict=False):
+                tree.push(*span, row)
+        return torch.stack([row for _, _, row in tree.stack])

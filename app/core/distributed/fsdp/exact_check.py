@@ -1,0 +1,99 @@
+"""A check of exact FSDP's gradients, which does not rely on FSDP.
+
+exact_fsdp.py depends on how FSDP lays out, scales and hands over its buffers. FSDP's docs do not
+promise any of that, so another version of torch could give a wrong gradient with no error. This
+check takes a few numbers of every parameter's gradient as autograd leaves them, adds them as plain
+torch would, and compares the sums with the sharded gradient, to the bit.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from app.core.distributed.base import Runtime
+from app.core.fingerprints import is_audited
+from app.core.gradients.tree_reduce import TreeSum
+from app.errors import Refusal
+
+_NUMBERS_A_PARAMETER = 32
+# The very first gradient may prove nothing. It is 0 behind a layer that starts at zero, it may
+# overflow in fp16, and it may be that of only one of several updates.
+_FIRST_GRADIENTS = 16
+
+
+class GradientCheck:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, runtime: Runtime) -> None:
+        """`module` is sharded already, and `dtype` is the one in which gradients are added."""
+        self._runtime, self._dtype = runtime, dtype
+        self._parameters = {
+            name: parameter
+            for name, parameter in module.named_parameters()
+            if runtime.is_sharded_by_rows(parameter) and parameter.requires_grad
+        }
+        self._of_this_pass: dict[str, Tensor] = {}
+        self._gradients, self._is_active = 0, False
+
+    def begin_gradient(self) -> None:
+        """Decide whether the gradient of the coming passes is checked."""
+        self._gradients += 1
+        is_due = self._gradients <= _FIRST_GRADIENTS or is_audited(self._gradients)
+        self._is_active = is_due and bool(self._parameters)
+        self._tree = TreeSum()
+
+    def note_gradient(self, name: str, whole: Tensor) -> None:
+        """Take the sample of a gathered parameter's gradient, before FSDP reduces it."""
+        if self._is_active and whole.grad is not None:
+            sample = whole.grad.flatten()[:: _stride(whole)]
+            self._of_this_pass[name] = sample.to(self._dtype, copy=True)
+
+    def end_pass(self, indices: range) -> None:
+        """Add the samples of all ranks, which have run these micro-batches. It is a collective."""
+        if not self._is_active:
+            return
+        samples, self._of_this_pass, ranks = self._of_this_pass, {}, self._runtime.ranks
+        own = [samples.get(name, self._zeros(p)) for name, p in self._parameters.items()]
+        rows = ranks.concatenate(torch.cat(own)).view(ranks.size, -1)
+        for index, row in zip(indices, rows, strict=False):
+            self._tree.push(index, 1, row.clone())
+
+    @torch.no_grad()
+    def compare(self) -> None:
+        """Stop the run unless this rank's rows of each `.grad` have the expected numbers."""
+        if not self._is_active:
+            return
+        parameters = self._parameters.values()
+        sums = self._tree.total().split([_sample_size(parameter) for parameter in parameters])
+        verdicts = torch.stack(list(map(self._matches, parameters, sums)))
+        self._runtime.defer(partial(self._refuse_mismatch, verdicts.to("cpu", non_blocking=True)))
+
+    def _matches(self, parameter: Tensor, sums: Tensor) -> Tensor:
+        if parameter.grad is None:
+            return (sums == 0).all()
+        start = self._runtime.own_rows(parameter.shape[0]).start * parameter.shape[1:].numel()
+        stride = _stride(parameter)
+        found = self._runtime.to_local(parameter.grad).flatten()[-start % stride :: stride]
+        in_earlier_rows = len(range(0, start, stride))
+        expected = sums[in_earlier_rows:][: len(found)].to(found.dtype)
+        return ((found == expected) | (found.isnan() & expected.isnan())).all()
+
+    def _refuse_mismatch(self, verdicts: Tensor) -> None:
+        for name, matches in zip(self._parameters, verdicts.tolist(), strict=True):
+            if not matches:
+                raise Refusal(
+                    f"under torch {torch.__version__}, FSDP gives {name} another gradient than "
+                    "plain torch would, so exact=true cannot hold. Use strategy=ddp, or a version "
+                    "of torch that docs/development.md lists as tested."
+                )
+
+    def _zeros(self, parameter: Tensor) -> Tensor:
+        return torch.zeros(_sample_size(parameter), dtype=self._dtype, device=self._runtime.device)
+
+
+def _stride(parameter: Tensor) -> int:
+    """Return an odd step, since an even one would often stay in a single column."""
+    return (parameter.numel() // _NUMBERS_A_PARAMETER) | 1
+
+
+def _sample_size(parameter: Tensor) -> int:
+    return len(range(0, parameter.numel(), _stride(parameter)))

@@ -1,0 +1,63 @@
+"""The norms of sharded tensors, with the bits that whole ones have."""
+
+import heapq
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from app.core.distributed.base import rows_of_shard
+
+
+@torch.no_grad()
+def norms_of_whole(tensors: list[Tensor], mesh: DeviceMesh) -> list[Tensor]:
+    """torch's kernel adds in an order of its own, so one rank joins each tensor and measures it."""
+    sharded = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    norms: dict[Tensor, Tensor] = {}
+    for dtype in dict.fromkeys(tensor.dtype for tensor in sharded):
+        alike = [tensor for tensor in sharded if tensor.dtype == dtype]
+        norms |= dict(zip(alike, _norms(alike, mesh), strict=True))
+    return [norms.get(tensor, tensor) for tensor in tensors]  # a scalar stands for its norm
+
+
+def _norms(tensors: list[DTensor], mesh: DeviceMesh) -> Tensor:
+    size, group, owners = mesh.size(), mesh.get_group(), _owners(tensors, mesh.size())
+    local = [tensor.to_local().view(-1) for tensor in tensors]
+    sent = [0] * size
+    for part, owner in zip(local, owners, strict=True):
+        sent[owner] += len(part)
+    own = [number for number, owner in enumerate(owners) if owner == mesh.get_local_rank()]
+    # For each of this rank's tensors, how many numbers each rank holds.
+    pieces = [_shard_lengths(tensors[number], size) for number in own]
+    received = [sum(of_rank) for of_rank in zip([0] * size, *pieces, strict=True)]
+    incoming = local[0].new_empty(sum(received))
+    in_order = sorted(range(len(tensors)), key=owners.__getitem__)
+    outgoing = torch.cat([local[number] for number in in_order])
+    dist.all_to_all_single(incoming, outgoing, received, sent, group=group)
+    del outgoing
+
+    norms = incoming.new_zeros(len(tensors))
+    parts = incoming.split(
+        [length for of_rank in zip(*pieces, strict=True) for length in of_rank] or [0]
+    )
+    for place, number in enumerate(own):
+        norms[number] = torch._foreach_norm([torch.cat(parts[place :: len(own)])])[0]
+    dist.all_reduce(norms, group=group)
+    return norms
+
+
+def _owners(tensors: list[DTensor], size: int) -> list[int]:
+    """Each goes to the rank that has the least so far."""
+    loads, owners = [(0, rank) for rank in range(min(size, len(tensors)))], []
+    for tensor in tensors:
+        load, rank = loads[0]
+        heapq.heapreplace(loads, (load + tensor.numel(), rank))
+        owners.append(rank)
+    return owners
+
+
+def _shard_lengths(tensor: Tensor, size: int) -> list[int]:
+    count, width = tensor.shape[0], tensor.shape[1:].numel()
+    return [len(rows_of_shard(count, number, size)) * width for number in range(size)]

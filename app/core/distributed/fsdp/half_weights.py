@@ -1,0 +1,54 @@
+"""strategy.low_precision: FSDP gathers weights in half precision, so autocast makes no copy."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from app.core.distributed.options import RuntimeOptions
+from app.core.distributed.precision import HALVES
+
+_WORTH_A_NOTICE_BYTES = 10**8
+
+
+def gathering_policy(options: RuntimeOptions) -> MixedPrecisionPolicy:
+    if not options.low_precision:
+        return MixedPrecisionPolicy()
+    # Casting the inputs would round every float of a batch, targets included.
+    half = HALVES[options.precision]
+    return MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+
+def widen_norm_weights(module: nn.Module) -> None:
+    """Autocast leaves norm layers alone, and their kernels refuse half weights beside fp32.
+
+    They are the layers whose parameters are all vectors. Call it after `fully_shard`.
+    """
+    for layer in module.modules():
+        own = dict(layer.named_parameters(recurse=False))
+        if own and all(p.ndim == 1 and p.dtype == torch.float32 for p in own.values()):
+            layer.register_forward_pre_hook(_widen)
+            layer.register_forward_hook(_narrow, prepend=True, always_call=True)
+
+
+def _widen(layer: nn.Module, _: Any) -> None:
+    # An attribute is found before a parameter of the same name.
+    vars(layer).update({name: p.float() for name, p in layer.named_parameters(recurse=False)})
+
+
+def _narrow(layer: nn.Module, *_: Any) -> None:
+    for name, _parameter in layer.named_parameters(recurse=False):
+        vars(layer).pop(name, None)
+
+
+def advice(blocks: list[nn.Module], options: RuntimeOptions) -> Iterator[str]:
+    if options.precision not in HALVES or options.low_precision or options.exact:
+        return
+    weights = {p for block in blocks for p in block.parameters() if p.dtype == torch.float32}
+    if (size := 2 * sum(p.numel() for p in weights)) >= _WORTH_A_NOTICE_BYTES and options.trains:
+        yield (
+            f"autocast keeps a half-precision copy of all blocks on a rank, {size / 1e9:.2f} GB; "
+            "with strategy.low_precision=true a rank holds about one block's"
+        )

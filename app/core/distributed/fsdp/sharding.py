@@ -1,0 +1,250 @@
+"""Weights, gradients and optimizer state that FSDP2 shards by rows."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.optim import Optimizer
+
+from app.core.distributed.base import Runtime, rows_of_shard
+from app.core.distributed.fsdp.block_order import BlockOrderCheck
+from app.core.distributed.fsdp.blocks import clone_outputs, copy_losses, find_blocks
+from app.core.distributed.fsdp.half_weights import advice, gathering_policy, widen_norm_weights
+from app.core.distributed.options import RuntimeOptions
+from app.core.distributed.placement import Placement
+from app.core.distributed.ranks import Ranks
+from app.core.gradients.sparse import sparse_tables
+from app.core.nested import map_tensors
+from app.core.system.memory import is_out_of_memory, return_freed_blocks
+from app.errors import Refusal
+
+_LARGE_BYTES = 2**27  # of weights, from which memory counts for more than page faults
+
+
+class ShardedRuntime(Runtime):
+    """Reduces gradients in every pass, since FSDP keeps them whole while their sync is off."""
+
+    needs_backward_after_forward = True
+    updates_plain_tensors = False
+
+    def __init__(self, placement: Placement, ranks: Ranks, options: RuntimeOptions) -> None:
+        super().__init__(placement, ranks, options)
+        # With `exact`, a subclass adds the sharded gradients along the tree itself.
+        self.needs_tree_sum = self.keeps_forward_writes = self.keeps_model_on_host = False
+        replicas = options.replicas
+        self.shard_count = placement.world_size // replicas
+        self._mesh, self._replica_group = _mesh_and_replicas(self.device.type, replicas)
+
+    def shard(self, module: Any) -> Any:
+        size = sum(parameter.nbytes for parameter in module.parameters())
+        if self.device.type == "cpu" and size > _LARGE_BYTES:
+            return_freed_blocks()
+        # fully_shard raises on scalar parameters, so each rank keeps those whole.
+        self._scalars = [parameter for parameter in module.parameters() if parameter.ndim == 0]
+        _keep_recurrent_weights_in_place(module)
+        for table in sparse_tables(module):
+            table.sparse = False
+            self.notices.add("FSDP has no sparse gradients, so embeddings get dense ones")
+        blocks = find_blocks(module, self.options.blocks)
+        if not blocks and self.options.blocks is None:
+            self.notices.add(
+                "FSDP found no blocks in a Sequential or ModuleList, so each pass gathers the "
+                "whole model; name their classes in strategy.blocks"
+            )
+        self.notices.add(*advice(blocks, self.options))
+        self._parts: list[Any] = [*blocks, module]
+        self._shard_blocks(blocks)
+        module.register_forward_hook(copy_losses)
+        self._shard_part(module)
+        # fully_shard has moved only the buffers and what it shards. Scalars and the states of
+        # torchmetrics are neither.
+        module.to(self.device)
+        if self.options.low_precision:
+            widen_norm_weights(module)
+        self._block_order = BlockOrderCheck(module, blocks, self)
+        self._stand_ins: dict[Tensor, nn.Parameter] = {}
+        return module
+
+    def _shard_blocks(self, blocks: list[nn.Module]) -> None:
+        for block in blocks:
+            block.register_forward_hook(clone_outputs)
+            self._shard_part(block)
+
+    def _shard_part(self, part: nn.Module) -> None:
+        policy = gathering_policy(self.options)
+        fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._scalars))
+        if self._replica_group:
+            self._join_replicas(part)
+
+    def _join_replicas(self, part: Any) -> None:
+        """Average a block's gradients over the replicas, after its reduce-scatter.
+
+        FSDP's own mesh of two dimensions would add first and divide afterwards, which gives other
+        bits than stored runs have unless the count of replicas is a power of two.
+        """
+
+        def average(shard: Tensor) -> None:
+            if shard.is_cuda:
+                # FSDP has allocated it on another stream than this hook's. When gradients
+                # accumulate it frees it at once, and the next block could overwrite it.
+                shard.record_stream(torch.cuda.current_stream())
+            dist.all_reduce(shard.div_(self.options.replicas), group=self._replica_group)
+
+        part.set_all_reduce_hook(average)
+
+    def average_gradients(self) -> None:
+        self._block_order.end_step()
+        if self._scalars:
+            self._average_by_hand(self._scalars)
+
+    def check_optimizer(
+        self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
+    ) -> None:
+        if needs_closure:
+            raise Refusal(
+                f"{type(optimizer).__name__} steps with a closure, and so cannot work on FSDP's "
+                "shards. Use strategy=ddp."
+            )
+
+    def step_optimizer(self, optimizer: Optimizer) -> None:
+        try:
+            self._step(optimizer)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            first_line = str(error).partition("\n")[0][:200]
+            raise Refusal(
+                f"{type(optimizer).__name__} cannot update weights that FSDP has sharded "
+                f"({type(error).__name__}: {first_line}). Use strategy=ddp, or another optimizer."
+            ) from None
+
+    def _step(self, optimizer: Optimizer) -> None:
+        optimizer.step()
+
+    def reshard(self) -> None:
+        for part in self._parts:
+            part.reshard()
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        """Not FSDP's own gathered copies, which an assignment to `.data` would cut loose."""
+        self.notices.add("under FSDP, each rank gathers the whole model for the task's hooks")
+        self.reshard()
+        slots: list[tuple[nn.Module, str, Tensor]] = [
+            (owner, name, parameter)
+            for owner in self._parts[-1].modules()
+            for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+            if isinstance(parameter, DTensor)
+        ]
+        # The same objects each time, since a hook may keep a list of them.
+        self._stand_ins = self._stand_ins or {sharded: nn.Parameter() for _, _, sharded in slots}
+        for sharded, whole in self._stand_ins.items():
+            whole.requires_grad_(False).data = self._gathered(sharded.detach())
+            whole.requires_grad = sharded.requires_grad
+        for owner, name, sharded in slots:
+            setattr(owner, name, self._stand_ins[sharded])
+        with self._block_order.outside_passes():
+            yield
+        for owner, name, sharded in slots:
+            if getattr(owner, name) is self._stand_ins[sharded]:  # or else `Audit` will object
+                setattr(owner, name, sharded)
+        for sharded, whole in self._stand_ins.items():
+            sharded.requires_grad = whole.requires_grad
+            sharded.detach().copy_(self.placed_like(whole.detach(), sharded))
+            whole.data = whole.new_empty(0)
+
+    def _gathered(self, sharded: Tensor) -> Tensor:
+        return self.full_tensor(sharded)
+
+    def is_sharded_by_rows(self, tensor: object) -> bool:
+        return isinstance(tensor, DTensor) and tensor.placements == (Shard(0),)
+
+    def to_local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def full_tensor(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def full_tensors(self, value: Any) -> Any:
+        return map_tensors(self.full_tensor, value)
+
+    def own_rows(self, count: int) -> range:
+        return rows_of_shard(count, self._mesh.get_local_rank(), self.shard_count)
+
+    def from_own_rows(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        local = rows.view(len(self.own_rows(shape[0])), *shape[1:]).to(self.device)
+        stride = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(
+            local, self._mesh, [Shard(0)], shape=torch.Size(shape), stride=stride
+        )
+
+    def placed_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
+        """`whole` may also be sharded already."""
+        by_rows = isinstance(parameter, DTensor) and whole.shape[:1] == parameter.shape[:1]
+        if by_rows and isinstance(whole, DTensor):
+            return whole
+        whole = self.full_tensor(whole)
+        if not isinstance(parameter, DTensor) or whole.ndim == 0:
+            return super().placed_like(whole, parameter)
+        whole = whole.to_dense()  # SGD's momentum for a sparse table, from another strategy
+        if not by_rows:
+            return DTensor.from_local(whole.to(self.device, copy=True), self._mesh, [Replicate()])
+        # Of a mapped file, only these rows are read.
+        own = self.own_rows(len(whole))
+        rows = whole[own.start : own.stop].clone(memory_format=torch.contiguous_format)
+        return self.from_own_rows(rows, whole.shape)
+
+
+@functools.cache  # making a group takes all ranks, and a dry run is alone
+def _mesh_and_replicas(device: str, replicas: int) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
+    """Neighbouring ranks, such as a node's, share a copy."""
+    assert dist.group.WORLD is not None
+    if replicas == 1:
+        return DeviceMesh.from_group(dist.group.WORLD, device), None
+    shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
+    mesh = init_device_mesh(device, shape, mesh_dim_names=names)
+    return mesh["shard"], mesh.get_group("replicate")
+
+
+def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
+    """On a GPU an RNN would move them into a buffer of cuDNN's, which FSDP never fills again."""
+    for layer in module.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
+            warnings.filterwarnings("ignore", "RNN module weights are not part of single")
+
+
+class ShardedDryRun(ShardedRuntime):
+    def setup(self, module: nn.Module) -> nn.Module:
+        self._replica_group = None
+        self.shard(module)
+        for part in self._parts:
+            part.set_custom_all_gather(_Copying())
+            part.set_custom_reduce_scatter(_Copying())
+        return module
+
+    def total_norm(self, tensors: list[Tensor]) -> Tensor:
+        return super().total_norm([self.to_local(tensor) for tensor in tensors])
+
+    def _gathered(self, sharded: Tensor) -> Tensor:
+        return torch.zeros(sharded.shape, dtype=sharded.dtype, device=self.device)
+
+
+class _Copying:
+    """Stands in for both of FSDP's collectives: the same buffers, filled from this rank alone."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        length = min(len(output_tensor), len(input_tensor))
+        for part in output_tensor.split(length):
+            part.copy_(input_tensor[:length])

@@ -1,0 +1,22 @@
+"""Where a run's ranks are, and the strategy that joins them."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Placement:
+    """By default, there is one process on the CPU."""
+
+    strategy: str = "none"  # or ddp or fsdp
+    ranks_a_node: int = 1
+    nodes: int = 1
+    gpus: list[int] = field(default_factory=list)  # one for each rank of a node, or none on a CPU
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks_a_node * self.nodes
+
+    @property
+    def backend(self) -> str:
+        return "torch" if self.strategy == "none" else "fabric"

@@ -1,0 +1,67 @@
+"""Autocast and loss scaling, alike on every runtime and device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from app.core.nested import map_tensors
+from app.core.notices import Notices
+
+HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device, notices: Notices) -> None:
+        self.name = name
+        self._device, self._notices = device, notices
+        self.scaler = torch.amp.GradScaler(device.type, enabled=name == "16-mixed")
+        notices.add(*self._caveats())
+
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.name not in HALVES:
+            return nullcontext()
+        return torch.autocast(self._device.type, HALVES[self.name])
+
+    def _caveats(self) -> list[str]:
+        on_cpu = self._device.type == "cpu"
+        if on_cpu and self.name in HALVES:
+            return [f"{self.name} runs as asked, but on most CPUs it is slower than 32-true"]
+        before_ampere = on_cpu or torch.cuda.get_device_capability(self._device) < (8, 0)
+        if before_ampere and self.name == "tf32":
+            return ["this device has no TF32, so tf32 computes as 32-true does"]
+        if before_ampere and self.name == "bf16-mixed":
+            return ["this GPU only emulates bf16, which is slower than 32-true; try 16-mixed"]
+        return []
+
+    def accommodate(self, model: nn.Module) -> None:
+        """Work around what autocast cannot run in this model, and say so."""
+        has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
+        if has_lstm and self._device.type == "cpu" and self.name in HALVES:
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            self._notices.add(
+                "oneDNN crashes on an LSTM under autocast, so it is off and the LSTM runs in fp32"
+            )
+        if self._device.type == "cuda" and self.name == "bf16-mixed":
+            recurrent = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase)]
+            for layer in recurrent if torch.backends.cudnn.enabled else []:
+                # A partial, since in a deep copy of the model a closure would run the original.
+                layer.forward = partial(_forward_without_autocast, layer)
+                self._notices.add(
+                    "autocast would run cuDNN's recurrent layers in fp16 with no loss scaling, so "
+                    "under bf16-mixed they run in fp32; 16-mixed runs them in half precision"
+                )
+
+
+def _forward_without_autocast(layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    weight = next(layer.parameters())
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(weight.dtype) if tensor.is_floating_point() else tensor
+
+    arguments = map_tensors(cast, arguments)
+    keywords = {name: map_tensors(cast, value) for name, value in keywords.items()}
+    with torch.autocast(weight.device.type, enabled=False):
+        return type(layer).forward(layer, *arguments, **keywords)

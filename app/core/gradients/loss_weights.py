@@ -1,0 +1,83 @@
+"""How much each micro-batch's mean loss counts, so that the gradient is that of one mean.
+
+A pass's weight is its number of samples, or a count that the user gives, such as one of tokens. Its
+loss should be multiplied by weight / total weight, but that total is known only after the last pass
+of every rank. So the passes divide by an estimate, and the summed gradient is corrected afterwards.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from app.core.distributed.ranks import Ranks
+from app.core.loading.batches import LocalBatch, MicroBatch
+from app.errors import Refusal
+
+
+def weight_of(micro_batch: MicroBatch, given: float | None) -> float:
+    """Return how much a pass counts: the weight that was given, or else its number of samples."""
+    if micro_batch.is_padding:
+        return 0
+    return len(micro_batch.samples) if given is None else given
+
+
+class LossWeights:
+    """It belongs into a checkpoint, since its estimate decides how fp16 rounds."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._are_given: bool | None = None  # unknown until the first pass
+        self._weight_per_sample: float | None = None  # the estimate
+        self._wait_for_all: Callable[[], Iterable[float]] = list
+
+    @property
+    def may_be_zero(self) -> bool:
+        """Whether a pass that is no padding may have the weight 0."""
+        return self._are_given is not False
+
+    def begin(self, batch: LocalBatch) -> None:
+        self._batch = batch
+        self._own: list[float] = []
+
+    def share_of(self, micro_batch: MicroBatch, given: float | None, is_last: bool) -> float:
+        """Note a pass's weight, and return its share of the estimated total. It is a collective."""
+        weight = weight_of(micro_batch, given)
+        self._own.append(weight)
+        # The ranks exchange their weights only if these are given, so they must agree on that.
+        if self._are_given is None:
+            self._are_given = self._ranks.broadcast(given is not None)
+        if self._are_given != (given is not None):
+            raise Refusal("the task returns `weight` for some batches only. Return it for all.")
+        if self._weight_per_sample is None:
+            # Without it, a weight of thousands of tokens would overflow fp16. It comes from the
+            # run's first micro-batch, and as a power of two it changes no bits in fp32.
+            first = self._ranks.broadcast(weight / len(micro_batch.samples))
+            self._weight_per_sample = 2.0 ** round(math.log2(first)) if first else 1.0
+        if is_last and self._are_given:
+            self._send()
+        return weight / (self._batch.global_size * self._weight_per_sample)
+
+    def correction(self, divisor: int) -> float | None:
+        """Return the factor for a gradient that is the passes' sum divided by `divisor`.
+
+        It is None if all weights of the batch are 0.
+        """
+        size = self._batch.global_size
+        total = math.fsum(self._wait_for_all()) if self._are_given else size
+        if not total:
+            return None
+        return divisor * size * (self._weight_per_sample or 1) / total
+
+    def state_dict(self) -> float | None:
+        return self._weight_per_sample
+
+    def load_state_dict(self, state: float | None) -> None:
+        self._weight_per_sample = state
+
+    def _send(self) -> None:
+        """Start to exchange the weights, which then travel during the last backward pass."""
+        # Each weight has a slot of its own, so that the ranks do not round the sum.
+        slots = np.zeros((self._ranks.size, len(self._own)))
+        slots[self._ranks.rank] = self._own
+        self._wait_for_all = self._ranks.all_reduce_sum_async(slots.reshape(-1))

@@ -1,0 +1,223 @@
+"""The training samples in order, cut into the global batch of each step."""
+
+import bisect
+import itertools
+import math
+import zlib
+from collections.abc import Callable, Iterator, Sized
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from app.core.loading.batches import GlobalBatch, Samples, seeded
+from app.core.notices import Notices
+from app.core.seeding import derive, generator, seed_host
+from app.core.system.machine import free_bytes
+from app.errors import Refusal
+
+Sampler = Callable[[Sized, int, torch.Generator], Any]
+_BYTES_A_SAMPLE = 16  # its index and its seed
+
+
+class Epochs(Protocol):
+    length: int  # of the first epoch, in samples
+    batch_size: int  # the largest
+
+    def first_step(self, epoch: int) -> int: ...
+
+    def epoch_of(self, step: int) -> int: ...
+
+    def rest_of_epoch(self, step: int) -> Iterator[GlobalBatch]:
+        """The global batches from `step` on."""
+
+
+def steps_in(length: int, batch_size: int, drop_last: bool) -> int:
+    steps, rest = divmod(length, batch_size)
+    if not steps and drop_last:
+        raise Refusal(
+            f"dataloader.drop_last=true leaves no batch of {batch_size} in {length} samples. "
+            "Lower dataloader.batch_size."
+        )
+    return steps + bool(rest and not drop_last)
+
+
+class EqualEpochs:
+    """Batches of `dataloader.batch_size`, and as many in each epoch."""
+
+    def __init__(self, length: int, batch_size: int, drop_last: bool) -> None:
+        self.length, self.batch_size = length, batch_size
+        self._steps = steps_in(length, batch_size, drop_last)
+
+    def first_step(self, epoch: int) -> int:
+        return epoch * self._steps
+
+    def epoch_of(self, step: int) -> int:
+        return step // self._steps
+
+
+class ListedEpochs(EqualEpochs):
+    """Each epoch's order is a list of all its indices."""
+
+    def __init__(
+        self,
+        dataset: Sized,
+        batch_size: int,
+        seed: int,
+        notices: Notices,
+        drop_last: bool = False,
+        shuffle: bool = True,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self._dataset, self._seed, self._shuffle, self._sampler = dataset, seed, shuffle, sampler
+        self._notices, self._draws = notices, _Draws()
+        length = len(dataset) if sampler is None else len(self._indices(0))
+        super().__init__(length, batch_size, drop_last)
+
+    def require_memory(self) -> None:
+        """Refuse a dataset whose order would not fit into the memory that is free."""
+        if (needed := self.length * _BYTES_A_SAMPLE) > free_bytes():
+            raise Refusal(
+                f"the order of {self.length:,} samples takes {needed / 2**30:,.0f} GiB, more than "
+                "is free. Use dataloader.shuffle=shards, whose order takes none."
+            )
+
+    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
+        epoch, first = divmod(step, self._steps)
+        order = seeded(self._indices(epoch), self._seed, "train", epoch)
+        if len(order) != self.length:
+            raise Refusal(
+                f"the sampler gave {self.length} indices for epoch 0, but {len(order)} for epoch "
+                f"{epoch}. Make it give one length for all epochs, or use a data.batch_sampler."
+            )
+        for number in range(first, self._steps):
+            yield order[number * self.batch_size : (number + 1) * self.batch_size]
+
+    def _indices(self, epoch: int) -> NDArray[np.int64]:
+        count, seed = len(self._dataset), self._seed
+        if not self._shuffle and self._sampler is None:
+            return np.arange(count)
+        if self._sampler is None:
+            return torch.randperm(count, generator=generator(seed, "order", epoch)).numpy()
+        drawn = _draw(self._sampler, self._dataset, seed, epoch)
+        indices = _checked(drawn, count, "the sampler must return", f"for epoch {epoch}")
+        if not self._draws.is_as_before(epoch, [indices]):
+            self._notices.add(
+                "data.sampler gives another order when it is asked again for the same epoch, so a "
+                "continued run would differ; make it depend on its arguments alone"
+            )
+        return indices
+
+
+class SampledEpochs:
+    """The batches of `data.batch_sampler`, which is asked for each epoch to count its steps."""
+
+    def __init__(self, dataset: Sized, batch_sampler: Sampler, seed: int) -> None:
+        self._seed = seed
+        self._dataset, self._batch_sampler, self._draws = dataset, batch_sampler, _Draws()
+        sizes = [len(batch) for batch in self._batches(0)]
+        self.length, self.batch_size = sum(sizes), max(sizes)
+        self._first_steps = [0, len(sizes)]
+
+    def first_step(self, epoch: int) -> int:
+        while len(self._first_steps) <= epoch:
+            self._count_next_epoch()
+        return self._first_steps[epoch]
+
+    def epoch_of(self, step: int) -> int:
+        while self._first_steps[-1] <= step:
+            self._count_next_epoch()
+        return bisect.bisect_right(self._first_steps, step) - 1
+
+    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
+        epoch = self.epoch_of(step)
+        first, batches = self._first_steps[epoch], self._batches(epoch)
+        order = seeded(np.concatenate(batches), self._seed, "train", epoch)
+        spans = itertools.pairwise(itertools.accumulate(map(len, batches), initial=0))
+        for begin, until in itertools.islice(spans, step - first, None):
+            yield order[begin:until]
+
+    def _count_next_epoch(self) -> None:
+        count = len(self._batches(len(self._first_steps) - 1))
+        self._first_steps.append(self._first_steps[-1] + count)
+
+    def _batches(self, epoch: int) -> list[NDArray[np.int64]]:
+        drawn = _draw(self._batch_sampler, self._dataset, self._seed, epoch)
+        count, rule = len(self._dataset), "each batch of data.batch_sampler must be a list of"
+        batches = [
+            _checked(batch, count, rule, f"for batch {number} of epoch {epoch}")
+            for number, batch in enumerate(() if drawn is None else drawn)
+        ]
+        if not batches:
+            raise Refusal(f"data.batch_sampler gave no batch for epoch {epoch}. Return some.")
+        if not self._draws.is_as_before(epoch, batches):
+            raise Refusal(
+                f"data.batch_sampler gave other batches when it was asked again for epoch {epoch}. "
+                "Make it depend on its arguments alone, and shuffle a copy of any list it keeps."
+            )
+        return batches
+
+
+class OneBatch:
+    """debug.overfit: every epoch is the first batch of the first."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._batch = next(epochs.rest_of_epoch(0))[:]
+        self.length, self.batch_size = epochs.length, len(self._batch)
+
+    def first_step(self, epoch: int) -> int:
+        return epoch
+
+    def epoch_of(self, step: int) -> int:
+        return step
+
+    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
+        yield self._batch
+
+
+class OneRanksShare:
+    """For a dry run on one rank: other epochs, with each batch cut down to a rank's share."""
+
+    def __init__(self, epochs: Epochs, world_size: int) -> None:
+        self._epochs, self._world_size = epochs, world_size
+        self.length, self.batch_size = epochs.length, epochs.batch_size
+
+    def first_step(self, epoch: int) -> int:
+        return self._epochs.first_step(epoch)
+
+    def epoch_of(self, step: int) -> int:
+        return self._epochs.epoch_of(step)
+
+    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
+        for batch in self._epochs.rest_of_epoch(step):
+            yield batch[: math.ceil(len(batch) / self._world_size)]
+
+
+class _Draws:
+    """A sampler with a history of its own would give a continued run another order."""
+
+    def __init__(self) -> None:
+        self._checksums: dict[int, int] = {}
+
+    def is_as_before(self, epoch: int, batches: list[NDArray[np.int64]]) -> bool:
+        checksum = zlib.crc32(np.concatenate([*batches, list(map(len, batches))]).tobytes())
+        return self._checksums.setdefault(epoch, checksum) == checksum
+
+
+def _draw(sampler: Sampler, dataset: Sized, seed: int, epoch: int) -> Any:
+    seed_host(derive(seed, "sampler", epoch))
+    return sampler(dataset, epoch, generator(seed, "order", epoch))
+
+
+def _checked(drawn: Any, count: int, rule: str, where: str) -> NDArray[np.int64]:
+    drawn = drawn.tolist() if hasattr(drawn, "tolist") else drawn
+    indices = np.array(list(drawn) if np.iterable(drawn) else drawn)
+    valid = indices.ndim == 1 and indices.size and indices.dtype.kind in "iu"
+    if not valid or indices.min() < 0 or indices.max() >= count:
+        found = np.array2string(indices, threshold=6) if indices.size else "an empty list"
+        raise Refusal(
+            f"{rule} one or more whole numbers from 0 to {count - 1}, and {where} it returned "
+            f"{found}."
+        )
+    return indices.astype(np.int64)

@@ -1,0 +1,213 @@
+"""The global batches of an `IterableDataset`. An epoch is one pass over it."""
+
+import bisect
+import copy
+import itertools
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from app.core.distributed.base import Runtime
+from app.core.loading.bad_samples import BadSample, bad_sample
+from app.core.loading.batches import Samples
+from app.core.loading.order.epochs import steps_in
+from app.core.loading.readers.iterable import DIFFERS_BY_RANK, IterableReader, checksum
+from app.core.nested import is_plain
+from app.core.optional_methods import can_take
+from app.core.system.heartbeat import heartbeat
+from app.errors import Refusal
+
+# A step, and the dataset's own state before that step's batch, or None at an epoch's start.
+Bookmark = tuple[int, Any]
+# Any earlier bookmark serves, so a state that is costly to copy is taken seldom.
+_SHARE_OF_TIME_FOR_BOOKMARKS = 0.01
+
+
+class _Batch(NamedTuple):
+    step: int
+    samples: Samples | BadSample
+    checksum: int
+    bookmark: Bookmark
+
+
+class IterableEpochs:
+    """It reads one batch ahead, to know whether a step ends its epoch."""
+
+    def __init__(
+        self,
+        reader: IterableReader,
+        batch_size: int,
+        runtime: Runtime,
+        drop_last: bool = False,
+        needs_length: bool = True,
+    ) -> None:
+        """A run of a given number of steps needs no length, and its dataset may be endless."""
+        self._reader, self._runtime = reader, runtime
+        self.batch_size, self._drop_last = batch_size, drop_last
+        self.is_counted = reader.stated_length is not None or needs_length
+        self.length = reader.length if self.is_counted else sys.maxsize
+        self._steps = steps_in(self.length, batch_size, drop_last)
+        self._first_steps = [0]  # of the epochs so far
+        self._held: deque[_Batch] = deque(maxlen=2)
+        self._batches: Iterator[_Batch] = iter(())
+        self._next_bookmark_at = 0.0
+
+    def first_step(self, epoch: int) -> int:
+        """For an epoch that is still to come, as the count foretells it."""
+        known = len(self._first_steps)
+        if epoch < known:
+            return self._first_steps[epoch]
+        read = self._held[-1].step + 1 if self._held else 0
+        return max(self._first_steps[-1] + self._steps, read) + (epoch - known) * self._steps
+
+    def epoch_of(self, step: int) -> int:
+        known = len(self._first_steps)
+        if step < self.first_step(known):
+            return bisect.bisect_right(self._first_steps, step) - 1
+        return known + (step - self.first_step(known)) // self._steps
+
+    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
+        """Every rank must take each batch."""
+        ranks = self._runtime.ranks
+        for number in itertools.count(step):
+            batch = self._batch_at(number)
+            failure = batch.samples if isinstance(batch.samples, BadSample) else None
+            if not ranks.agree([batch.checksum, self.epoch_of(number)]) or failure:
+                ranks.raise_first(failure)
+                raise Refusal(DIFFERS_BY_RANK.format("train"))
+            assert isinstance(batch.samples, Samples)
+            is_last = self.epoch_of(number + 1) != self.epoch_of(number)
+            yield batch.samples
+            if is_last:
+                return
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._held:
+            return {}
+        sound = [batch for batch in self._held if isinstance(batch.samples, Samples)]
+        return {
+            "first_steps": self._first_steps,
+            "step": self._held[0].step,
+            "bookmark": self._held[0].bookmark,
+            "checksums": {batch.step: batch.checksum for batch in sound},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """By the shortest way that leads to the very samples at which the run had stopped."""
+        step, notices = state["step"], self._runtime.notices
+        epoch_start = max(first for first in state["first_steps"] if first <= step)
+        ways = [state["bookmark"]] * (state["bookmark"][1] is not None)
+        ways += [(first, None) for first in dict.fromkeys([epoch_start, 0])]
+        for bookmark in ways:
+            self._open(bookmark, state["first_steps"])
+            self._batch_at(step)
+            found = {batch.step: batch.checksum for batch in self._held}
+            if not self._runtime.ranks.all_reduce_max(
+                [not state["checksums"].items() <= found.items()]
+            )[0]:
+                return
+            if bookmark[1] is not None:
+                notices.add(
+                    "data.train's load_state_dict does not bring back the same samples, as with a "
+                    "shuffle buffer, so it is read forward to its place instead"
+                )
+        notices.add(
+            f"data.train gives other samples at step {step + 1} than before the run stopped: it "
+            "has changed, or draws from a generator that samerun does not seed"
+        )
+
+    def _open(self, bookmark: Bookmark, first_steps: list[int]) -> None:
+        self._reader.renew()
+        self._first_steps = [first for first in first_steps if first <= bookmark[0]]
+        self._held.clear()
+        self._batches = self._read_from(bookmark)
+        self._held.append(next(self._batches))
+
+    def _batch_at(self, step: int) -> _Batch:
+        """Or the failure that keeps it from being read."""
+        if not self._held or step < self._held[0].step:
+            self._open((0, None), [0])
+        with suppress(StopIteration):
+            while self._held[-1].step <= step:
+                self._held.append(next(self._batches))
+                heartbeat()
+        return next((batch for batch in self._held if batch.step == step), self._held[-1])
+
+    def _read_from(self, bookmark: Bookmark) -> Iterator[_Batch]:
+        """It ends only after a failure, which is raised when its step is due."""
+        (step, state), size = bookmark, self.batch_size
+        fewest = size if self._drop_last else 1
+        # The epoch after a loaded state, which some datasets would begin from that state too.
+        doubted = None if state is None else len(self._first_steps)
+        try:
+            for epoch in itertools.count(len(self._first_steps) - 1):
+                position = (step - self._first_steps[epoch]) * size
+                one_pass, state = self._reader.begin(epoch, position, copy.deepcopy(state)), None
+                items = one_pass.take(size)
+                if epoch == doubted and not self._begins(epoch, items):
+                    yield from self._read_forward_to(step)
+                    return
+                while len(items) >= fewest:
+                    indices = np.arange(one_pass.position - len(items), one_pass.position)
+                    yield _Batch(step, Samples(indices, indices, items), checksum(items), bookmark)
+                    step += 1
+                    if len(items) == size:
+                        bookmark = self._new_bookmark(step) or bookmark
+                    items = one_pass.take(size)
+                self._end_epoch(step, one_pass.position)
+        except BadSample as failure:
+            yield _Batch(step, failure, -1, bookmark)
+
+    def _begins(self, epoch: int, items: list[Any]) -> bool:
+        """Whether a new dataset begins that epoch with these samples."""
+        expected = self._reader.another().begin(epoch).take(self.batch_size)
+        return checksum(items) == checksum(expected)
+
+    def _read_forward_to(self, step: int) -> Iterator[_Batch]:
+        self._runtime.notices.add(
+            "after its load_state_dict, data.train begins the next epoch otherwise than a new one "
+            "does, so it is read forward from the run's start to be sure"
+        )
+        self._reader.renew()
+        self._first_steps = [0]
+        for batch in self._read_from((0, None)):
+            heartbeat()
+            if batch.step >= step or isinstance(batch.samples, BadSample):
+                yield batch
+
+    def _end_epoch(self, step: int, samples: int) -> None:
+        epoch, steps = len(self._first_steps) - 1, step - self._first_steps[-1]
+        if not steps:
+            problem = f"pass {epoch + 1} over it has {samples} samples, which make no batch"
+            fix = "Check where it reads from, and that each iter() begins anew."
+            raise bad_sample(Refusal(f"{problem}. {fix}"), "train", [samples])
+        self._first_steps.append(step)
+        if self.is_counted and steps != self._steps:
+            self._runtime.notices.add(
+                f"data.train had {self.length:,} samples when the run was planned, and its passes "
+                "have another number; the run keeps its number of steps"
+            )
+
+    def _new_bookmark(self, step: int) -> Bookmark | None:
+        dataset, began = self._reader.dataset, time.monotonic()
+        saves, loads = (getattr(dataset, name, None) for name in ("state_dict", "load_state_dict"))
+        if began < self._next_bookmark_at:
+            return None
+        self._next_bookmark_at = math.inf
+        if not (can_take(saves) and can_take(loads, {})):
+            return None
+        if not is_plain(state := dataset.state_dict()):
+            self._runtime.notices.add(
+                "data.train's state_dict holds more than tensors and plain values, so a run that "
+                "continues reads forward to its place instead"
+            )
+            return None
+        bookmark = step, copy.deepcopy(state)
+        self._next_bookmark_at = began + (time.monotonic() - began) / _SHARE_OF_TIME_FOR_BOOKMARKS
+        return bookmark

@@ -1,0 +1,24 @@
+"""What a run tells its user beside its progress, such as that it does other than was asked."""
+
+from collections.abc import Callable
+
+
+class Notices:
+    """A list of messages, each of which is kept and shown only once."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._show: Callable[[str], object] | None = None
+
+    def add(self, *texts: str) -> None:
+        for text in texts:
+            if text not in self.texts:
+                self.texts.append(text)
+                if self._show:
+                    self._show(text)
+
+    def show_with(self, show: Callable[[str], object]) -> None:
+        """Pass the notices so far to a function such as `print`, and later ones as they come."""
+        self._show = show
+        for text in self.texts:
+            show(text)

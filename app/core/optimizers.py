@@ -1,0 +1,24 @@
+"""What kind of optimizer an object is, and which others it wraps."""
+
+from torch.optim import Optimizer
+
+from app.core.nested import attributes_of
+
+
+def is_torch_optimizer(optimizer: object) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """Tell whether the optimizer is one of torch's, and steps with a fused kernel."""
+    return is_torch_optimizer(optimizer) and bool(optimizer.defaults.get("fused"))
+
+
+def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
+    """Itself, and those that it wraps."""
+    found = [optimizer]
+    for wrapper in found:  # which grows
+        for _, item in attributes_of(wrapper):
+            if isinstance(item, Optimizer) and item not in found:
+                found.append(item)
+    return found

@@ -1,0 +1,1 @@
+"""What the engine needs of the operating system: memory, cores, files and signals."""

@@ -1,0 +1,80 @@
+"""The cores and the memory that this process may really use."""
+
+import ctypes
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from app.core.distributed.allocation import allocation
+
+_ROOT = Path("/")
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC in memfd_create(2)
+
+
+def cores_a_rank(ranks_a_node: int, root: Path = _ROOT) -> int:
+    own = psutil.Process()
+    allowed = len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else os.cpu_count() or 1
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
+    sharing = 1 if is_slurm_task() else ranks_a_node
+    cores = min(allowed, int(granted or allowed)) // sharing
+    # A container's quota is for all of its ranks, whoever has started them.
+    return max(1, min([cores, *(int(quota // ranks_a_node) for quota in _cpu_quotas(root))]))
+
+
+def is_slurm_task() -> bool:
+    """Whether this rank is a task of SLURM's, whose grant and affinity are its own share."""
+    started = allocation()
+    return bool(started and started.starter == "SLURM" and "SLURM_CPUS_PER_TASK" in os.environ)
+
+
+def free_bytes(root: Path = _ROOT) -> int:
+    """Cached files count as free, as the kernel drops them on demand."""
+    free = [psutil.virtual_memory().available]
+    for group in _cgroups(root):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit != ["max"]:
+            words = _words(group / "memory.stat")
+            held = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            names = ("anon", "shmem") if "anon" in held else ("total_rss", "total_shmem")
+            free.append(int(limit[0]) - sum(held.get(name, 0) for name in names))
+    return max(0, min(free))
+
+
+def file_in_memory() -> BinaryIO:
+    """Open a file that has no name, so that a kill leaves nothing behind."""
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile()
+    # Through libc, since some builds of Python, such as conda's, lack os.memfd_create.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"samerun", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "r+b")
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for group in _cgroups(root):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        quota, period = _words(group / "cpu.max") or version_1 or ("max", "")
+        if quota not in ("max", "-1"):
+            yield int(quota) / int(period)
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """This process's control groups, of version 1 or 2, and those that hold them."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        # What is listed as "cpuacct,cpu" may be mounted as "cpu,cpuacct", with a link "cpu".
+        for mount in {controllers, *controllers.split(",")}:
+            for part in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / mount / part
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if os.access(path, os.R_OK) else []

@@ -1,0 +1,111 @@
+"""Which GPUs this build of torch can drive, and what to install if it cannot."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from app.launch.driver import Device, Driver, ask_cuda, ask_nvml
+
+_NO_DEVICE = 100  # cuda.h
+# torch's builds, with the major version of CUDA and the compute capabilities that each is for.
+_WHEELS = [("cu130", 13, range(75, 130)), ("cu126", 12, range(50, 100))]
+_WHEELS += [("cu129", 12, range(75, 130))]
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int  # within CUDA_VISIBLE_DEVICES
+    has_slices: bool = False  # of MIG
+    faults: dict[int, str] = field(default_factory=dict)  # why one that is counted would fail
+    why_none: str = ""  # although the machine has some
+
+    @property
+    def by_default(self) -> int:
+        return 1 if self.has_slices else self.count
+
+
+class Build(NamedTuple):
+    version: str
+    cuda: str | None
+    kernels: list[str]  # such as sm_86 and compute_90
+
+
+def driver_offers_gpus() -> bool:
+    """Tell whether a run will probably get a GPU, without the seconds that torch's import takes."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and bool(ask_nvml().devices)
+
+
+def find_gpus() -> Gpus:
+    import torch
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible != "" and not torch.version.hip:
+        build, machine = _build(), ask_nvml()
+        # torch counts through NVML: cards that it cannot drive too, and never their slices.
+        is_in_doubt = any(card.is_mig or _fault(build, machine, card) for card in machine.devices)
+        if (is_in_doubt or machine.error) and (seen := ask_cuda(visible)):
+            return _usable(build, seen, may_be_hidden=visible is not None or not machine.devices)
+    return Gpus(torch.cuda.device_count())
+
+
+def _build() -> Build:
+    import torch
+
+    # torch 2.11's cuda.get_arch_list() would start CUDA.
+    kernels = torch._C._cuda_getArchFlags() if torch.version.cuda else None
+    return Build(torch.__version__, torch.version.cuda, (kernels or "").split())
+
+
+def _usable(build: Build, seen: Driver, may_be_hidden: bool) -> Gpus:
+    if not seen.devices:
+        if may_be_hidden and seen.error in (0, _NO_DEVICE):
+            return Gpus(0)
+        return Gpus(
+            0,
+            why_none=f"NVIDIA's driver offers none (CUDA error {seen.error}). See nvidia-smi: a "
+            "driver that was updated needs a reboot, and a card in MIG mode needs a slice.",
+        )
+    faults = {
+        index: f"{fault}. {_remedy(build, seen, device)}"
+        for index, device in enumerate(seen.devices)
+        if (fault := _fault(build, seen, device))
+    }
+    if not build.cuda:
+        return Gpus(0, why_none=faults[0])
+    return Gpus(len(seen.devices), any(device.is_mig for device in seen.devices), faults)
+
+
+def _fault(build: Build, driver: Driver, device: Device) -> str:
+    torch = f"torch {build.version}"
+    if not build.cuda:
+        return f"{torch} is built without CUDA, and cannot drive the {device.name}"
+    # A driver also runs the later minor versions of its CUDA.
+    if driver.cuda // 1000 < int(build.cuda.partition(".")[0]):
+        has = f"{driver.cuda // 1000}.{driver.cuda % 1000 // 10}"
+        return f"{torch} is built for CUDA {build.cuda}, and the {device.name}'s driver has {has}"
+    if build.kernels and not any(_runs_on(each, device.capability) for each in build.kernels):
+        return f"{torch} has no kernels for the {device.name} (sm_{device.capability})"
+    return ""
+
+
+def _runs_on(kernels: str, capability: int) -> bool:
+    """Machine code runs on later cards of its generation, and PTX on all later ones."""
+    made_for = int(re.sub(r"\D", "", kernels))
+    if kernels.endswith("a"):
+        return capability == made_for
+    is_ptx = kernels.startswith("compute")
+    return capability >= made_for and (is_ptx or capability // 10 == made_for // 10)
+
+
+def _remedy(build: Build, driver: Driver, device: Device) -> str:
+    for tag, cuda, capabilities in _WHEELS:
+        if cuda <= driver.cuda // 1000 and device.capability in capabilities:
+            # Without the tag, pip would take the installed build for the one that is asked for.
+            return (
+                f"Install a build that fits:\n  {sys.executable} -m pip install "
+                f"torch=={build.version.partition('+')[0]}+{tag} "
+                f"--index-url https://download.pytorch.org/whl/{tag}"
+            )
+    return "No build is known for this card and driver: see pytorch.org/get-started/locally."

@@ -1,0 +1,71 @@
+"""torch's process-wide switches: set in each rank for one job, and put back afterwards."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.compiler.config
+
+from app.config.schema import Config
+from app.core.distributed.placement import Placement
+from app.core.system.machine import cores_a_rank, is_slurm_task
+from app.core.system.memory import keep_freed_memory
+
+_MOST_SHAPES = 128
+
+
+@contextmanager
+def numerics(config: Config, placement: Placement) -> Iterator[None]:
+    mode = config.cudnn_mode()
+    deterministic = config.exact or mode == "deterministic"
+    tf32 = config.precision.name == "tf32" and bool(placement.gpus)
+    cudnn = torch.backends.cudnn
+    keep_freed_memory()
+    with ExitStack() as undo:
+
+        def assign(owner: Any, name: str, value: int) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        assign(cudnn, "enabled", mode != "disabled")
+        assign(cudnn, "benchmark", mode == "fast")
+        assign(cudnn, "deterministic", deterministic)
+        # The older TF32 switches: Fabric raises once the `fp32_precision` ones have been set.
+        assign(cudnn, "allow_tf32", tf32)
+        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        was_on = torch.are_deterministic_algorithms_enabled()
+        if deterministic != was_on:  # setting it imports the compiler, which takes a second
+            undo.callback(torch.use_deterministic_algorithms, was_on)
+            torch.use_deterministic_algorithms(deterministic)
+        if deterministic:
+            # It costs a write of every new tensor, and only helps code that reads garbage.
+            assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(_threads(config, placement))
+        if "OMP_NUM_THREADS" not in os.environ:
+            # Fabric sets it, and the next job in this process would take that for the user's word.
+            undo.callback(os.environ.pop, "OMP_NUM_THREADS", None)
+        undo.enter_context(torch.autograd.set_detect_anomaly(config.debug.anomaly))
+        if config.compile:
+            undo.callback(torch.compiler.reset)
+            # Past its limit torch would run new shapes uncompiled, so the bits of a step would
+            # depend on the shapes that came before it.
+            assign(torch.compiler.config, "recompile_limit", _MOST_SHAPES)
+            assign(torch.compiler.config, "fail_on_recompile_limit_hit", True)
+        yield
+
+
+def _threads(config: Config, placement: Placement) -> int:
+    if config.threads or config.exact:
+        return config.threads or 1
+    if "OMP_NUM_THREADS" in os.environ:
+        return torch.get_num_threads()
+    cores = cores_a_rank(placement.ranks_a_node)
+    if is_slurm_task():
+        return cores
+    # torch's own count leaves out hyperthreads, which do not speed up its kernels.
+    return max(1, min(cores, torch.get_num_threads() // placement.ranks_a_node))

@@ -1,0 +1,120 @@
+"""What a running job asks SLURM about itself."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+
+import psutil
+
+from app.config.schema import Config
+from app.core.system.signals import signals_held
+from app.errors import Refusal
+from app.launch.devices import place
+
+GPUS_ASKED = "SAMERUN_GPUS_ASKED"  # the launcher sets this in its jobs
+MOST_REQUEUES = 3  # for a fault that may well come back
+_DEFAULT_SIGNAL_DELAY = 60  # sbatch's
+_SECONDS_TO_ANSWER = 30
+
+
+def requeue() -> bool:
+    """Whether SLURM has now put this batch job, or array task, back in the queue.
+
+    It then sends SIGTERM to the job's processes. A job that was cancelled stays so.
+    """
+    # Whoever has a terminal has attached to the job, and would lose their shell.
+    if psutil.Process().terminal():
+        return False
+    before = _job()
+    if before.get("BatchFlag") != "1" or before["JobState"] != "RUNNING":
+        return False
+    # Without `Incomplete`, this would revive a job that was cancelled a moment ago. With it,
+    # scontrol succeeds even if it does nothing, so the count of restarts has to tell.
+    _scontrol("requeue", "Incomplete", _job_id())
+    return int(_job().get("Restarts", 0)) > int(before["Restarts"])
+
+
+def is_preempted(most_seconds: float = _SECONDS_TO_ANSWER) -> bool | None:
+    """Whether this job is in its grace time, or None if SLURM does not say.
+
+    `scancel` sends the same signal.
+    """
+    if not (job := _job(most_seconds)):
+        return None
+    return job.get("JobState") == "RUNNING" and job.get("PreemptTime", "None") != "None"
+
+
+def will_requeue_after(signal_number: int) -> bool:
+    """Tell whether SLURM waits for this job to stop after that signal, and will run it again."""
+    if signal_number == signal.SIGUSR2 and "SLURM_JOB_ID" in os.environ:
+        return True
+    # The job has yet to save, so a busy controller is not waited for.
+    return bool(is_preempted(most_seconds=2))
+
+
+def is_ending() -> bool:
+    """Whether this job has been cancelled or requeued already."""
+    return _job().get("JobState", "RUNNING") != "RUNNING"
+
+
+def warning_seconds() -> int | None:
+    """The shortest time from a warning to this job's end, or None if none is known."""
+    job = _job()
+    if not job:
+        return None
+    grace = fields_of(_scontrol("show", "partition", job["Partition"])).get("GraceTime", 0)
+    # SLURM shows a job's --signal nowhere but in its script.
+    script = _scontrol("write", "batch_script", _job_id(), "-")
+    delays = re.findall(r"^#SBATCH\s[^#\n]*--signal[= ][^@\s]+(?:@(\d+))?", script, re.MULTILINE)
+    delay = (delays[-1] or _DEFAULT_SIGNAL_DELAY) if delays else 0
+    return min((int(seconds) for seconds in (grace, delay) if int(seconds)), default=None)
+
+
+def require_granted_gpus(config: Config) -> None:
+    """accelerator=auto would train on the CPUs of a node whose GPUs are out of order."""
+    env = os.environ
+    # SLURM never leaves this empty, so the user has hidden the GPUs on purpose.
+    are_hidden = env.get("CUDA_VISIBLE_DEVICES") == ""
+    count = env.get(GPUS_ASKED, "0" if are_hidden else env.get("SLURM_GPUS_ON_NODE", "0"))
+    if count != "0" and config.accelerator != "cpu" and not place(config).gpus:
+        raise Refusal(
+            f"this SLURM job was to have {count} of the GPUs of {socket.gethostname()}, and torch "
+            "sees none. Check that node's driver and the build of torch, or set accelerator=cpu."
+        )
+
+
+def fields_of(record: str) -> dict[str, str]:
+    """Of what `scontrol show` prints. A name's first value counts, as free text comes later."""
+    return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", record)))
+
+
+def _job(most_seconds: float = _SECONDS_TO_ANSWER) -> dict[str, str]:
+    if not _job_id():
+        return {}
+    return fields_of(_scontrol("show", "job", _job_id(), most_seconds=most_seconds))
+
+
+def _job_id() -> str:
+    env = os.environ
+    # One task of an array has the array's own id, which would name all of them.
+    if env.get("SLURM_JOB_ID") == env.get("SLURM_ARRAY_JOB_ID", ""):
+        return f"{env['SLURM_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID", "")
+
+
+def _scontrol(*words: str, most_seconds: float = _SECONDS_TO_ANSWER) -> str:
+    """Its answer, or nothing if it has none."""
+    try:
+        # SLURM signals every process of the job, and so this one too.
+        with signals_held():
+            return subprocess.check_output(
+                ["scontrol", "--all", *words],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                errors="replace",
+                timeout=most_seconds,
+            )
+    except (OSError, subprocess.SubprocessError):
+        return ""

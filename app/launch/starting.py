@@ -1,0 +1,269 @@
+"""Running a function on every rank of a job.
+
+Ranks are handed the finished config. Launchers that repeat the command line would replay a
+whole sweep in each rank.
+"""
+
+import atexit
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import psutil
+
+from app.config.job import Job
+from app.config.schema import Config
+from app.core.distributed.allocation import Allocation, allocation
+from app.core.distributed.placement import Placement
+from app.core.distributed.ranks import Ranks
+from app.core.system import signals
+from app.errors import Failure, Refusal, describe
+from app.launch.devices import place
+from app.launch.gpus import driver_offers_gpus
+from app.launch.imports import import_as_the_launcher_has, pickled_definitions
+from app.launch.stopping import Stop, catching_signals
+from app.launch.streams import surviving_closed_output
+
+if TYPE_CHECKING:
+    from app.core.distributed.base import Runtime
+
+T = TypeVar("T")
+Work = Callable[["Runtime", Stop], T]
+
+# torch reads these once, so they are set before its first use, and alike for every job.
+_ENVIRONMENT = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # lets cuBLAS be deterministic
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever it finds no unused parameters
+    "KINETO_LOG_LEVEL": "6",  # the profiler announces each start and stop
+}
+_PRELOADED = ["hydra.utils", "rich.progress", "torch._dynamo", "torch.utils.tensorboard"]
+_FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]
+
+
+def started_ranks(config: Config) -> Ranks:
+    """The processes that run this command side by side: their starter's, or this one."""
+    _set_environment()
+    _spare_cores_for_workers([config])
+    started = allocation()
+    if started is None:
+        return Ranks()
+    from app.core.distributed.process_group import ProcessGroup
+
+    if started.starter == "torchrun":
+        signals.exit_with_parent()
+    return ProcessGroup(place(config), started)
+
+
+def launch(work: Work[T], job: Job, stop: Stop) -> T:
+    """Return rank 0's result. A plain run stays in this process unless the job is isolated."""
+    warm_up([job])
+    config, placement = job.config, place(job.config)
+    if allocation() or (placement.strategy == "none" and not job.isolated):
+        return _work_here(work, config, placement, started_ranks(config), stop)
+    if not placement.gpus:
+        _start_fork_server(placement.backend == "fabric")
+    ranks: dict[Connection, BaseProcess] = {}
+    definitions = pickled_definitions(config)
+    # Ranks meet through a file, as torch's TCP store would listen on every interface.
+    with tempfile.TemporaryDirectory(prefix="samerun-") as meeting:
+        try:
+            for rank in range(placement.world_size):
+                reports, writer = multiprocessing.Pipe(duplex=False)
+                own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
+                environment = dict(os.environ)
+                arguments = (work, job, definitions, placement, own, environment, meeting, writer)
+                ranks[reports] = start_process(_rank, arguments, f"rank {rank}", placement.gpus)
+                writer.close()
+            result: T = _supervise(ranks, stop)
+            return result
+        finally:
+            for process in ranks.values():
+                process.kill()
+            for reports, process in ranks.items():
+                process.join()
+                reports.close()
+
+
+def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> BaseProcess:
+    """It is deaf to signals until it calls `release_signals`."""
+    # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
+    context: Any = multiprocessing.get_context("spawn" if gpus else "forkserver")
+    if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
+        # joblib's workers have a default of their own, which a rank would inherit and not know.
+        multiprocessing.set_start_method("spawn", force=True)
+    process: BaseProcess = context.Process(target=target, args=arguments, name=name)
+    _start_resource_tracker()
+    with signals.signals_held(), _without_main_script():
+        process.start()
+    return process
+
+
+@contextmanager
+def _without_main_script() -> Iterator[None]:
+    """multiprocessing would run it again in each rank, and with it any call of samerun.run."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def warm_up(jobs: list[Job]) -> None:
+    """Let a fork server that these jobs may need import torch while this process does."""
+    _spare_cores_for_workers([job.config for job in jobs])
+    if allocation():
+        return
+    # Ranks on GPUs are spawned, and would leave the server unused.
+    on_cpu = ("cpu",) if driver_offers_gpus() else ("cpu", "auto")
+    likely = [job for job in jobs if job.config.accelerator in on_cpu]
+    with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
+    if with_fabric or any(job.isolated for job in likely):
+        _start_fork_server(with_fabric)
+
+
+def _start_fork_server(with_fabric: bool) -> None:
+    """Unless it is running."""
+    multiprocessing.set_forkserver_preload(_PRELOADED + (_FOR_FABRIC if with_fabric else []))
+    _set_environment()
+    _start_resource_tracker()
+    others = psutil.Process().children()
+    # The server holds the signals for good, so one sent to the process group does not kill it.
+    with signals.signals_held():
+        forkserver.ensure_running()
+    for server in set(psutil.Process().children()) - set(others):
+        atexit.register(_end, server)  # by itself it would linger to unload torch
+
+
+def _start_resource_tracker() -> None:
+    """By itself, since its start releases some of the held signals."""
+    with signals.signals_held():
+        resource_tracker.ensure_running()
+
+
+def _set_environment() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
+def _spare_cores_for_workers(configs: list[Config]) -> None:
+    """torch's idle threads would spin on the cores that workers need. Its import reads this."""
+    if any(config.dataloader.num_workers or config.mode == "tune" for config in configs):
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def _end(process: psutil.Process) -> None:
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
+        process.wait()
+
+
+def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
+    results: dict[Connection, Any] = {}
+    passed_on = False
+    while pending := [reports for reports in ranks if reports not in results]:
+        if stop.signal and not passed_on:
+            passed_on = True
+            # Never SIGINT: a rank that had the terminal's too would take this for a second one.
+            for reports in pending:
+                ranks[reports].terminate()
+        wait(pending, timeout=0.1)
+        for reports in pending:
+            if reports.poll() and (outcome := _receive(reports)) is not None:
+                results[reports] = outcome[0]
+        errors = [result for result in results.values() if isinstance(result, BaseException)]
+        # A dead rank makes the others fail too, and then it is the cause to report.
+        silent = [ranks[reports] for reports in pending if reports not in results]
+        ended = wait([rank.sentinel for rank in silent], timeout=0.3 if errors else 0)
+        for rank in silent:
+            if rank.sentinel in ended:
+                raise death_of(rank)
+        if errors:
+            raise errors[0]
+    return results[next(iter(ranks))]
+
+
+def _receive(reports: Connection) -> tuple[Any] | None:
+    try:
+        return (reports.recv(),)
+    except EOFError:
+        return None
+
+
+def death_of(rank: BaseProcess) -> Failure:
+    rank.join()
+    code = rank.exitcode or 0
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    hint = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
+    return Failure(f"error: {rank.name} {how}.{hint}")
+
+
+def _rank(
+    work: Work[Any],
+    job: Job,
+    definitions: bytes,
+    placement: Placement,
+    own: Allocation,
+    environment: dict[str, str],
+    meeting: str,
+    reports: Connection,
+) -> None:
+    signals.exit_with_parent()
+    launcher = cast(int, cast(BaseProcess, multiprocessing.parent_process()).pid)
+    os.environ.clear()  # a fork server's is that of the sweep's first job
+    os.environ.update(environment)
+    with catching_signals(announce=False) as stop, surviving_closed_output():
+        signals.release_signals()
+        try:
+            ranks = Ranks()
+            if placement.strategy != "none":
+                from app.core.distributed.process_group import ProcessGroup
+
+                ranks = ProcessGroup(placement, own, f"{meeting}/store")
+            ranks.started_by = tuple({launcher, os.getppid()})
+            import_as_the_launcher_has(job, definitions)
+            outcome = _work_here(work, job.config, placement, ranks, stop)
+        except (Refusal, KeyboardInterrupt) as error:
+            outcome = error
+        except Exception as error:
+            outcome = Failure(describe(error))
+        sys.stdout.flush()
+        reports.send(outcome)
+        # Wait to be killed. Leaving would break the other ranks' connections with new errors.
+        while True:
+            signal.pause()
+
+
+def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop) -> T:
+    from app.core.distributed.create import runtime_class
+    from app.core.system.memory import release_memory
+    from app.launch.numerics import numerics
+
+    options = config.runtime_options()
+    # Lightning is imported here, before the switches that its import might change are set.
+    make_runtime = runtime_class(placement, options)
+    ranks.note_outcome(has_failed=False)
+    gc.freeze()  # collections then pass over the million objects that the imports made
+    try:
+        with numerics(config, placement):
+            runtime = make_runtime(placement, ranks, options)
+            if config.cudnn_mode() != config.cudnn.name:
+                runtime.notices.add("exact=true implies cudnn=deterministic")
+            stop.act_at_once()  # until there is something to save
+            return work(runtime, stop)
+    except Exception:
+        ranks.note_outcome(has_failed=True)
+        raise
+    finally:
+        stop.is_immediate = False
+        release_memory()  # this also flushes the user's files before a rank is killed
+        gc.unfreeze()

@@ -1,1 +1,0 @@
-"""From a position in the run to a batch on the device: order, micro-batches, readers, workers."""

@@ -1,1 +1,0 @@
-"""All that watches training without changing it: metrics, progress, gauges, callbacks."""

@@ -1,1 +1,0 @@
-"""The run folder, written and read. Reading needs no torch."""

@@ -1,0 +1,131 @@
+"""One process's turn in a run folder, and the word that it leaves there if it fails."""
+
+import errno
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from app import terminal
+from app.config.job import Job
+from app.core.checkpoint import folders as checkpoint_folders
+from app.errors import Failure, Refusal, describe, refusing_unwritable
+from app.runs import stalls
+from app.runs.folder import RunFolder
+
+_LOCK = ".lock"
+_FIRST_FAILURE = ".failure"
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[int]:
+    """Keep other processes out, and yield the lock's inode. It is dropped when this one dies."""
+    with refusing_unwritable():
+        file = (folder / _LOCK).open("a")
+    with file:
+        inode = os.fstat(file.fileno()).st_ino
+        try:
+            os.lockf(file.fileno(), os.F_TLOCK, 0)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                raise Refusal(
+                    f"another process is running in {folder}. Wait for it, or choose another name."
+                ) from None
+            raise Refusal(
+                f"cannot lock {folder}: {error.strerror}. Put the run on a file system with locks."
+            ) from None
+        try:
+            yield inode
+        finally:
+            if _lock_inode(folder) == inode and list(folder.iterdir()) == [folder / _LOCK]:
+                (folder / _LOCK).unlink()
+
+
+def own_folder(job: Job, should_check: bool = True) -> RunFolder:
+    """The job's folder, for writing. Another process may have made a new one of that name."""
+    if should_check and not _is_still_own(job):
+        raise Failure(
+            f"error: {job.folder} was deleted or moved while this run was in it. The run stops, "
+            "and writes nothing more."
+        )
+    return RunFolder(job.folder)
+
+
+def _is_still_own(job: Job) -> bool:
+    return job.lock_inode in (None, _lock_inode(job.folder))
+
+
+def _lock_inode(folder: Path) -> int:
+    try:
+        return (folder / _LOCK).stat().st_ino
+    except OSError:
+        return -1
+
+
+def is_live(folder: Path) -> bool:
+    try:
+        with (folder / _LOCK).open() as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
+@contextmanager
+def holding(job: Job) -> Iterator[Job]:
+    RunFolder(job.folder).check_usable(job.config.mode)
+    with locked(job.folder) as inode:
+        with refusing_unwritable():
+            (job.folder / _FIRST_FAILURE).touch()  # the lock file may be all that can be written
+            (job.folder / _FIRST_FAILURE).unlink()
+        stalls.clear(job.folder)
+        try:
+            yield replace(job, lock_inode=inode)
+        finally:
+            terminal.copy_to(None)
+
+
+@contextmanager
+def recording_failure(job: Job, shared: bool, signal_number: Callable[[], int]) -> Iterator[None]:
+    """`shared` is for ranks that no process of ours watches over: the first to fail speaks."""
+    folder = RunFolder(job.folder)
+    before = folder.result()
+    try:
+        yield
+    except KeyboardInterrupt:
+        terminal.console.show_cursor()  # rank 0 may have been killed with its bar showing
+        if _is_still_own(job) and (now := folder.result()) != before and now["status"] == "running":
+            with suppress(OSError):  # several ranks may write it at once
+                folder.update_result(status="interrupted", signal=signal_number() or signal.SIGINT)
+        raise
+    except Exception as error:
+        terminal.console.show_cursor()
+        own_folder(job)
+        if shared and not _is_first_to_fail(job.folder):
+            raise Failure("") from error  # this rank only lost its connection
+        # Whatever a rank meets while a stalled run is taken down is only a consequence.
+        now, message = folder.result(), stalls.verdict_in(job.folder) or describe(error)
+        has_begun = now != before
+        # A refused single run leaves the folder as it was. A sweep's report needs the cause.
+        if has_begun or job.in_sweep or not isinstance(error, Refusal):
+            checkpoint_folders.discard_staged(folder.checkpoints)
+            # A single attempt that never began has not undone what an earlier one reached. In a
+            # sweep, that result would pass for the result of the job that was asked for.
+            status = "failed" if has_begun or job.in_sweep else now.get("status", "failed")
+            with suppress(OSError):  # a full disk may be the very error
+                folder.update_result(status=status, error=message)
+                with folder.log.open("a", encoding="utf-8") as log:
+                    print(message, file=log)
+        if isinstance(error, Refusal) and not shared:
+            raise
+        raise Failure(message) from error
+
+
+def _is_first_to_fail(folder: Path) -> bool:
+    try:
+        (folder / _FIRST_FAILURE).touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

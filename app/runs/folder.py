@@ -1,0 +1,143 @@
+"""One run's folder: its config, environment and result."""
+
+import copy
+import functools
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from app.config.job import Job
+from app.config.schema import Config, typed, untyped
+from app.core.checkpoint.folders import FORMAT, check_format
+from app.core.system.files import write_json, write_text
+from app.errors import Refusal
+
+_BLANK_RESULT: dict[str, Any] = {
+    "format": FORMAT,
+    "status": "running",
+    "step": 0,
+    "overrides": [],
+    "weights_sha256": None,
+    "metrics": {},
+    "execution": {},
+    "speed": {},
+    "memory": {},
+    "error": None,
+}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.pt"
+
+    @property
+    def best(self) -> Path:
+        return self.path / "best.pt"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "run.log"
+
+    def has_begun(self) -> bool:
+        return (self.path / "portable.yaml").exists()
+
+    def config(self) -> Config:
+        """The stored config, with its references to places unresolved."""
+        return read_config(self.path / "portable.yaml")
+
+    def environment(self) -> dict[str, Any]:
+        return read_json(self.path / "environment.json")
+
+    def result(self) -> dict[str, Any]:
+        """The stored result, or an empty dict before there is one."""
+        path = self.path / "result.json"
+        if not path.exists():
+            return {}
+        result = read_json(path)
+        check_format(result, path)
+        return _BLANK_RESULT | result
+
+    def check_usable(self, mode: str) -> None:
+        """Refuse a folder in which a run would overwrite what is not its own."""
+        if not self.has_begun():
+            written = ["config.yaml", "*.pt", "metrics.jsonl", "tensorboard", "*/portable.yaml"]
+            for found in (path for pattern in written for path in self.path.glob(pattern)):
+                raise Refusal(
+                    f"{self.path} is not a run's folder, and already holds "
+                    f"{found.relative_to(self.path)}. Choose another name."
+                )
+        elif (stored := self.config().mode) != mode:
+            raise Refusal(
+                f"{self.path} holds a mode={stored} run, which mode={mode} would overwrite. "
+                "Choose another name."
+            )
+
+    def ticket(self) -> dict[str, Any]:
+        """What a sweep noted when it last gave this job a turn."""
+        path = self.path / "job.json"
+        return read_json(path) if path.exists() else {}
+
+    def update_ticket(self, **fields: Any) -> None:
+        write_json(self.path / "job.json", self.ticket() | fields)
+
+    def begin(self, job: Job, environment: dict[str, Any], **result: Any) -> None:
+        self.write_configs(job)
+        write_json(self.path / "environment.json", environment)
+        fresh = {"status": "running", "error": None, "signal": None, "started": time.time()}
+        self.update_result(**fresh, overrides=job.overrides, **result)
+
+    def update_result(self, **fields: Any) -> dict[str, Any]:
+        result = (self.result() or _BLANK_RESULT) | fields
+        if "step" in fields and result.get("attempts"):
+            result["attempts"][-1]["last_step"] = fields["step"]
+        write_json(self.path / "result.json", result)
+        return result
+
+    def write_configs(self, job: Job) -> None:
+        portable = as_yaml(job.portable)
+        write_text(self.path / "portable.yaml", portable)  # first, as it marks a run's folder
+        shown = portable if repr(job.shown) == repr(job.portable) else as_yaml(job.shown)
+        write_text(self.path / "config.yaml", shown)
+
+
+def as_yaml(config: Config) -> str:
+    content = untyped(config) | ({"env_digests": config.env_digests} if config.env_digests else {})
+    return yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> Config:
+    return typed(copy.deepcopy(_read(path, _parse_yaml)))
+
+
+@functools.lru_cache(maxsize=2000)  # a repeated sweep asks for each job's several times
+def _parse_yaml(text: bytes) -> Any:
+    # OmegaConf would take twenty times as long, and a report reads a thousand of these.
+    return yaml.load(text, yaml.CSafeLoader)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return _read(path, json.loads)
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    try:
+        content = parse(path.read_bytes())
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        reason = str(error).splitlines()[0]
+        raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
+    if not isinstance(content, dict):
+        raise Refusal(f"{path} does not hold what samerun wrote. Restore it from a copy.")
+    return content

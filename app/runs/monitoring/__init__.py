@@ -1,0 +1,1 @@
+"""The observers of training: logs, the progress bar, speed, memory and callbacks."""

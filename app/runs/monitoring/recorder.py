@@ -1,0 +1,79 @@
+"""What a training run writes besides weights and checkpoints: its logs and result.json."""
+
+from typing import Any
+
+from app.config.job import Job
+from app.config.schema import Config
+from app.core.distributed.base import Runtime
+from app.runs.attempt import own_folder
+from app.runs.folder import RunFolder
+from app.runs.logs import Logs
+from app.runs.monitoring.gauges import Gauges
+from app.runs.monitoring.metrics import StepMetrics
+from app.runs.monitoring.observer import Observer
+from app.runs.results import execution, update_result
+
+
+class Recorder:
+    """Every rank must make the same calls, since some of them gather. Only rank 0 writes."""
+
+    def __init__(
+        self, job: Job, runtime: Runtime, total_steps: int, gauges: Gauges, listener: Observer
+    ) -> None:
+        self._job, self._runtime, self._total_steps = job, runtime, total_steps
+        self._gauges, self._listener = gauges, listener
+        self._gauged_step: int | None = None
+        self._logs: Logs | None = None
+
+    @property
+    def folder(self) -> RunFolder:
+        return own_folder(self._job, self._runtime.ranks.is_main)
+
+    def open(self, step: int, log_sizes: dict[str, int]) -> None:
+        """On rank 0 alone."""
+        self._logs = Logs(self.folder.path, self._job.shown, step, log_sizes)
+
+    def log_step(self, metrics: StepMetrics) -> None:
+        """Log a training step, if it is due."""
+        step = metrics.step
+        if step >= self._gauges.next_step:
+            self.log_gauges(step)
+        # An update that some steps leave out is logged when it was last made before then.
+        until_due = min(-step % self._job.config.train.log_every, self._total_steps - step)
+        has_epochs_metrics = metrics.ends_epoch and metrics.of_hooks
+        if has_epochs_metrics or any(until_due < update.every for update in metrics.updates):
+            self.log(step, metrics.logged())
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        if self._logs and values:
+            own_folder(self._job)
+            self._logs.write(step, values)
+            self._listener.on_log(step, values)
+
+    def log_gauges(self, step: int) -> dict[str, Any]:
+        """To TensorBoard alone: metrics.jsonl has only what a repeat of the run would log too."""
+        values, result_fields = self._gauges.read(step)
+        if self._logs and step != self._gauged_step:
+            own_folder(self._job)
+            self._logs.chart(step, values)
+            self._listener.on_log(step, values)
+        self._gauged_step = step
+        return result_fields
+
+    def log_sizes(self) -> dict[str, int]:
+        """To which a run that continues from here cuts its logs back."""
+        return self._logs.settle() if self._logs else {}
+
+    def update_result(self, config: Config, **fields: Any) -> dict[str, Any]:
+        """`config` has the batch sizes that are in use by now."""
+        ran = execution(config, self._runtime)
+        return update_result(self._job, self._runtime, execution=ran, **fields)
+
+    def note_checkpoint(self, config: Config, fields: dict[str, Any], name: str) -> None:
+        """On rank 0 alone, once the checkpoint is whole."""
+        ran, notices = execution(config, self._runtime), self._runtime.notices.texts
+        self.folder.update_result(execution=ran, notices=notices, checkpoint=name, **fields)
+
+    def close(self) -> None:
+        if self._logs:
+            self._logs.close()

@@ -1,0 +1,108 @@
+"""Copies of the user's code: one folder for each version, in the run's or the sweep's `.code/`.
+
+A copy holds each module under its import path. A run's `code/` is a link to one of them.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.errors import Refusal
+from app.runs.sources import run_holding
+
+MOST_FILES, MOST_BYTES = 1000, 10 * 2**20
+STORE = ".code"
+_ORIGINALS = ".originals.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    original: Path
+    content: bytes
+
+
+Sources = dict[str, Source]  # by their path within a copy, such as "models/net.py"
+
+
+def module_at(path: str) -> str:
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def fits(sources: Sources) -> bool:
+    size = sum(len(source.content) for source in sources.values())
+    return len(sources) <= MOST_FILES and size <= MOST_BYTES
+
+
+def write_copy(sources: Sources, store: Path) -> Path:
+    """Unless the store has that version. Several jobs may write it at once."""
+    originals = json.dumps({name: str(sources[name].original) for name in sorted(sources)})
+    digest = hashlib.sha256(originals.encode())
+    for name in sorted(sources):
+        digest.update(hashlib.sha256(sources[name].content).digest())
+    copy = store / digest.hexdigest()[:12]
+    if copy.exists():
+        return copy
+    staging = store / f".partial-{os.getpid()}-{time.time_ns()}"
+    try:
+        staging.mkdir(parents=True)
+        (staging / _ORIGINALS).write_text(originals)
+        for name, source in sources.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).write_bytes(source.content)
+            (staging / name).chmod(0o444)  # a traceback leads here, and an edit would be lost
+        staging.rename(copy)
+    except OSError:
+        shutil.rmtree(staging, ignore_errors=True)
+        if not copy.exists():
+            raise
+    return copy
+
+
+def read_copy(copy: Path) -> Sources:
+    return {n: Source(path, (copy / n).read_bytes()) for n, path in originals_of(copy).items()}
+
+
+def originals_of(copy: Path) -> dict[str, Path]:
+    try:
+        listed = json.loads((copy / _ORIGINALS).read_bytes())
+        for name in listed:
+            (copy / name).stat()
+    except (OSError, ValueError) as error:
+        raise Refusal(f"the code in {copy} is damaged ({error}). Restore it.") from None
+    return {name: Path(original) for name, original in listed.items()}
+
+
+def copy_of(run: Path) -> Path | None:
+    """The one that a run's `code/` leads to."""
+    return (run / "code").resolve() if (run / "code" / _ORIGINALS).exists() else None
+
+
+def link(run: Path, copy: Path) -> None:
+    """Raises `FileExistsError` if the folder has a `code` that is not a link to a copy."""
+    path = run / "code"
+    if path.is_symlink() and STORE in path.readlink().parts:
+        path.unlink()
+    path.symlink_to(os.path.relpath(copy.resolve(), run.resolve()))
+
+
+def stored_code(run: Path, resume: Path | None, in_sweep: bool) -> Path:
+    """What `code=stored` means: the run's own, its source's, or that of its sweep's other jobs."""
+    homes = [run, *([run_holding(resume)] if resume else [])]
+    if own := next(filter(None, map(copy_of, homes)), None):
+        return own
+    others = {copy_of(each.parent) for each in run.parent.glob("*/code")} if in_sweep else set()
+    if len(others) == 1 and (shared := others.pop()):
+        return shared
+    if others:
+        raise Refusal(
+            f"code=stored, but {run.name} is a new job, and its sweep has {len(others)} versions "
+            "of the code. Restore one from a job's code/, or leave code=stored out."
+        )
+    raise Refusal(
+        f"code=stored, but {homes[-1]} has no code/. Name a run that has one, by `name` or "
+        "`resume`, or leave code=stored out."
+    )

@@ -1,0 +1,103 @@
+"""Keeping what a run is made from, and saying when that has changed. It needs no torch."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from app import terminal
+from app.config.definitions import Definitions
+from app.config.job import Job
+from app.core.notices import Notices
+from app.runs.folder import RunFolder
+from app.runs.provenance import code_copies
+from app.runs.provenance.code_copies import Sources, module_at
+from app.runs.provenance.data_files import edited_files
+from app.runs.provenance.origin import DataOrigin, Origin, differing, listed
+from app.runs.provenance.snapshot import TOO_LARGE, snapshot
+from app.runs.provenance.stored_code import stored_file
+from app.runs.provenance.user_code import Modules, sources_of
+from app.runs.sources import run_holding
+
+
+def record_origin(
+    job: Job, data: DataOrigin, continues: bool, notices: Notices
+) -> tuple[Origin, Path | None]:
+    """Returns this attempt's origin, and the copy of its code."""
+    sources = sources_of(job, has_run=True)
+    hashes = {name: _sha256(source.content) for name, source in sources.items()}
+    origin = Origin(hashes, {name: str(each.original) for name, each in sources.items()}, data)
+    notices.add(*_changes(job, origin, continues), *_not_as_expected(job, sources))
+    copy = keep_code(job, sources)
+    if copy is None:
+        notices.add(TOO_LARGE)
+    elif not continues or not (job.folder / "code").exists():
+        try:
+            code_copies.link(job.folder, copy)
+        except OSError as error:
+            if code_copies.copy_of(job.folder) is None:
+                notices.add(f"cannot make code/ ({error.strerror}); see {terminal.short(copy)}")
+    origin.write(job.folder)
+    return origin, copy
+
+
+def keep_code(job: Job, sources: Sources) -> Path | None:
+    """The copy in the job's store, or None if the code is too large."""
+    if job.stored_code:
+        return code_copies.write_copy(code_copies.read_copy(job.stored_code), job.code_store)
+    files = snapshot(sources, job.config_dirs)
+    return None if files is None else code_copies.write_copy(files, job.code_store)
+
+
+def edited_code(before: Origin, workdir: Path, definitions: Definitions) -> list[str]:
+    """The run's modules whose files are no longer what they were."""
+    modules = Modules(workdir)
+    now = {"__main__.py": _sha256(definitions.source.encode())} if definitions.source else {}
+    for name, path in before.paths.items():
+        if name != "__main__.py":
+            file, _ = modules.find(module_at(name)) or (Path(path), None)
+            now[name] = _sha256(file.read_bytes()) if file.is_file() else ""
+    return differing(before.code, now)
+
+
+def changed_since(job: Job) -> str | None:
+    """What has changed since the run in the job's folder, judged by files alone."""
+    if (before := Origin.of(job.folder)) is None:
+        return None
+    code = edited_code(before, job.workdir, job.definitions)
+    changes = {"code": code, "data": edited_files(before.data)}
+    return " and ".join(f"other {what} ({listed(n)})" for what, n in changes.items() if n) or None
+
+
+def _changes(job: Job, now: Origin, continues: bool) -> Iterator[str]:
+    """Since the run's last attempt, or since the run that `resume=` names."""
+    resume = job.config.resume
+    home = job.folder if continues else resume and run_holding(Path(resume).expanduser())
+    if not home or (before := Origin.of(home)) is None:
+        return
+    since = "this run's last attempt" if continues else terminal.short(home.absolute())
+    # Another run may well use other modules, and its changes of config have been listed.
+    if code := before.code_changes_to(now) if continues else differing(before.code, now.code):
+        way_back = "; code=stored runs the code that it began with" * (not job.stored_code)
+        yield f"the code has changed since {since}: {listed(code)}{way_back}"
+    if data := before.data.changes_to(now.data, RunFolder(home).config().seed == job.config.seed):
+        yield f"the data has changed since {since}: {listed(data)}"
+    if rewritten := before.data.rewritten_shards(now.data):
+        yield (
+            f"written again since {since}, and perhaps changed: {listed(rewritten)}. The size, "
+            "start, middle and end are the same, as after a copy"
+        )
+
+
+def _not_as_expected(job: Job, sources: Sources) -> Iterator[str]:
+    files = {name: each for name, each in sources.items() if name != "__main__.py"}
+    if job.stored_code:
+        if missing := [name for name in files if not stored_file(module_at(name))]:
+            yield f"the stored code lacks {listed(missing)}, so the current file is used"
+        return
+    on_disk = {name: each for name, each in files.items() if each.original.is_file()}
+    if edited := [n for n, each in on_disk.items() if each.original.read_bytes() != each.content]:
+        yield f"{listed(edited)} changed after this process imported it; the run uses the old code"
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

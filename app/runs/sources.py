@@ -1,0 +1,51 @@
+"""What `resume=` and `init=` can name: a run folder, one of its checkpoints, or weights."""
+
+from pathlib import Path
+
+from app.config.schema import Config
+from app.core.checkpoint import folders as checkpoint_folders
+from app.errors import Refusal
+from app.runs.folder import RunFolder, read_config
+
+
+def stored_config(path: Path) -> Config:
+    home = path.parent if path.suffix == ".pt" and path.is_file() else path
+    if not RunFolder(home).has_begun():
+        inside = sorted(found.parent for found in path.glob("*/weights.pt"))
+        problem = "is no run folder or checkpoint" if path.exists() else "does not exist"
+        fix = f"Name one, such as {inside[-1]}." if inside else "Check the path."
+        raise Refusal(f"resume={path} {problem}. {fix}")
+    return read_config(home / "portable.yaml")
+
+
+def checkpoint_at(
+    path: Path, checksums: checkpoint_folders.Checksums = checkpoint_folders.checksums
+) -> tuple[Path, list[str]]:
+    """The checkpoint that a path stands for, and notices of damaged ones that were passed over."""
+    stored_config(path)
+    if path.is_file():
+        raise Refusal(
+            f"resume={path} holds weights alone, which only mode=eval takes. To train on, name "
+            f"the run: resume={path.parent}. To start from them at step 0, use init={path}"
+        )
+    if (path / "result.json").exists():
+        return checkpoint_folders.newest_whole(RunFolder(path).checkpoints, checksums)
+    if fault := checkpoint_folders.damage(path, checksums):
+        raise Refusal(f"checkpoint {path} is damaged ({fault}). Name its run to use an older one.")
+    return path, []
+
+
+def run_holding(path: Path) -> Path:
+    """The run folder of a weights file or a checkpoint, or else the path itself."""
+    if (path / checkpoint_folders.MANIFEST).exists():
+        return path.absolute().parent.parent
+    return path.parent if path.is_file() else path
+
+
+def initial_weights(init: str) -> Path:
+    path = Path(init).expanduser()
+    file = RunFolder(path).weights if path.is_dir() else path
+    if not file.is_file():
+        problem = "holds no weights.pt" if path.is_dir() else "does not exist"
+        raise Refusal(f"init={path} {problem}. Name a weights file, or a run that has stored one.")
+    return file

@@ -1,1 +1,0 @@
-"""Where a run executes: devices, ranks, numerics, seeds and signals."""

@@ -1,0 +1,185 @@
+"""Looking for changes of state that a resume, or another number of ranks, would not repeat.
+
+Reading all weights takes time, so it is done in the first steps, now and then afterwards, and
+before anything is scored or saved. Such a step waits for a GPU once, at its end: fingerprints are
+taken as the step goes, and comparing them is deferred until then.
+"""
+
+import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from app.core.fingerprints import Fingerprint, altered, changed, is_audited
+from app.errors import Failure
+from app.safeguards.inventory import Entry, Fingerprints, Inventory, Kind, renormed_tables
+from app.safeguards.policy import Change, enforce
+
+# A cache that has grown is no state, so only tensors of the same shape are compared.
+_ByShape = dict[tuple[Entry, torch.Size], Fingerprint]
+
+
+class Audit:
+    """Every rank makes the same calls. Until `start` is called, nothing is checked."""
+
+    def __init__(self, inventory: Inventory, check_optimizers: Callable[[], None]) -> None:
+        """`check_optimizers` is called once, when the optimizers have made their state."""
+        self._inventory, self._runtime = inventory, inventory.runtime
+        self._check_optimizers = check_optimizers
+        self._frozen = {n: p for n, p in inventory.parameters.items() if not p.requires_grad}
+        self._shapes = inventory.shapes()
+        self._is_on = False
+        self._steps = 0  # since `start`
+        self._passes = self._most_passes = 0  # of the current gradient, and of any so far
+        # In an audited step, these are the parameters before its first pass and before its second.
+        self._before_passes: list[Fingerprints] = []
+        self._written_buffers: list[Entry] = []
+        self._unsaved_tensors: _ByShape = {}
+        self._unsaved_attributes: Fingerprints = {}
+
+    def start(self, step: int) -> None:
+        """Begin to audit, once the state has been loaded from any checkpoint."""
+        self._is_on, self._step = True, step
+        self._frozen_at_last_check = self._inventory.fingerprints(Kind.PARAMETER, self._frozen)
+        self._buffers_at_last_check = self._inventory.fingerprints(Kind.BUFFER)
+        self._never_finite = set(self._not_finite())
+
+    def before_forward(self) -> None:
+        self._passes += 1
+        if self._is_on and self._passes <= 2 and is_audited(self._steps + 1):
+            self._before_passes.append(self._inventory.fingerprints(Kind.PARAMETER))
+            self._buffers_before_pass = self._inventory.fingerprints(Kind.BUFFER)
+
+    def after_forward(self) -> None:
+        """Note the buffers that the task's call has written. Any `batch_loss` comes after this."""
+        if self._passes == 1 and self._before_passes:
+            now = self._inventory.fingerprints(Kind.BUFFER)
+            self._runtime.defer(partial(self._note_buffers, self._buffers_before_pass, now))
+
+    def after_last_backward(self) -> None:
+        self._passes, self._most_passes = 0, max(self._passes, self._most_passes)
+        if not self._is_on:
+            return
+        if unfrozen := [name for name, p in self._frozen.items() if p.requires_grad]:
+            self._enforce(Change.UNFROZEN, _parameters(unfrozen), step=self._step + 1)
+        if self._before_passes:
+            now = self._inventory.fingerprints(Kind.PARAMETER)
+            # A constraint, such as a clamp, changes nothing when a second pass applies it again.
+            before_first, before_second, *_ = [*self._before_passes, now]
+            self._runtime.defer(partial(self._note_parameters, before_first, before_second, now))
+            self._before_passes = []
+
+    def after_step(self, step: int) -> None:
+        self._step, self._steps = step, self._steps + 1
+        if self._steps == 2:
+            self._check_optimizers()
+        if is_audited(self._steps):
+            self._check()
+
+    def before_storing(self) -> None:
+        """Check everything, before the weights are scored or saved."""
+        self._check()
+        if broken := [path for path in self._not_finite() if path not in self._never_finite]:
+            raise Failure(
+                f"error: {broken[0]} is not finite after step {self._step}, so nothing more is "
+                "stored. Try a lower optimizer.lr, or look at the optimizer's settings."
+            )
+
+    def _check(self) -> None:
+        inventory, is_distributed = self._inventory, self._runtime.ranks.size > 1
+        self._enforce(Change.RESHAPED, changed(self._shapes, inventory.shapes()))
+        now = dict(inventory.module.named_parameters())
+        replaced = [name for name in now if now[name] is not inventory.parameters[name]]
+        self._enforce(Change.REPLACED, _parameters(replaced))
+        if not inventory.has_hooks:  # which may write wherever they like
+            self._look_for_writes_since_last_check()
+        self._look_for_unsaved_state()
+        if is_distributed:
+            self._runtime.defer(partial(self._compare_ranks, self._replicated_state()))
+        self._runtime.synchronize()
+        if self._most_passes > 1 or is_distributed:
+            self._enforce(Change.IN_LATER_PASS, self._written_buffers)
+        self._written_buffers = []
+
+    def _enforce(self, change: Change, entries: Iterable[Entry], **details: object) -> None:
+        enforce(change, entries, self._runtime.notices, **details)
+
+    def _look_for_writes_since_last_check(self) -> None:
+        """Find rare writes, which the audited steps miss. Only a pass can have made these."""
+        frozen = self._inventory.fingerprints(Kind.PARAMETER, self._frozen)
+        buffers = self._inventory.fingerprints(Kind.BUFFER)
+        before = self._frozen_at_last_check
+        before_later_passes = before if self._most_passes > 1 else frozen
+        self._runtime.defer(partial(self._note_parameters, before, before_later_passes, frozen))
+        self._runtime.defer(partial(self._note_buffers, self._buffers_at_last_check, buffers))
+        self._frozen_at_last_check, self._buffers_at_last_check = frozen, buffers
+
+    def _note_buffers(self, before: Fingerprints, after: Fingerprints) -> None:
+        self._written_buffers += changed(before, after)
+
+    def _note_parameters(
+        self, before: Fingerprints, before_later_passes: Fingerprints, after: Fingerprints
+    ) -> None:
+        """Note the parameters that a forward pass changes, such as a momentum copy."""
+        self._inventory.written_parameters |= {entry.path for entry in changed(before, after)}
+        by_later_passes = {entry.path for entry in changed(before_later_passes, after)}
+        # Each pass renormalises the rows that it looks up, which one pass would do as well.
+        by_later_passes -= set(renormed_tables(self._inventory.module))
+        entries = _parameters(sorted(by_later_passes))
+        self._enforce(Change.IN_LATER_PASS, entries, passes=self._most_passes)
+
+    def _look_for_unsaved_state(self) -> None:
+        inventory, tensors = self._inventory, {}
+        kinds = Kind.UNSAVED_OPTIMIZER | Kind.UNSAVED_PARAMETER | Kind.UNSAVED_BUFFER
+        for entry, value in inventory.values(kinds).items():
+            if entry.kind is Kind.UNSAVED_OPTIMIZER:
+                trained = [name for name, p in inventory.parameters.items() if p in value.state]
+                for_parameter = f" for {trained[0]}" if trained else ""
+                self._enforce(Change.IN_TRAINING, [entry], for_parameter=for_parameter)
+            else:
+                tensors[entry] = value
+        by_shape = {(entry, tensor.shape): Fingerprint(tensor) for entry, tensor in tensors.items()}
+        attributes = inventory.fingerprints(Kind.UNSAVED_ATTRIBUTE)
+        self._runtime.defer(partial(self._compare_unsaved_state, by_shape, attributes))
+        strays = [entry for entry in tensors if entry.kind is Kind.UNSAVED_PARAMETER]
+        with_gradient = [entry for entry in strays if tensors[entry].grad is not None]
+        self._enforce(Change.GOT_GRADIENT, with_gradient[:1])
+
+    def _compare_unsaved_state(self, tensors: _ByShape, attributes: Fingerprints) -> None:
+        entries = [entry for entry, _ in altered(self._unsaved_tensors, tensors)]
+        entries += changed(self._unsaved_attributes or attributes, attributes)
+        self._unsaved_tensors |= tensors
+        self._unsaved_attributes = attributes
+        self._enforce(Change.IN_TRAINING, entries)
+
+    def _replicated_state(self) -> Fingerprints:
+        """Take fingerprints of what every rank must hold alike."""
+        inventory, is_sharded = self._inventory, self._runtime.is_sharded_by_rows
+        whole = [name for name, p in inventory.parameters.items() if not is_sharded(p)]
+        fingerprints = inventory.fingerprints(Kind.PARAMETER, whole)
+        if inventory.has_hooks:  # which may write after rank 0 has sent its buffers
+            fingerprints |= inventory.fingerprints(Kind.BUFFER | Kind.TASK_ATTRIBUTE)
+        return fingerprints
+
+    def _compare_ranks(self, fingerprints: Fingerprints) -> None:
+        own = {entry: repr(fingerprint) for entry, fingerprint in fingerprints.items()}
+        if self._runtime.ranks.agree([zlib.crc32(repr(own).encode())]):
+            return
+        first, *others = self._runtime.ranks.all_gather(own)
+        for rank, theirs in enumerate(others, 1):
+            self._enforce(Change.BETWEEN_RANKS, changed(first, theirs), rank=rank, step=self._step)
+
+    @torch.no_grad()
+    def _not_finite(self) -> list[str]:
+        """Name the parameters and norm statistics that are not. Other buffers may be masks."""
+        values = self._inventory.values(Kind.PARAMETER | Kind.NORM_STATISTIC)
+        tensors = {entry.path: v for entry, v in values.items() if isinstance(v, Tensor)}
+        are_finite = [self._runtime.to_local(each).isfinite().all() for each in tensors.values()]
+        verdicts = zip(tensors, torch.stack(are_finite).tolist(), strict=True)
+        return [path for path, is_finite in verdicts if not is_finite]
+
+
+def _parameters(names: Iterable[str]) -> list[Entry]:
+    return [Entry(name, Kind.PARAMETER) for name in names]

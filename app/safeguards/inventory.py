@@ -1,0 +1,224 @@
+"""One list of all the state that the user's model and task hold.
+
+The safeguards take fingerprints and snapshots through it, and policy.py says what follows when a
+piece of state changes.
+"""
+
+import copy
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from enum import Flag, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from app.core.checkpoint.weights import self_sizing_buffers
+from app.core.distributed.base import Runtime
+from app.core.fingerprints import Fingerprint
+from app.core.gradients.buffers import BufferSnapshot, BufferSync, has_extra_state
+from app.core.nested import attributes_of, is_plain, tensors_in
+from app.safeguards.inner_state import fingerprints_within, own_attributes
+
+# In a module, any other object is taken for its config, or for a library's own bookkeeping.
+_LIKELY_STATE = (deque, set, np.ndarray, np.random.Generator, torch.Generator, random.Random)
+_NORMS_WITHOUT_STATISTICS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+class Kind(Flag):
+    # A checkpoint holds these.
+    PARAMETER = auto()
+    NORM_STATISTIC = auto()  # a buffer of a norm layer
+    BUFFER = auto()  # any other persistent buffer, or a module's extra state
+    TASK_ATTRIBUTE = auto()  # a tensor or a plain value, if the task has hooks that may change it
+    MODEL_ATTRIBUTE = auto()  # likewise
+    # No checkpoint holds these.
+    UNSAVED_PARAMETER = auto()  # in a plain attribute, where no module of the run has it
+    UNSAVED_BUFFER = auto()  # with persistent=False
+    UNSAVED_ATTRIBUTE = auto()  # an object such as a deque or a generator
+    UNSAVED_OPTIMIZER = auto()  # one that the user's code has made for itself
+
+
+BUFFERS = Kind.BUFFER | Kind.NORM_STATISTIC
+ATTRIBUTES = Kind.TASK_ATTRIBUTE | Kind.MODEL_ATTRIBUTE
+
+
+class Entry(NamedTuple):
+    path: str  # such as "model.layers.0.weight" or "task.queue"
+    kind: Kind
+
+
+Fingerprints = dict[Entry, object]
+
+
+class Snapshot(NamedTuple):
+    parameters: dict[str, Tensor]  # this rank's part of each
+    buffers: BufferSnapshot | None
+    attributes: dict[Entry, Any]
+
+
+class Inventory:
+    def __init__(
+        self,
+        module: nn.Module,
+        task: object,
+        buffers: BufferSync,
+        runtime: Runtime,
+        has_hooks: bool,
+        task_saves_itself: bool,
+    ) -> None:
+        """List the state of a module that is set up on its runtime, and of its task.
+
+        Plain attributes count as state only if the task `has_hooks`. Those run alike on every rank,
+        so one rank can save for all what they leave there.
+        """
+        self.module, self.runtime, self.has_hooks = module, runtime, has_hooks
+        self._task, self._buffers = task, buffers
+        # Under FSDP, the module itself shows gathered copies of these at times.
+        self.parameters = dict(module.named_parameters())
+        # The parameters that a forward pass is known to change. The audit adds what it sees.
+        self.written_parameters = set(renormed_tables(module))
+        self._attribute_owners: dict[str, Any] = {}
+        if has_hooks:
+            self._attribute_owners = {"task": task} | dict(list(module.named_modules())[1:])
+            if task_saves_itself:
+                del self._attribute_owners["task"]
+
+    def values(self, kinds: Kind) -> dict[Entry, Any]:
+        """Return all state of these kinds as it is now."""
+        listers = [
+            (Kind.PARAMETER, self._list_parameters),
+            (BUFFERS, self._list_saved_buffers),
+            (Kind.UNSAVED_BUFFER, self._list_unsaved_buffers),
+            (ATTRIBUTES | Kind.UNSAVED_ATTRIBUTE, self._list_attributes),
+            (Kind.UNSAVED_PARAMETER | Kind.UNSAVED_OPTIMIZER, self._list_strays),
+        ]
+        return {
+            Entry(path, kind): value
+            for listed_kinds, lister in listers
+            if kinds & listed_kinds
+            for path, kind, value in lister()
+            if kind in kinds
+        }
+
+    def fingerprints(self, kinds: Kind, paths: Iterable[str] | None = None) -> Fingerprints:
+        """Return a fingerprint of this rank's part of each entry, or only of those at `paths`."""
+        wanted = None if paths is None else set(paths)
+        return {
+            entry: self._fingerprint(entry, value)
+            for entry, value in self.values(kinds).items()
+            if wanted is None or entry.path in wanted
+        }
+
+    def shapes(self) -> dict[Entry, torch.Size]:
+        """Return the shape of each parameter and buffer that a checkpoint would hold now."""
+        saved = self.module.state_dict().keys() - self_sizing_buffers(self.module)
+        tensors = {Entry(n, Kind.PARAMETER): p for n, p in self.module.named_parameters()}
+        buffers = {Entry(n, Kind.BUFFER): b for n, b in self.module.named_buffers()}
+        return {e: tensor.shape for e, tensor in (tensors | buffers).items() if e.path in saved}
+
+    def snapshot(self, kinds: Kind, parameters: Iterable[str], on_host: bool = False) -> Snapshot:
+        """Copy the saved state of these kinds. Of the parameters, only the named are copied."""
+        device = "cpu" if on_host else self.runtime.device
+        names = parameters if Kind.PARAMETER in kinds else []
+        return Snapshot(
+            {name: self._local(name).to(device, copy=True) for name in names},
+            self._buffers.snapshot() if kinds & BUFFERS else None,
+            copy.deepcopy(self.values(kinds & ATTRIBUTES)) if kinds & ATTRIBUTES else {},
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.assign_attributes({entry.path: v for entry, v in snapshot.attributes.items()})
+        for name, value in snapshot.parameters.items():
+            self._local(name).copy_(value)
+        self._buffers.restore(snapshot.buffers)
+
+    def assign_attributes(self, values: dict[str, Any]) -> None:
+        """Set attributes by their paths. One that has its value already stays the same object."""
+        if not values:
+            return
+        now = {e.path: each for e, each in self.fingerprints(ATTRIBUTES, values).items()}
+        for path, value in values.items():
+            owner, _, name = path.rpartition(".")
+            is_other = Fingerprint(value, in_full=True) != now.get(path)
+            if is_other and owner in self._attribute_owners:
+                vars(self._attribute_owners[owner])[name] = value
+
+    def _local(self, name: str) -> Tensor:
+        return self.runtime.to_local(self.parameters[name].detach())
+
+    def _fingerprint(self, entry: Entry, value: Any) -> object:
+        if entry.kind is Kind.PARAMETER:
+            return Fingerprint(self.runtime.to_local(value))
+        if entry.kind is Kind.UNSAVED_ATTRIBUTE:
+            return fingerprints_within({entry.path: value}, [self._task, *self.module.modules()])
+        return Fingerprint(value, in_full=entry.kind in ATTRIBUTES)
+
+    def _list_parameters(self) -> Iterator[tuple[str, Kind, Any]]:
+        for path, parameter in self.parameters.items():
+            yield path, Kind.PARAMETER, parameter
+
+    def _list_saved_buffers(self) -> Iterator[tuple[str, Kind, Any]]:
+        owners = self._buffers.owners
+        for path, value in self._buffers.values().items():
+            is_statistic = path in owners and is_norm(owners[path][0])
+            yield path, Kind.NORM_STATISTIC if is_statistic else Kind.BUFFER, value
+
+    def _list_unsaved_buffers(self) -> Iterator[tuple[str, Kind, Any]]:
+        saved = self.module.state_dict().keys()
+        for path, buffer in self.module.named_buffers():
+            if path not in saved:
+                yield path, Kind.UNSAVED_BUFFER, buffer
+
+    def _list_attributes(self) -> Iterator[tuple[str, Kind, Any]]:
+        for prefix, owner in self._attribute_owners.items():
+            is_of_task = prefix.partition(".")[0] == "task"
+            saved_kind = Kind.TASK_ATTRIBUTE if is_of_task else Kind.MODEL_ATTRIBUTE
+            for name, value in own_attributes(owner).items():
+                value = value.item() if isinstance(value, np.generic) else value
+                if is_plain(value):
+                    if not _is_left_by_a_pass(value):
+                        yield f"{prefix}.{name}", saved_kind, value
+                elif is_of_task or isinstance(value, _LIKELY_STATE):
+                    yield f"{prefix}.{name}", Kind.UNSAVED_ATTRIBUTE, value
+
+    def _list_strays(self) -> Iterator[tuple[str, Kind, Any]]:
+        """List the parameters and optimizers in plain attributes, unknown to the run."""
+        modules, parameters = set(self.module.modules()), set(self.module.parameters())
+        for prefix, owner in {"task": self._task, **dict(self.module.named_modules())}.items():
+            if has_extra_state(owner):  # which may save them
+                continue
+            # A module registers its parameters. Any in its attributes are FSDP's gathered copies.
+            is_plain_task = not isinstance(owner, nn.Module)
+            for name, value in attributes_of(owner):
+                path = f"{prefix}.{name}"
+                if isinstance(value, torch.optim.Optimizer) and value.state:
+                    yield path, Kind.UNSAVED_OPTIMIZER, value
+                elif isinstance(value, nn.Module) and value not in modules:
+                    for inner_path, parameter in value.named_parameters(path):
+                        if parameter not in parameters:
+                            yield inner_path, Kind.UNSAVED_PARAMETER, parameter
+                elif is_plain_task and isinstance(value, nn.Parameter) and value not in parameters:
+                    yield path, Kind.UNSAVED_PARAMETER, value
+
+
+def is_norm(layer: nn.Module) -> bool:
+    return hasattr(layer, "running_mean") or isinstance(layer, _NORMS_WITHOUT_STATISTICS)
+
+
+def renormed_tables(module: nn.Module) -> list[str]:
+    """Name the weights of embeddings with `max_norm`, which shrink the rows that they look up."""
+    embeddings = [m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    tables = {embedding.weight for embedding in embeddings if embedding.max_norm}
+    return [name for name, parameter in module.named_parameters() if parameter in tables]
+
+
+def _is_left_by_a_pass(value: Any) -> bool:
+    """Tell whether a value holds an activation, or a view of weights that FSDP has freed."""
+    for tensor in tensors_in(value):
+        has_numbers = tensor.layout == torch.strided and tensor.numel() > 0
+        if tensor.requires_grad or (has_numbers and not tensor.untyped_storage().size()):
+            return True
+    return False

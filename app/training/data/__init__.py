@@ -1,0 +1,1 @@
+"""The user's data, built from the config and served through the engine's loaders."""

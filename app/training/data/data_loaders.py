@@ -1,0 +1,271 @@
+"""A rank's batches, by their position in the run."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from app.config.schema import Config, Train
+from app.core.checkpoint.stored import Stateful
+from app.core.distributed.base import Runtime
+from app.core.loading.bad_samples import BadSample
+from app.core.loading.batches import (
+    LocalBatch,
+    Samples,
+    seeded,
+    split_at,
+    split_batch,
+)
+from app.core.loading.loader import Loader
+from app.core.loading.order.epochs import Epochs, ListedEpochs, OneBatch, OneRanksShare
+from app.core.loading.order.iterable import IterableEpochs
+from app.core.loading.order.shards import ShardEpochs
+from app.core.loading.readers.iterable import IterableReader
+from app.core.loading.train_loader import TrainLoader
+from app.core.seeding import derive
+from app.core.system.heartbeat import heartbeat
+from app.core.system.memory import PassOutOfMemory
+from app.launch.stopping import CutShort, Stop
+from app.training.data.notices import keep_shards_open
+from app.training.data.shortcuts import cache_notices
+from app.training.data.splits import Splits
+
+
+class Length(NamedTuple):
+    """Of a run. A last epoch that is cut short counts."""
+
+    steps: int
+    epochs: int | None  # unknown for an IterableDataset that is not counted
+
+
+class DataLoaders:
+    """The loaders of all splits, set up as the config says."""
+
+    def __init__(
+        self,
+        config: Config,
+        splits: Splits,
+        runtime: Runtime,
+        auto_sizes: Iterable[str] = (),
+        stop: Stop | None = None,
+    ) -> None:
+        """`auto_sizes` are the keys of `dataloader` whose sizes `auto` has found.
+
+        A signal in `stop` cuts a long evaluation short.
+        """
+        self.splits, self._runtime, self.auto_sizes = splits, runtime, list(auto_sizes)
+        self._stop = stop or Stop()
+        self.by_split: dict[str, Loader] = {}
+        self._moves_batches = True
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self.close()
+        device = self._runtime.device
+        self.config = config
+        self.epochs = OneBatch(self._epochs()) if config.debug.overfit else self._epochs()
+        is_counted = not isinstance(self.epochs, IterableEpochs) or self.epochs.is_counted
+        self.steps_per_epoch = self.epochs.first_step(1) if is_counted else None
+        self.total_steps = config.train.max_steps or self.epochs.first_step(config.train.epochs)
+        keep_shards_open(self.splits, config, self._runtime)
+        for reader in self.splits.willing_to_move():
+            reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
+        self._make_loaders()
+
+    def keep_batches_on_host(self) -> None:
+        """Leave it to the task to move batches to the device. Call it before any batch is read."""
+        self._moves_batches = False
+        self._make_loaders()
+
+    def _make_loaders(self) -> None:
+        device = self._runtime.device if self._moves_batches else torch.device("cpu")
+        config, runtime, settings = self.config, self._runtime, self.config.dataloader
+        self.by_split = {
+            name: Loader(
+                reader,
+                device,
+                settings.workers,
+                settings.pin_memory,
+                settings.prefetch_factor,
+                settings.persistent_workers,
+                config.channels_last,
+            )
+            for name, reader in self.splits.readers.items()
+        }
+        epochs, world_size = self.epochs, runtime.placement.world_size
+        # A dry run lowers dataloader.batch_size, which a batch sampler does not obey.
+        if self.splits.sampled_epochs and runtime.ranks.size < world_size:
+            epochs = OneRanksShare(epochs, world_size)
+        self.train = TrainLoader(
+            epochs,
+            self.by_split["train"],
+            runtime,
+            config.seed,
+            self.total_steps,
+            self.micro_batch_size,
+            # Under debug=overfit, validation needs the same workers between the epochs.
+            reads_across_epochs=settings.persistent_workers and not config.debug.overfit,
+        )
+
+    def _epochs(self) -> Epochs:
+        config, splits, reader = self.config, self.splits, self.splits.readers["train"]
+        settings = config.dataloader
+        size, drop_last = settings.batch_size, settings.drop_last
+        if isinstance(reader, IterableReader):
+            needs_length = not config.train.max_steps
+            return IterableEpochs(reader, size, self._runtime, drop_last, needs_length)
+        if splits.sampled_epochs:
+            return splits.sampled_epochs
+        if settings.shuffle == "shards" and splits.sampler is None:
+            streams, window = settings.streams, settings.shuffle_window
+            return ShardEpochs(reader.dataset, size, config.seed, streams, window, drop_last)
+        shuffle, notices = settings.shuffle != "none", self._runtime.notices
+        epochs = ListedEpochs(
+            reader.dataset, size, config.seed, notices, drop_last, shuffle, splits.sampler
+        )
+        if config.trains():
+            epochs.require_memory()
+        return epochs
+
+    def stateful_parts(self) -> dict[str, Stateful]:
+        parts: dict[str, Stateful] = {"data_sizes": self.splits, "found_sizes": self}
+        return parts | (
+            {"iterable": self.epochs} if isinstance(self.epochs, IterableEpochs) else {}
+        )
+
+    def length(self, train: Train) -> Length:
+        steps = train.max_steps or self.epochs.first_step(train.epochs)
+        return Length(steps, self.steps_per_epoch and self.epochs.epoch_of(steps - 1) + 1)
+
+    def ends_an_epoch(self, steps_done: int) -> bool:
+        return steps_done == self.epochs.first_step(self.epochs.epoch_of(steps_done - 1) + 1)
+
+    def train_batch(self, step: int) -> LocalBatch:
+        batch = self.train.batch(step)
+        if self.config.dataloader.cache:
+            self._runtime.notices.add(*cache_notices(self.splits.readers))
+        return batch
+
+    def sets_of(self, split: str) -> list[str]:
+        """What is scored as `val` or `test`: nothing, the split itself, or its named sets."""
+        if self.config.debug.overfit and self.config.mode != "predict":
+            return ["val"] if split == "val" and split not in self.splits.unscored else []
+        keys = [key for key in self.by_split if key.partition("/")[0] == split]
+        return [] if split in self.splits.unscored else keys
+
+    def scored_batches(self, key: str, in_global_batches: bool) -> Iterator[LocalBatch]:
+        """All that is scored of a set. Usually it is one batch of many micro-batches."""
+        config, ranks = self.config, self._runtime.ranks
+        if config.debug.overfit:
+            loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
+        else:
+            loader = self.by_split[key]
+            samples = seeded(np.arange(self.splits.scored_sizes[key]), config.seed, key)
+        (size, evenly), batch_size = self._eval_cuts(key), config.dataloader.batch_size
+        if config.debug.eval_batches:
+            samples = samples[: config.debug.eval_batches * batch_size]
+        if isinstance(size, list):  # of the batches that a data module's batch sampler makes
+            starts = [n for n in itertools.accumulate(size, initial=0) if n < len(samples)]
+            batch = split_at(samples, starts, ranks, derive(config.seed, key))
+            return self._load_scored(loader, [batch])
+        cuts = [(samples, derive(config.seed, key))]
+        if in_global_batches:
+            starts = list(range(0, len(samples), batch_size))
+            cuts = [(samples[n : n + batch_size], derive(config.seed, key, n)) for n in starts]
+        return self._load_scored(loader, (split_batch(p, size, ranks, s, evenly) for p, s in cuts))
+
+    def predicted_batches(self, key: str) -> Iterator[LocalBatch]:
+        """Each has one micro-batch for each rank, and none holds the whole set's indices."""
+        ranks, seed, count = self._runtime.ranks, self.config.seed, self.splits.scored_sizes[key]
+        size = self._eval_cuts(key)[0]
+
+        def batch_from(start: int) -> LocalBatch:
+            indices = np.arange(start, min(start + size * ranks.size, count))
+            seeds = np.array([derive(seed, "predict", n) >> 1 for n in indices.tolist()])
+            batch = split_batch(Samples(indices, seeds), size, ranks, 0, evenly=False)
+            # Numbered and seeded by their place in the whole set, whatever the ranks.
+            places = [start // size + each.index for each in batch.micro_batches]
+            batch.micro_batches = [
+                replace(each, index=place, seed=derive(seed, "predict pass", place))
+                for each, place in zip(batch.micro_batches, places, strict=True)
+            ]
+            return batch
+
+        starts = range(0, count, size * ranks.size)
+        return self._load_scored(self.by_split[key], map(batch_from, starts))
+
+    def _eval_cuts(self, key: str) -> tuple[Any, bool]:
+        """The size, and whether to cut evenly. A data module's are cut as its loader would."""
+        own = self.splits.eval_batch_sizes.get(key)
+        is_grouped = isinstance(own, list) and self.config.is_lightning()
+        if is_grouped or (isinstance(own, int) and not self.config.dataloader.eval_batch_size):
+            return own, False
+        return self.config.eval_batch_size(self._runtime.ranks.size), True
+
+    def _load_scored(self, loader: Loader, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
+        for batch in loader.load(batches):
+            yield replace(batch, inputs=map(self._scored_inputs, batch.inputs))
+
+    def micro_batch_size(self, batch_size: int) -> int:
+        """For a batch sampler's batches, it follows from each one's size, unless it is pinned."""
+        config = self.config
+        if self.splits.sampled_epochs and not config.exact:
+            config = config.with_dataloader(batch_size=batch_size)
+        return config.micro_batch_size(self._runtime.ranks.size)
+
+    def as_it_runs(self) -> Config:
+        """The config with the sizes in use. Of a batch sampler's, the first epoch's largest."""
+        if not self.splits.sampled_epochs:
+            return self.config
+        return self.config.with_dataloader(
+            batch_size=self.epochs.batch_size,
+            micro_batch_size=self.micro_batch_size(self.epochs.batch_size),
+            eval_batch_size=self.config.eval_batch_size(self._runtime.ranks.size),
+        )
+
+    def shrink_or_raise(self, error: PassOutOfMemory) -> None:
+        """Halve the size that ran out of memory, if it was `auto`, for another try."""
+        follows_auto = error.key == "eval_batch_size" and not self.config.dataloader.eval_batch_size
+        is_auto = error.key in self.auto_sizes or (follows_auto and self.auto_sizes)
+        can_be_redone = error.can_be_redone and self._runtime.survives_a_failed_pass
+        if not (is_auto and error.size > 1 and can_be_redone):
+            raise error
+        half = math.ceil(error.size / 2)
+        self.config = self.config.with_dataloader(**{error.key: half})
+        self.train.restart()
+        if error.key not in self.auto_sizes:
+            self.auto_sizes.append(error.key)
+        self._runtime.notices.add(
+            f"a pass of {error.size} samples ran out of memory, and is done again with "
+            f"dataloader.{error.key}={half}"
+        )
+
+    def state_dict(self) -> dict[str, int]:
+        """The batch sizes that `auto` found. The position follows from the step."""
+        return {key: getattr(self.config.dataloader, key) for key in self.auto_sizes}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """`auto` has already begun from these sizes, and kept those that still fit."""
+
+    def close(self) -> None:
+        if self.by_split:
+            self.train.restart()
+        for loader in self.by_split.values():
+            loader.close()
+
+    def _scored_inputs(self, inputs: Any) -> Any:
+        runtime, failure = self._runtime, inputs if isinstance(inputs, BadSample) else None
+        heartbeat()
+        has_failed, signal = runtime.ranks.all_reduce_max(
+            [failure is not None, self._stop.overdue_signal()]
+        )
+        if has_failed:
+            runtime.ranks.raise_first(failure)
+        if signal:
+            self._stop.signal = signal
+            raise CutShort
+        return inputs

@@ -1,0 +1,91 @@
+"""Which shards a rank has open at a time, as told to the dataset and to the user."""
+
+import math
+from collections.abc import Iterator
+
+from app.config.schema import Config, Loading
+from app.core.distributed.base import Runtime
+from app.core.loading.batches import micro_batch_indices, part_start
+from app.core.loading.order.shards import streams_within
+from app.core.loading.readers.iterable import IterableReader
+from app.core.optional_methods import optional_method
+from app.training.data.data_loaders import DataLoaders
+from app.training.data.splits import Splits
+
+# Workers read on into a stream's next window while others are still in the last.
+_ROOM_TO_SPARE = 1.5
+_IN_ORDER = 4
+
+
+def keep_shards_open(splits: Splits, config: Config, runtime: Runtime) -> None:
+    """Call each dataset's `keep_open(shards)`, unless it is read at random."""
+    settings, train = config.dataloader, splits.readers["train"].dataset
+    counts = [(r.dataset, _IN_ORDER) for r in splits.readers.values() if r.dataset is not train]
+    if settings.shuffle == "none":
+        counts.append((train, _IN_ORDER))
+    elif settings.shuffle == "shards":
+        in_windows = _own_streams(config, runtime) * settings.shuffle_window
+        counts.append((train, math.ceil(_ROOM_TO_SPARE * in_windows) + 1))
+    for dataset, count in counts:
+        if keep_open := optional_method(dataset, "keep_open"):
+            keep_open(count)
+
+
+def _own_streams(config: Config, runtime: Runtime) -> int:
+    ranks, size = runtime.ranks, config.dataloader.batch_size
+    count, streams = config.micro_batches(ranks.size), set[int]()
+    for place in micro_batch_indices(
+        ranks.rank, ranks.size, count, runtime.interleaves_micro_batches
+    ) or [0]:
+        begin, end = part_start(place, count, size), part_start(place + 1, count, size)
+        streams.update(streams_within(begin, end, config.dataloader.streams, size))
+    return len(streams)
+
+
+def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
+    settings, usual = config.dataloader, Loading()
+    if not config.trains():
+        return
+    if settings.shuffle == "shards":
+        # Under exact FSDP, the ranks take the micro-batches in turn.
+        in_turn = config.exact and config.strategy.name == "fsdp" and ranks > 1
+        count = config.micro_batches(ranks) if in_turn else ranks
+        what = "micro-batches" if in_turn else "ranks"
+        if settings.streams % count:
+            yield (
+                f"dataloader.streams={settings.streams} is no multiple of the {count} {what}, so "
+                "several ranks read the same shards. Changing it changes the order of the samples"
+            )
+        return
+    for key in ("streams", "shuffle_window"):
+        if getattr(settings, key) != getattr(usual, key):
+            yield f"dataloader.{key} has no effect without dataloader.shuffle=shards"
+    sizes = getattr(splits.readers["train"].dataset, "shard_sizes", None)
+    is_random = settings.shuffle == "samples" and not splits.is_iterable
+    if is_random and isinstance(sizes, list) and len(sizes) > usual.streams * usual.shuffle_window:
+        yield (
+            f"data.train has {len(sizes):,} shards, which this run reads at random; unless they "
+            "fit into memory, dataloader.shuffle=shards is much faster"
+        )
+
+
+def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
+    config, ranks, splits = loaders.config, runtime.ranks.size, loaders.splits
+    yield from splits.notices
+    yield from shard_notices(splits, config, ranks)
+    for key, reader in splits.readers.items():
+        if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
+            yield f"data.{key} is iterable, so each rank reads all of it itself, with no worker"
+    if runtime.device.type != "cpu" and config.dataloader.workers and splits.willing_to_move():
+        yield "workers cannot read from a GPU, so the data stays on the host"
+    if config.debug.eval_batches and not config.debug.overfit:
+        most = config.debug.eval_batches * config.dataloader.batch_size
+        if splits.largest_scored() > most:
+            yield f"debug.eval_batches scores only the first {most} samples of a split"
+    if splits.sampled_epochs:
+        yield (
+            f"data.batch_sampler makes the batches, of up to {loaders.epochs.batch_size} samples "
+            "in the first epoch; dataloader.batch_size does not size them"
+        )
+    if (count := loaders.as_it_runs().micro_batches(ranks)) < ranks:
+        yield f"a batch has {count} micro-batches, so {ranks - count} of {ranks} ranks add nothing"

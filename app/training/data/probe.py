@@ -1,0 +1,77 @@
+"""A fingerprint of the data: a few samples at fixed positions, and the files that it reads."""
+
+import os
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from app.config.schema import Config, leaves
+from app.core.fingerprints import digest
+from app.core.loading.bad_samples import BadSample
+from app.core.loading.batches import MicroBatch, seeded
+from app.core.loading.forking import drop_inherited_sockets, in_child
+from app.core.loading.readers.iterable import IterableReader
+from app.core.notices import Notices
+from app.core.optional_methods import shard_files_of
+from app.errors import Failure, Refusal
+from app.runs.provenance.data_files import (
+    fingerprints_of,
+    noting_opened_files,
+    shard_fingerprints_of,
+)
+from app.runs.provenance.origin import NOT_READ, DataOrigin
+from app.training.data.splits import Splits
+
+_SAMPLES = 4
+_MOST_IDLE_SECONDS = 60
+
+
+def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
+    """In another process, since a read may change a dataset, and with it the run."""
+    keys = [key for key in splits.readers if not key.startswith("predict")]
+    samples = dict.fromkeys(keys, NOT_READ)
+    opened: dict[str, bool] = {}
+    # A process pool's daemons may have no children, which `multiprocessing` asserts.
+    with suppress(Failure, Refusal, OSError, AssertionError):
+        samples, opened = in_child(partial(_read, splits, keys), _MOST_IDLE_SECONDS)
+    if unread := [key for key in keys if samples[key] == NOT_READ]:
+        notices.add(
+            f"another process cannot read data.{unread[0]}, so only a change of its size or its "
+            "files will be noticed"
+        )
+    named = [os.path.expanduser(v) for v in leaves(config.data) if isinstance(v, str)]  # noqa: PTH111
+    paths = dict.fromkeys(map(os.path.abspath, named), True) | opened | splits.opened_files
+    shards, times = shard_fingerprints_of(
+        os.path.abspath(path)  # noqa: PTH100
+        for key in keys
+        for path in shard_files_of(splits.readers[key].dataset)
+    )
+    files = fingerprints_of(
+        p for p, is_only_read in paths.items() if is_only_read and p not in shards
+    )
+    return DataOrigin(splits.sizes, samples, files, splits.follows_seed, shards, times)
+
+
+def _read(splits: Splits, keys: list[str]) -> tuple[dict[str, str], dict[str, bool]]:
+    def batch_of(key: str) -> Any:
+        reader = splits.readers[key]
+        if isinstance(reader, IterableReader):
+            samples = splits.first_samples(key, _SAMPLES)
+        else:
+            spread = np.linspace(0, len(reader.dataset) - 1, _SAMPLES)
+            samples = seeded(np.unique(spread.astype(np.int64)), 0)
+        return reader[MicroBatch(samples, 0, 0, is_padding=False)]
+
+    def digest_of(key: str) -> str:
+        if isinstance(batch := batch_of(key), BadSample):
+            return NOT_READ
+        first = digest(batch)
+        return first if first == digest(batch_of(key)) else "other samples at each read"
+
+    drop_inherited_sockets()
+    torch.set_num_threads(1)
+    with noting_opened_files() as opened:
+        return {key: digest_of(key) for key in keys}, opened

@@ -1,0 +1,187 @@
+"""The data's splits, and the sizes that a model can learn from it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from app import terminal
+from app.config.schema import Component, Config
+from app.core.distributed.ranks import Ranks
+from app.core.loading.bad_samples import BadSample
+from app.core.loading.batches import MicroBatch, Samples, seeded
+from app.core.loading.forking import in_child
+from app.core.loading.order.epochs import SampledEpochs
+from app.core.loading.readers.iterable import MOST_COUNTED, IterableReader
+from app.core.loading.readers.reader import Reader, one_thread
+from app.core.seeding import derive, generator_states, seed_host
+from app.errors import Refusal
+from app.runs.provenance.data_files import noting_opened_files
+from app.runs.provenance.origin import DataOrigin, listed
+from app.training.data.parts import DataParts
+
+T = TypeVar("T")
+
+
+class Splits:
+    def __init__(self, config: Config, ranks: Ranks) -> None:
+        before = generator_states()
+        with noting_opened_files() as self.opened_files:
+            parts = DataParts(config, ranks)
+        self.follows_seed = generator_states() != before
+        self.origin = DataOrigin()  # rank 0 fills it in
+        self.changed_files: list[str] = []  # since the run that this one continues
+        collates = parts.collate
+        if not isinstance(collates, Mapping):
+            collates = dict.fromkeys(parts.datasets, collates)
+        self.readers = {
+            key: _reader(key, dataset, collates.get(key), config, ranks)
+            for key, dataset in parts.datasets.items()
+        }
+        self.is_iterable = isinstance(self.readers["train"], IterableReader)
+        self._may_be_huge = self.is_iterable or config.dataloader.shuffle == "shards"
+        # An iterable `train` is counted only if the run needs that.
+        self.train_size = _stated_length(self.readers["train"])
+        self.scored_sizes = {
+            key: reader.length if isinstance(reader, IterableReader) else len(reader.dataset)
+            for key, reader in self.readers.items()
+            if key != "train"
+        }
+        self.sizes: dict[str, int | None] = {"train": self.train_size, **self.scored_sizes}
+        self.built = parts.built
+        # What a Lightning data module's loaders say.
+        self.loader_settings: dict[str, Any] = getattr(self.built, "loader_settings", {})
+        self.eval_batch_sizes: dict[str, Any] = getattr(self.built, "eval_batch_sizes", {})
+        self.unscored: set[str] = set()  # splits for which the task has no step
+        self.notices, self.sampler = parts.notices, parts.sampler
+        self.sampled_epochs: SampledEpochs | None = None
+        if parts.batch_sampler is not None:
+            self.sampled_epochs = SampledEpochs(
+                parts.datasets["train"], parts.batch_sampler, config.seed
+            )
+        # Whether workers may be forked later, which must not inherit what a read here has opened.
+        self.may_fork = config.dataloader.num_workers != 0 or config.mode in ("tune", "profile")
+        # Each timed trial takes an epoch of its own, so that none reads what another has cached.
+        self.untimed_epochs = itertools.repeat(0) if self.is_iterable else itertools.count()
+
+    def with_loader_settings(self, config: Config) -> Config:
+        """A data module's training loader decides what the user has left to it."""
+        taken = {key: v for key, v in self.loader_settings.items() if key in config.of_loader}
+        for key, value in self.loader_settings.items():
+            if key not in taken and value != (used := getattr(config.dataloader, key)):
+                self.notices.append(f"dataloader.{key}={used} replaces the loader's own {value}")
+        return config.with_dataloader(**taken)
+
+    def class_names(self) -> list[str] | None:
+        names = getattr(self.readers["train"].dataset, "classes", None)
+        return names if isinstance(names, list) and all(type(n) is str for n in names) else None
+
+    def largest_scored(self) -> int:
+        """The size of the largest set of `val` and `test`, or 0 without them."""
+        return max(self.scored_sizes.values(), default=0)
+
+    def state_dict(self) -> dict[str, int | None]:
+        return self.sizes
+
+    def load_state_dict(self, state: dict[str, int | None]) -> None:
+        if state != self.sizes:
+            files = f" ({listed(self.changed_files)})" * bool(self.changed_files)
+            raise Refusal(
+                f"the data has changed in size, from {state} to {self.sizes}{files}, so the steps "
+                "would see other samples. Restore the data, or start a run under another name."
+            )
+
+    def willing_to_move(self) -> list[Reader]:
+        """Those whose dataset asks to be kept on the device."""
+        return [r for r in self.readers.values() if getattr(r.dataset, "on_device", False)]
+
+    def apart(self, read: Callable[[], T]) -> T:
+        """The result of reading samples, in a way that leaves nothing open for later workers."""
+        # Data on a GPU has no file to open, and a fork could not reach it.
+        return in_child(read) if self.may_fork and not self.willing_to_move() else read()
+
+    def example(self) -> Any:
+        """A batch of the first two training samples."""
+        return self.apart(lambda: self._batch_of(self.first_samples("train", 2)))
+
+    def first_samples(self, key: str, count: int) -> Samples:
+        if isinstance(reader := self.readers[key], IterableReader):
+            items = reader.first_samples(count)
+            return replace(seeded(np.arange(len(items)), 0), items=items)
+        return seeded(np.arange(min(count, len(reader.dataset))), 0)
+
+    def _batch_of(self, samples: Samples) -> Any:
+        with one_thread():
+            batch = self.readers["train"][MicroBatch(samples, 0, 0, is_padding=False)]
+        if isinstance(batch, BadSample):
+            raise batch
+        return batch
+
+    def with_learned_sizes(self, model: Component, task: object) -> Component:
+        """The model's arguments, with `from_data` replaced by what the data shows."""
+        learned: Component = {}
+        if model.get("input_shape") == "from_data":
+            learned["input_shape"] = list(_pair(self.example())[0].shape[1:])
+        if model.get("outputs") == "from_data":
+            learned["outputs"] = self._outputs(task)
+        dataset = self.readers["train"].dataset
+        for key in [k for k, value in model.items() if value == "from_data" and k not in learned]:
+            if not hasattr(dataset, key):
+                raise Refusal(
+                    f"model.{key} is `from_data`, but data.train has no attribute `{key}`. Give a "
+                    "value, or choose the data that goes with this model."
+                )
+            learned[key] = getattr(dataset, key)
+        return model | learned
+
+    def _outputs(self, task: object) -> int:
+        targets = _pair(self.example())[1]
+        if targets.is_floating_point() or getattr(task, "continuous_targets", False):
+            return targets[0].numel()
+        if classes := getattr(self.readers["train"].dataset, "classes", None):
+            return len(classes)
+        return self._labels_seen
+
+    @functools.cached_property
+    def _labels_seen(self) -> int:
+        size = self.train_size
+        if size is None or (self._may_be_huge and size > MOST_COUNTED):
+            raise Refusal(
+                "model.outputs is `from_data`, which would read all of data.train to find its "
+                "highest label. Give a count, or give the dataset a list `classes`."
+            )
+        parts = (seeded(np.arange(n, min(n + 256, size)), 0) for n in range(0, size, 256))
+        highest = (int(_pair(self._batch_of(part))[1].max()) for part in parts)
+        return 1 + self.apart(lambda: max(highest))
+
+
+def _reader(key: str, dataset: Any, collate: Any, config: Config, ranks: Ranks) -> Reader:
+    def build_again() -> Any:
+        seed_host(derive(config.seed, "data"))
+        return DataParts(config, Ranks()).datasets[key]
+
+    split = key.replace("/", ".")
+    if isinstance(dataset, IterableDataset):
+        return IterableReader(
+            dataset, collate, split, config.seed, ranks, build_again, terminal.notice
+        )
+    return Reader(dataset, collate, split)
+
+
+def _stated_length(reader: Reader) -> int | None:
+    return reader.stated_length if isinstance(reader, IterableReader) else len(reader.dataset)
+
+
+def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not (is_pair and all(isinstance(part, torch.Tensor) for part in batch)):
+        raise Refusal(
+            "the model's sizes are `from_data`, which needs batches of two tensors, (inputs, "
+            "targets). Set model.input_shape and model.outputs, or bring your own model."
+        )
+    return batch[0], batch[1]

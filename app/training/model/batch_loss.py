@@ -1,0 +1,174 @@
+"""A loss over the whole global batch, such as a contrastive one: the task's `batch_loss`.
+
+This is gradient caching (Gao et al. 2021). A rank first computes the rows of all its micro-batches
+but the first, and keeps no activations. The first one's pass then joins the rows of all ranks and
+computes the loss. Its backward pass also gives the gradient of each kept row, which a second pass
+of that row's micro-batch carries on into the model.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from app.core.distributed.rows import all_gather_rows
+from app.core.fingerprints import is_audited
+from app.core.gradients.autograd import make_backward_reach_only
+from app.core.loading.batches import LocalBatch, MicroBatch
+from app.core.means import PassMetrics
+from app.errors import Refusal
+from app.training.model.task_module import Rows, TaskOutput, checked_rows, scalars_of
+from app.training.model.wrapped import WrappedModel
+
+_ROUNDING = 0.05  # of half precision, with room to spare
+
+
+class BatchLoss:
+    """The passes over one batch. Their losses are meant to be added up, and are no means."""
+
+    def __init__(
+        self, model: WrappedModel, batch: LocalBatch, after_rows: Callable[[], None] = lambda: None
+    ) -> None:
+        """Compute and keep the rows of all this rank's micro-batches but the first.
+
+        `after_rows` is called between the first micro-batch's rows and the task's `batch_loss`.
+        """
+        self._model, self._module, self._batch = model, model.module, batch
+        self._runtime, self._ranks = model.runtime, model.runtime.ranks
+        self._after_rows = after_rows
+        self._metrics: list[PassMetrics] = []  # of the micro-batches that are kept
+        self._kept: dict[int, Rows] = {}  # by the micro-batch's index
+        # Without gradients torch may pick other kernels, and then the bits would follow the
+        # ranks. But FSDP expects a backward pass after each forward pass that has them.
+        has_gradients = torch.is_grad_enabled() and not self._runtime.needs_backward_after_forward
+        for micro_batch, inputs in itertools.islice(batch, 1, None):
+            with self._runtime.no_sync(True), torch.set_grad_enabled(has_gradients):
+                model.call(micro_batch.seed, self._keep_rows, micro_batch, inputs)
+            model.buffers.roll_back()
+
+    def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        """Run one pass. That of the first micro-batch has the metrics and outputs of them all."""
+        is_first = micro_batch is self._batch.micro_batches[0]
+        run = self._whole_loss if is_first else self._second_pass
+        output: TaskOutput = self._model.call(micro_batch.seed, run, micro_batch, inputs)
+        return output
+
+    def _keep_rows(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        rows, scalars = self._rows(micro_batch, inputs)
+        self._metrics += self._module.metrics_of(micro_batch, None, scalars)
+        if not micro_batch.is_padding:
+            # Copies, because a view would keep all of its activation alive.
+            self._kept[micro_batch.index] = {n: t.detach().clone() for n, t in rows.items()}
+        return TaskOutput(_sum_of(list(rows.values())), None, [], {})
+
+    def _whole_loss(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        module = self._module
+        rows, scalars = self._rows(micro_batch, inputs)
+        self._after_rows()
+        metrics = module.metrics_of(micro_batch, None, scalars) + self._metrics
+        if micro_batch.is_padding:
+            rows = {name: tensor[:0] for name, tensor in rows.items()}
+        joined = self._joined(rows, micro_batch.index)
+        ends = [tensor.grad_fn for tensor in joined.values() if tensor.grad_fn]
+        outputs = {} if module.training else dict(joined)
+
+        self._model.seed(self._batch.seed)
+        returned = module.call_batch_loss(joined)
+        loss, weight, scalars, _ = module.read_returned(returned, "the task's batch_loss")
+        if weight is not None:
+            raise Refusal("batch_loss sees the whole batch, so it returns no `weight`. Remove it.")
+        loss = loss.clone()
+        if self._ranks.is_main:
+            metrics.append(PassMetrics(self._batch.global_size, scalars))
+        elif loss.requires_grad:
+            # Rank 0 adds the gradient of what the loss uses itself, such as a temperature.
+            make_backward_reach_only(loss, ends)
+        return TaskOutput(loss, 1, metrics, outputs)
+
+    def _joined(self, first: Rows, index: int) -> Rows:
+        """The rows of the global batch, with gradients for this rank's own."""
+        own = {index: first} | self._kept
+        for name in [name for name, tensor in first.items() if tensor.requires_grad]:
+            # In the layout that a second pass gets, or the kernels could follow the ranks.
+            first[name] = first[name].clone()
+            first[name].register_hook(_contiguous_copy)
+            for kept in self._kept.values():
+                kept.get(name, first[name]).requires_grad_()
+        return all_gather_rows(own, self._ranks)
+
+    def _second_pass(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        rows, _ = self._rows(micro_batch, inputs)
+        kept = {} if micro_batch.is_padding else self._kept.pop(micro_batch.index)
+        if kept and is_audited(self._module.progress.step + 1):
+            for name in kept:
+                self._compare_passes(name, kept[name], rows[name])
+        ends = []
+        for name, tensor in rows.items():
+            gradient = kept[name].grad if kept else torch.zeros_like(tensor)
+            if tensor.requires_grad and gradient is not None:
+                ends.append(tensor.clone())
+                ends[-1].register_hook(lambda _, cached=gradient: _contiguous_copy(cached))
+        if not ends:  # only what `batch_loss` uses itself is trained
+            return TaskOutput(self._module.stand_in_for_constant_loss(0), 0, [], {})
+        return TaskOutput(_sum_of(ends), 1, [], {})
+
+    @torch.no_grad()
+    def _compare_passes(self, name: str, first: Tensor, second: Tensor) -> None:
+        is_far = (first.float() - second.float()).norm() > _ROUNDING * first.float().norm()
+        self._runtime.defer(partial(_refuse_other_rows, name, is_far.to("cpu", non_blocking=True)))
+        if self._runtime.options.exact and self._runtime.needs_backward_after_forward:
+            differs = (first != second).any().to("cpu", non_blocking=True)
+            self._runtime.defer(partial(_refuse_other_bits, name, differs))
+
+    def _rows(self, micro_batch: MicroBatch, inputs: Any) -> tuple[Rows, dict[str, Any]]:
+        """The task's `outputs`, and the metrics beside them."""
+        returned = self._module.call_task(inputs, micro_batch)
+        returned = dict(returned) if isinstance(returned, Mapping) else {"outputs": returned}
+        for name in sorted(returned.keys() & {"loss", "weight"}):
+            raise Refusal(
+                f"the task has batch_loss, so the `{name}` of its call would not be used. Put each "
+                "sample's terms in `outputs`, and add them up there. If that method is only a "
+                "helper, rename it."
+            )
+        if "outputs" not in returned:
+            returned = {"outputs": returned}
+        rows, count = checked_rows(returned.pop("outputs")), len(micro_batch.samples)
+        for name, tensor in rows.items():
+            if len(tensor) != count:
+                raise Refusal(
+                    f"the task's outputs['{name}'] has {len(tensor)} rows for {count} samples. "
+                    "Give it a row for each sample: put two views under two names, or stack them "
+                    "along the second dimension."
+                )
+        return rows, scalars_of(returned)
+
+
+def _sum_of(tensors: list[Tensor]) -> Tensor:
+    """Only its graph matters."""
+    sums = [tensor.sum(dtype=torch.float32) for tensor in tensors if tensor.requires_grad]
+    return torch.stack(sums).sum() if sums else torch.zeros(())
+
+
+def _contiguous_copy(gradient: Tensor) -> Tensor:
+    return gradient.clone(memory_format=torch.contiguous_format)
+
+
+def _refuse_other_rows(name: str, is_far: Tensor) -> None:
+    if is_far:
+        raise Refusal(
+            f"the task's outputs['{name}'] differ when a micro-batch is run a second time, so "
+            "batch_loss would get a wrong gradient. Draw random numbers from torch, np.random "
+            "or random, and keep no other state in the call; or give each rank one micro-batch."
+        )
+
+
+def _refuse_other_bits(name: str, differs: Tensor) -> None:
+    if differs:
+        raise Refusal(
+            f"the task's outputs['{name}'] have other bits in the pass without gradients that FSDP "
+            "needs for batch_loss, so exact=true cannot hold. Give each rank one micro-batch, or "
+            "use strategy=ddp."
+        )

@@ -1,0 +1,58 @@
+"""The task's own state at the best step, which best.pt does not hold and its scores need."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from app.core.nested import map_tensors
+from app.training.model.wrapped import WrappedModel
+
+
+class TaskAtBest:
+    def __init__(self, model: WrappedModel) -> None:
+        self._model, self._task = model, model.stateful_parts().get("task")
+        self._state: dict[str, Any] = {}
+
+    def remember(self) -> None:
+        """Every rank must ask."""
+        self._state = self._now()
+
+    def apply(self) -> None:
+        self._load(self._state)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        last = self._now()
+        self.apply()
+        try:
+            yield
+        finally:
+            self._model.runtime.reshard()
+            self._load(last)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = copy.deepcopy(state)
+
+    def _now(self) -> dict[str, Any]:
+        def whole(tensor: Tensor) -> Tensor:
+            return self._model.runtime.full_tensor(tensor).detach()
+
+        weights = dict(self._task.state_dict()) if self._task else {}
+        attributes = self._model.attributes.state_dict(with_unchanged=True)
+        # Loading copies weights back to their device, but takes attributes as they are.
+        state = {
+            "task": map_tensors(lambda tensor: whole(tensor).cpu(), weights),
+            "attributes": map_tensors(whole, attributes),
+        }
+        return copy.deepcopy({name: part for name, part in state.items() if part})
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if self._task and "task" in state:
+            self._task.load_state_dict(state["task"])
+        self._model.attributes.load_state_dict(state.get("attributes", {}))

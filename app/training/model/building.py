@@ -1,0 +1,82 @@
+"""The model and its task, built from the config, before a strategy wraps them."""
+
+import itertools
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from app.config.building import build, build_callable
+from app.core.distributed.base import Runtime
+from app.core.distributed.meta_init import build_once_a_node
+from app.core.nested import map_tensors
+from app.core.optional_methods import optional_method
+from app.core.seeding import derive, seed_all
+from app.errors import Refusal
+from app.training.data.data_loaders import DataLoaders
+from app.training.model.layers import refuse_narrow_shortcuts
+from app.training.model.modes import enter_train_mode, in_eval_mode_on_purpose, note_frozen_norms
+from app.training.model.task_module import TaskModule
+from app.training.progress import RunSetup
+
+
+def build_module(
+    loaders: DataLoaders, runtime: Runtime, folder: Path | None
+) -> tuple[TaskModule, dict[str, Any]]:
+    """Also returns the model's arguments that were `from_data`."""
+    config, splits, device = loaders.config, loaders.splits, runtime.device
+    seed_all(derive(config.seed, "task"), device)
+    task = build_callable("task", config.task, "(model, batch) -> dict")
+    arguments = splits.with_learned_sizes(config.model, task)
+
+    def build_model() -> Any:
+        # The seed itself, so that torch.manual_seed(seed) in a script gives the same weights.
+        seed_all(config.seed, device)
+        return build("model", arguments)
+
+    model = build_once_a_node(build_model, runtime)
+    if not isinstance(model, nn.Module):
+        raise Refusal(f"the model config built a {type(model).__name__}. Build an nn.Module.")
+    if setup := optional_method(task, "setup"):
+        setup(model, _run_setup(loaders, runtime, folder))
+
+    module = TaskModule(model, task)
+    module.kept_in_eval_mode = in_eval_mode_on_purpose(module)
+    built_in_eval_mode = {n: each for n, each in module.named_modules() if not each.training}
+    if getattr(task, "keeps_modes", False):
+        module.kept_in_eval_mode = list(built_in_eval_mode.values())
+    if config.trains():
+        note_frozen_norms(built_in_eval_mode, module.kept_in_eval_mode, runtime.notices)
+    if any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))):
+        example = map_tensors(Tensor.cpu, splits.example())  # where the model still is
+        seed_all(derive(config.seed, "lazy modules"), device)
+        with torch.no_grad():
+            module.eval().call_task(example)
+    if config.trains() and not any(p.requires_grad for p in module.parameters()):
+        raise Refusal("the model has no trainable parameters. Leave some unfrozen.")
+    if config.channels_last and device.type == "cpu":
+        refuse_narrow_shortcuts(model)
+    enter_train_mode(module, module.kept_in_eval_mode)
+    return module, {key: arguments[key] for key, v in config.model.items() if v == "from_data"}
+
+
+def _run_setup(loaders: DataLoaders, runtime: Runtime, folder: Path | None) -> RunSetup:
+    config, length = loaders.config, loaders.length(loaders.config.train)
+    return RunSetup(
+        config=config,
+        total_steps=length.steps,
+        epochs=length.epochs,
+        steps_per_epoch=loaders.steps_per_epoch,
+        data=loaders.splits.built,
+        sets={split: loaders.sets_of(split) for split in ("val", "test", "predict")},
+        leave_out=loaders.splits.unscored.add,
+        keep_batches_on_host=loaders.keep_batches_on_host,
+        folder=folder,
+        device=runtime.device,
+        ranks=runtime.ranks,
+        notices=runtime.notices,
+        # The data's seed, so that a module that splits its own data does so as the run has.
+        reseed=partial(seed_all, derive(config.seed, "data"), runtime.device),
+    )

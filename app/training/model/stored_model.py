@@ -1,0 +1,58 @@
+"""A run's model by itself, for use outside a run."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from app.config.building import build, build_callable
+from app.config.schema import Config
+from app.core.checkpoint import weights
+from app.core.checkpoint.stored import Checkpoint
+from app.core.distributed.ranks import Ranks
+from app.errors import Refusal
+from app.launch.imports import import_modules, require_definitions
+from app.runs.folder import RunFolder
+from app.training.data.splits import Splits
+
+
+def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
+    """With the weights of one of the folder's files."""
+    import_modules(config.imports, Path.cwd())
+    require_definitions({"model": config.model})
+    result = folder.result()
+    splits = partial(Splits, config.with_dataloader(num_workers=0), Ranks())
+    arguments = config.model | result.get("model_sizes", {})
+    if "from_data" in arguments.values():  # a run that did not store them needs its data
+        task = build_callable("task", config.task, "(model, batch) -> dict")
+        arguments = splits().with_learned_sizes(arguments, task)
+    model: Any = build("model", arguments)
+    stored = weights.read(path)
+    if config.is_lightning():
+        from app.adapters.stored import set_up  # only a Lightning project needs the adapter
+
+        set_up(model, config, result, set(stored), lambda: splits().built)
+    try:
+        model.load_state_dict(stored)
+    except RuntimeError as error:
+        raise Refusal(
+            f"{path} is of another model: {str(error).splitlines()[1].strip()[:300]} Use the code "
+            "that it was trained with."
+        ) from None
+    if result.get("checkpoint") and (newest := folder.checkpoints / result["checkpoint"]).exists():
+        _load_attributes(model, Checkpoint(newest), of_best=path == folder.best)
+    built: nn.Module = model.eval()
+    return built
+
+
+def _load_attributes(model: nn.Module, checkpoint: Checkpoint, of_best: bool) -> None:
+    """Those that hooks have changed, such as a threshold, which no weights file holds."""
+    attributes = checkpoint.state_of("attributes")
+    if of_best:
+        attributes = (checkpoint.state_of("task_at_best") or {}).get("attributes")
+    owners = dict(model.named_modules(prefix="model"))
+    for name, stored in (attributes or {}).items():
+        prefix, _, attribute = name.rpartition(".")
+        if prefix in owners:
+            vars(owners[prefix])[attribute] = stored["value"]

@@ -1,0 +1,218 @@
+"""The model and its task as one module, so that a task may use the model in any way it likes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial, update_wrapper
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from app.core.gradients.loss_weights import weight_of
+from app.core.loading.batches import MicroBatch
+from app.core.means import PassMetrics
+from app.core.optional_methods import (
+    TASK_METHODS,
+    can_take,
+    is_lightning_module,
+    optional_method,
+    parameters_of,
+    takes_progress,
+    uncalled_methods,
+)
+from app.errors import Refusal
+from app.training.progress import Progress
+
+Rows = dict[str, Tensor]  # a task's `outputs`, with a row for each sample
+
+
+class TaskOutput(NamedTuple):
+    loss: Tensor
+    weight: float | None  # what the loss is a mean over, if the task has said so
+    metrics: list[PassMetrics]  # none if the pass counts for nothing
+    outputs: Rows  # for the task's `score_split`, on the host; empty in training
+
+
+class TaskModule(nn.Module):
+    def __init__(self, model: nn.Module, task: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.task = task
+        self.progress = Progress(step=0, total_steps=1, epoch=0)  # of the passes to come
+        # Whether the task has code that runs once a step, and so may keep state anywhere.
+        self.has_step_methods = any(optional_method(task, name) for name in TASK_METHODS)
+        self.needs_real_backward = False  # or else a batch of weight 0 may skip the model
+        self.kept_in_eval_mode: list[nn.Module] = []
+        self.names_its_scores = optional_method(task, "after_split") is not None
+        self._takes_outputs = optional_method(task, "score_split") is not None
+        self._takes_progress = takes_progress(_call_of(task), after=2)
+        batch_loss = optional_method(task, "batch_loss")
+        self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
+        self._is_compiled = False
+        self._run = _run
+
+    def saves_task_state(self) -> bool:
+        """Whether the task is no module, and has a `state_dict` and a way to load it."""
+        saves, loads = (
+            getattr(self.task, name, None) for name in ("state_dict", "load_state_dict")
+        )
+        return not isinstance(self.task, nn.Module) and can_take(saves) and can_take(loads, {})
+
+    def use_compiler(self) -> None:
+        # By default torch switches to other kernels once it has seen a second shape, so the bits
+        # of a step would depend on the steps before it.
+        self._is_compiled = True
+        if self._takes_progress:  # whose numbers would be constants of the compiled code
+            # Not by Module.compile(), which passes over torch's own classes, such as Sequential.
+            compiled = torch.compile(_run, dynamic=False)
+            for module in self.model.modules():
+                if type(module).forward is not nn.Module.forward and list(module.parameters()):
+                    module.forward = update_wrapper(
+                        partial(compiled, module.forward), module.forward
+                    )
+        else:
+            self._run = torch.compile(_run, dynamic=False)
+
+    def notices(self) -> Iterator[str]:
+        if self._takes_progress and self._is_compiled:
+            yield "the task takes `progress`, so its calls of the model are compiled, not itself"
+        if not self._takes_progress and "progress" in parameters_of(_call_of(self.task)):
+            yield "the task gets no `progress`: make it the third parameter, without a default"
+        if is_lightning_module(self.model) and not optional_method(
+            self.task, "configure_optimizers"
+        ):
+            yield "the LightningModule's steps and optimizers are not used; add task=lightning"
+        yield from uncalled_methods(self.task)
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        """A strategy acts only around this method, so all that uses the weights goes through it."""
+        return function()
+
+    def progress_of(self, micro_batch: MicroBatch | None) -> Progress:
+        if micro_batch is None or micro_batch.is_padding:
+            return self.progress
+        return replace(
+            self.progress, micro_batch=micro_batch.index, samples=len(micro_batch.samples)
+        )
+
+    def call_task(self, batch: Any, micro_batch: MicroBatch | None = None) -> Any:
+        if self._takes_progress:
+            return self.task(self.model, batch, self.progress_of(micro_batch))
+        return self._run(self.task, self.model, batch)
+
+    def call_batch_loss(self, outputs: Rows) -> Any:
+        task: Any = self.task
+        if self._batch_loss_takes_progress:
+            return task.batch_loss(outputs, self.progress)
+        return task.batch_loss(outputs)
+
+    def run_task(self, batch: Any, micro_batch: MicroBatch) -> TaskOutput:
+        returned = self.call_task(batch, micro_batch)
+        loss, weight, scalars, outputs = self.read_returned(returned, "the task")
+        return TaskOutput(loss, weight, self.metrics_of(micro_batch, weight, scalars), outputs)
+
+    def metrics_of(
+        self, micro_batch: MicroBatch, weight: float | None, scalars: dict[str, Any]
+    ) -> list[PassMetrics]:
+        """Return the metrics of a pass, or an empty list if it counts for nothing."""
+        weight = weight_of(micro_batch, weight)
+        index = micro_batch.index if self.training else 0  # a split may have many batches
+        return [PassMetrics(weight, scalars, index)] if weight else []
+
+    def read_returned(
+        self, returned: Any, source: str
+    ) -> tuple[Tensor, float | None, dict[str, Any], Rows]:
+        """Check what a task has returned, and return its loss, weight, scalars and outputs."""
+        needs_loss = self.training or not self.names_its_scores
+        if not isinstance(returned, Mapping) or ("loss" not in returned and needs_loss):
+            found = list(returned) if isinstance(returned, Mapping) else type(returned).__name__
+            if source == "the task" and hasattr(self.task, "batch_loss"):
+                raise Refusal(
+                    "the task returned no `loss`, and its batch_loss is not used. Name that "
+                    "method's parameter `outputs`."
+                )
+            raise Refusal(
+                f"{source} returned no `loss` (it returned {found}). "
+                'Return a dict such as {"loss": loss}.'
+            )
+        outputs = {}
+        if "outputs" in returned and self._takes_outputs:
+            returned = dict(returned)
+            given = returned.pop("outputs")
+            outputs = {} if self.training else on_host(checked_rows(given))
+        scalars = scalars_of(returned)
+        weight = _weight(returned["weight"]) if "weight" in returned else None
+        scalars.pop("weight", None)
+        loss = torch.as_tensor(returned.get("loss", 0.0))
+        if torch.is_grad_enabled() and not loss.requires_grad:
+            loss = self.stand_in_for_constant_loss(weight)
+        if loss.ndim:
+            loss = loss.sum()  # of its one number
+        return loss, weight, scalars, outputs
+
+    def stand_in_for_constant_loss(self, weight: float | None) -> Tensor:
+        """A task may return early from a batch of weight 0, but the ranks need its backward."""
+        if weight != 0 or self.needs_real_backward:
+            update = self.progress.update
+            raise Refusal(
+                f"the task's `loss` has no gradient{f' for the update {update}' * bool(update)}. "
+                "Compute it from the model's output, without .item(), .detach() or no_grad(), and "
+                "under FSDP also where `weight` is 0."
+            )
+        return next(p for p in self.parameters() if p.requires_grad).sum()
+
+
+def _call_of(task: Callable[..., Any]) -> Callable[..., Any]:
+    is_forward = isinstance(task, nn.Module) and type(task).__call__ is nn.Module.__call__
+    return task.forward if isinstance(task, nn.Module) and is_forward else task
+
+
+def _run(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    return function(*arguments, **keywords)
+
+
+def scalars_of(returned: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _scalar(name, value) for name, value in returned.items()}
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if value.numel() == 1:
+            return value.item() if value.is_cpu else value.detach().to("cpu", non_blocking=True)
+        found = f"a tensor of shape {list(value.shape)}"
+    else:
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            found = f"a {type(value).__name__}"
+    fix = "Return one number, a mean over the batch"
+    if name == "outputs":
+        fix += ", or give the task a method score_split(outputs)"
+    raise Refusal(f"the task's `{name}` is {found}. {fix}.")
+
+
+def checked_rows(given: Any) -> Rows:
+    if not (
+        isinstance(given, Mapping)
+        and all(isinstance(value, Tensor) and value.ndim for value in given.values())
+    ):
+        raise Refusal("the task's `outputs` must be a dict of tensors, with a row for each sample.")
+    return dict(given)
+
+
+def on_host(rows: Rows) -> Rows:
+    # NumPy has no bf16, and a sum over a whole split would overflow fp16.
+    halves = (torch.float16, torch.bfloat16)
+    widened = {name: t.float() if t.dtype in halves else t for name, t in rows.items()}
+    # Copies, because a view would keep all of its batch alive. They wait for a GPU, since a
+    # non-blocking copy goes to pinned memory, and a whole split's rows would pile up there.
+    return {name: t.to("cpu", copy=True) for name, t in widened.items()}
+
+
+def _weight(value: Any) -> float:
+    # The one value that the host must have at once, to know whether the pass counts.
+    weight = float(value.item() if isinstance(value, Tensor) else value)
+    if not (math.isfinite(weight) and weight >= 0):
+        raise Refusal(f"the task's `weight` is {weight}. Return a count of 0 or more.")
+    return weight

@@ -1,0 +1,149 @@
+"""The model and its task, built from the config and set up on this rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from app.core.checkpoint import weights
+from app.core.checkpoint.stored import Stateful
+from app.core.distributed.base import Runtime
+from app.core.gradients.buffers import BufferSync
+from app.core.loading.batches import MicroBatch
+from app.core.optional_methods import optional_method
+from app.core.seeding import derive, seed_all
+from app.safeguards.inventory import BUFFERS, Inventory, Kind
+from app.safeguards.rollback import undoing_evaluation
+from app.training.data.data_loaders import DataLoaders
+from app.training.model.attributes import ChangedAttributes
+from app.training.model.building import build_module
+from app.training.model.ema import EMA
+from app.training.model.layers import (
+    note_layers_that_follow_the_micro_batch,
+    refuse_renormed_tables,
+)
+from app.training.model.modes import ChangedFlags, in_eval_mode
+from app.training.model.recompute import recompute_blocks
+from app.training.model.task_module import TaskOutput
+
+
+class WrappedModel:
+    """`module` is the plain module, as in DDP. Calls go through the strategy that wraps it."""
+
+    def __init__(self, loaders: DataLoaders, runtime: Runtime, folder: Path | None = None) -> None:
+        """`folder` is the run's. A model that is thrown away after a trial has none."""
+        self.runtime, config = runtime, loaders.config
+        self.module, self.learned_sizes = build_module(loaders, runtime, folder)
+        module = self.module
+        if config.trains() and not runtime.keeps_forward_writes:
+            refuse_renormed_tables(module)
+        self.buffers = BufferSync(module, runtime.ranks)
+        module.needs_real_backward = runtime.needs_backward_after_forward
+        if config.strategy.recompute and config.trains():
+            recompute_blocks(module, config, runtime)
+        if config.compile:
+            module.use_compiler()
+        runtime.notices.add(*module.notices())
+        self.batch_loss = optional_method(module.task, "batch_loss")
+        self._wrapped = runtime.setup(module)
+        self.inventory = Inventory(
+            module,
+            module.task,
+            self.buffers,
+            runtime,
+            has_hooks=module.has_step_methods,
+            task_saves_itself=module.saves_task_state(),
+        )
+        self.ema = EMA(config.train.ema, module.model, runtime)
+        self._flags = ChangedFlags(module)
+        self.attributes = ChangedAttributes(self.inventory)
+        self._has_stored_weights = False
+        # A schedule-free optimizer puts in the weights that are scored.
+        self.optimizer_eval_mode: Callable[[], AbstractContextManager[None]] = nullcontext
+        runtime.precision.accommodate(module)
+        if runtime.ranks.size > 1 and not config.pins_micro_batch() and config.mode == "train":
+            note_layers_that_follow_the_micro_batch(module, runtime.notices)
+
+    def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        """Run the task on one micro-batch, seeded and under autocast."""
+        self.seed(micro_batch.seed)
+        with self.runtime.precision.autocast():
+            output: TaskOutput = self._wrapped(partial(self.module.run_task, inputs, micro_batch))
+        return output
+
+    def call(self, seed: int, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run any other function that uses the weights, as a forward pass of the strategy."""
+        self.seed(seed)
+        with self.runtime.precision.autocast():
+            return self._wrapped(partial(function, *arguments))
+
+    def seed(self, seed: int) -> None:
+        """Seed all generators, so that each update of a step has draws of its own."""
+        update = self.module.progress.update
+        seed_all(seed if update is None else derive(seed, update), self.runtime.device)
+
+    @contextmanager
+    def eval_mode(self, averaged: bool = True) -> Iterator[None]:
+        """Give the block the model as it is validated, and undo what the block writes to it."""
+        self.buffers.begin()
+        with (
+            torch.no_grad(),
+            self._scored_weights(averaged),
+            undoing_evaluation(self.inventory),
+            in_eval_mode(self.module),
+        ):
+            yield
+
+    @contextmanager
+    def with_stored_weights(self, path: Path) -> Iterator[None]:
+        """Give the model the weights of a file that rank 0 has written, within the block."""
+        self.runtime.ranks.barrier()
+        self.runtime.reshard()
+        names = [name for name in self.inventory.parameters if name.startswith("model.")]
+        snapshot = self.inventory.snapshot(Kind.PARAMETER | BUFFERS, names, on_host=True)
+        self.stateful_parts()["model"].load_state_dict(weights.read(path))
+        self._has_stored_weights = True
+        try:
+            yield
+        finally:
+            self._has_stored_weights = False
+            self.runtime.reshard()
+            self.inventory.restore(snapshot)
+
+    def call_in_eval_mode(self, function: Callable[[nn.Module], Any]) -> Any:
+        with self.eval_mode(), self.runtime.precision.autocast():
+            return self._wrapped(partial(function, self.module.model))
+
+    def save_weights(self, path: Path | None) -> str:
+        """Write the user's model as it is validated, unless `path` is None, and return its hash."""
+        with self._scored_weights():
+            gathered = weights.gather(self.module.model, self.runtime)
+            if path and self.runtime.ranks.is_main:
+                weights.write(path, gathered)
+            return weights.sha256(gathered)
+
+    def note_changes_at_start(self) -> None:
+        self._flags.note_changes_at_start()
+        self.attributes.note_changes_at_start()
+
+    def stateful_parts(self) -> dict[str, Stateful]:
+        modules = self.module.named_children()  # "model", and "task" if that is a module
+        parts: dict[str, Stateful] = {
+            name: weights.ModuleState(module, self.runtime) for name, module in modules
+        }
+        parts |= {"average": self.ema, "flags": self._flags, "attributes": self.attributes}
+        task: Any = self.module.task
+        return parts | ({"task_state": task} if self.module.saves_task_state() else {})
+
+    @contextmanager
+    def _scored_weights(self, averaged: bool = True) -> Iterator[None]:
+        with ExitStack() as stack:
+            if averaged and not self._has_stored_weights:  # which are averages already
+                stack.enter_context(self.optimizer_eval_mode())
+                stack.enter_context(self.ema.applied())
+            yield
+        self.runtime.reshard()

@@ -1,0 +1,1 @@
+"""The run's optimizers, their schedules, and what a checkpoint holds of them."""

@@ -1,0 +1,206 @@
+"""The run's optimizers and schedules, from the config or from the task."""
+
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from app.config.building import LEFTOVER_KEYS, build_callable, explained
+from app.config.optimizers import OptimizerEntry, optimizer_entries
+from app.config.schema import Config, leaves
+from app.core.distributed.base import Runtime
+from app.core.gradients.sparse import sparse_tables
+from app.core.optimizers import is_torch_optimizer
+from app.core.optional_methods import optional_method, parameters_of
+from app.errors import Refusal, in_users_code
+from app.training.data.data_loaders import Length
+from app.training.model.task_module import TaskModule
+from app.training.optim.optimizer import ScheduledOptimizer
+from app.training.optim.parameters import Params, assign_parameters
+from app.training.optim.schedules import OBJECTIVE, FactorSchedule, Scheduling, TorchSchedule
+
+# The settings by which a user chooses the kernel, with their defaults.
+_KERNELS = {"fused": None, "foreach": None, "differentiable": False}
+
+
+def build_optimizers(
+    config: Config, length: Length, module: TaskModule, runtime: Runtime
+) -> Iterator[ScheduledOptimizer]:
+    if configure := optional_method(module.task, "configure_optimizers"):
+        yield _of_the_task(configure(module.model), config, length, module, runtime)
+        return
+    entries = optimizer_entries(config)
+    for entry, params in zip(entries, assign_parameters(entries, module), strict=True):
+        key = entry.key("optimizer")
+        if not entry.optimizer.get("_partial_"):
+            raise Refusal(f"the {key} is called with the parameters. Add `_partial_: true`.")
+        make = build_callable(key, entry.optimizer, "(parameters) -> optimizer")
+        optimizer = _build(make, params, _can_fuse(make, module, runtime), key)
+        _start_momentum(optimizer)
+        schedule = _build_schedule(entry, optimizer, config, length, runtime)
+        needs_closure = _needs_closure(optimizer, make)
+        yield ScheduledOptimizer(
+            optimizer,
+            schedule,
+            module,
+            runtime,
+            config.seed,
+            entry.name,
+            entry.every,
+            needs_closure,
+            make,
+        )
+
+
+def _of_the_task(
+    built: dict[str, Any], config: Config, length: Length, module: TaskModule, runtime: Runtime
+) -> ScheduledOptimizer:
+    optimizer, parts = built["optimizer"], [Scheduling(**each) for each in built["schedulers"]]
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:
+        groups = optimizer.param_groups
+        has_chosen = any(group[key] != _KERNELS[key] for group in groups for key in _KERNELS)
+        if not has_chosen and _can_fuse(partial(torch.optim.Adam), module, runtime):
+            for settings in [optimizer.defaults, *groups]:
+                settings["fused"] = True
+    follows_length = built.get("follows_length", False)
+    schedule = TorchSchedule(
+        parts, optimizer, length, runtime.notices, config.model, follows_length
+    )
+    needs_closure = _needs_closure(optimizer, type(optimizer))
+    return ScheduledOptimizer(
+        optimizer, schedule, module, runtime, config.seed, needs_closure=needs_closure
+    )
+
+
+def _build(make: Any, params: Params, can_fuse: bool, key: str) -> torch.optim.Optimizer:
+    fused = {"fused": True} if can_fuse else {}
+    try:
+        optimizer: torch.optim.Optimizer = make(params, **fused)
+    except (TypeError, ValueError) as error:
+        if in_users_code(error):
+            raise
+        given = ", ".join(f"{key}={value!r}" for key, value in make.keywords.items())
+        hint = f" {LEFTOVER_KEYS.format(key)}" if "unexpected keyword" in str(error) else ""
+        raise Refusal(f"cannot build {key}: {error}. Check {given}.{hint}") from None
+    return optimizer
+
+
+def _build_schedule(
+    entry: OptimizerEntry,
+    optimizer: torch.optim.Optimizer,
+    config: Config,
+    length: Length,
+    runtime: Runtime,
+) -> FactorSchedule | TorchSchedule:
+    built = build_callable(entry.key("scheduler"), entry.scheduler, "(step, total_steps) -> factor")
+    if is_torch_scheduler(built):
+        parts = [build_scheduler(built, optimizer, entry, length, config.goal or "min")]
+        follows_length = "from_run" in leaves(entry.scheduler)
+        return TorchSchedule(
+            parts, optimizer, length, runtime.notices, entry.scheduler, follows_length
+        )
+    if entry.scheduler_interval == "epoch":
+        runtime.notices.add(
+            f"{entry.key('scheduler')} is a function of the step, so it acts at each step; "
+            "scheduler_interval is for torch's schedulers"
+        )
+    return FactorSchedule(built, optimizer, length, runtime.notices)
+
+
+def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
+    closure = parameters_of(optimizer.step).get("closure")
+    if (
+        closure is None
+        or closure.default is inspect.Parameter.empty
+        or is_torch_optimizer(optimizer)
+    ):
+        return closure is not None and closure.default is inspect.Parameter.empty
+    # SAM has `closure=None`, and complains in its step. A throwaway one is asked.
+    parameter = nn.Parameter(torch.ones(2, 2))
+    parameter.grad = torch.ones(2, 2)
+    try:
+        make([parameter]).step()
+    except Exception as error:
+        return "closure" in repr(error).lower()
+    return False
+
+
+def _can_fuse(make: Any, module: nn.Module, runtime: Runtime) -> bool:
+    kinds: list[type] = [torch.optim.Adam, torch.optim.AdamW]
+    # The other fused kernels do not take sharded tensors, and Adagrad's is for CPUs.
+    others = [p for p in module.parameters() if type(p) is not nn.Parameter]
+    if not others or (
+        runtime.updates_plain_tensors and any(map(runtime.is_sharded_by_rows, others))
+    ):
+        on_cpu = all(parameter.is_cpu for parameter in module.parameters())
+        kinds += [torch.optim.SGD, torch.optim.Adagrad] if on_cpu else [torch.optim.SGD]
+    return (
+        make.func in kinds
+        and not make.keywords.keys() & _KERNELS.keys()
+        and not make.keywords.get("dampening")
+        and all(parameter.is_floating_point() for parameter in module.parameters())
+        and not sparse_tables(module)
+    )
+
+
+def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """Fused SGD leaves its buffers uninitialised if the first step is skipped."""
+    for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else []:
+        if group["fused"] and group["momentum"] and not group["dampening"]:
+            for parameter in group["params"]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def is_torch_scheduler(built: object) -> bool:
+    """A class of torch's kind, or a function that makes one, as transformers has."""
+    if not isinstance(built, partial):
+        return False
+    is_class = isinstance(built.func, type) and issubclass(built.func, LRScheduler)
+    return is_class or "optimizer" in parameters_of(built)
+
+
+def build_scheduler(
+    make: partial[Any], optimizer: Optimizer, entry: OptimizerEntry, length: Length, goal: str
+) -> Scheduling:
+    key, interval = entry.key("scheduler"), entry.scheduler_interval
+    is_class = isinstance(make.func, type) and issubclass(make.func, ReduceLROnPlateau)
+    if is_class and "mode" in parameters_of(make) and "mode" not in make.keywords:
+        make = partial(make, mode=goal)
+    count = length.epochs if interval == "epoch" else length.steps
+    if count is None and "from_run" in leaves(entry.scheduler):
+        raise Refusal(
+            f"{key} needs the number of epochs, and the length of data.train is unknown. Give it "
+            "a __len__, or use train.scheduler_interval=step."
+        )
+    try:
+        scheduler = _called(make, optimizer, count)
+    except Exception as error:
+        raise explained(key, error) from None
+    is_plateau = isinstance(scheduler, ReduceLROnPlateau)
+    if is_plateau and scheduler.mode != goal:
+        raise Refusal(
+            f"{key}.mode={scheduler.mode}, but the objective's goal is {goal}. Make them the same."
+        )
+    if not is_plateau and interval is None:
+        raise Refusal(
+            f"{key} is one of torch's, which may advance after each step or each epoch. Add "
+            "train.scheduler_interval=step or train.scheduler_interval=epoch."
+        )
+    return Scheduling(scheduler, interval or "epoch", monitor=OBJECTIVE if is_plateau else None)
+
+
+def _called(value: Any, optimizer: Optimizer, count: int | None) -> Any:
+    """With `from_run` replaced, and the optimizer given to it and to the schedulers within."""
+    if isinstance(value, list):
+        return [_called(item, optimizer, count) for item in value]
+    if not is_torch_scheduler(value):
+        return count if isinstance(value, str) and value == "from_run" else value
+    arguments = {key: _called(given, optimizer, count) for key, given in value.keywords.items()}
+    if "optimizer" in parameters_of(value):
+        return value(optimizer=optimizer, **arguments)
+    return value(optimizer, **arguments)

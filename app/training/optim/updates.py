@@ -1,0 +1,128 @@
+"""The run's optimizers, and the updates that they make in a step.
+
+An update is one gradient, with the optimizers that use it. A step is one update of them all, or
+else those that `train.updates` names.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from torch import nn
+
+from app.config.schema import Config
+from app.core.checkpoint.stored import Stateful
+from app.core.checkpoint.weights import check_storable
+from app.core.distributed.base import Runtime
+from app.core.optimizers import is_torch_optimizer
+from app.errors import Refusal
+from app.training.data.data_loaders import Length
+from app.training.model.task_module import TaskModule
+from app.training.optim.building import build_optimizers
+from app.training.optim.optimizer import ScheduledOptimizer
+from app.training.optim.parameters import with_scalars_last
+from app.training.optim.schedules import TorchSchedule
+from app.training.progress import Progress
+
+
+@dataclass(eq=False)
+class Update:
+    name: str | None
+    optimizers: list[ScheduledOptimizer]
+    parameters: dict[str, nn.Parameter]  # whose gradient it computes, clips and checks
+    others: list[nn.Parameter]  # trainable, but by other updates
+
+    def __post_init__(self) -> None:
+        self.every = min(optimizer.every for optimizer in self.optimizers)
+        self.needs_closure = any(optimizer.needs_closure for optimizer in self.optimizers)
+        # All that GradScaler asks of an optimizer whose gradients it unscales.
+        self.param_groups = [{"params": with_scalars_last(self.parameters.values())}]
+
+    def optimizers_at(self, step: int) -> list[ScheduledOptimizer]:
+        """Return those of its optimizers that are due at this step."""
+        return [optimizer for optimizer in self.optimizers if step % optimizer.every == 0]
+
+    @contextmanager
+    def others_frozen(self) -> Iterator[None]:
+        """Freeze the parameters of the other updates, whose gradients would be thrown away."""
+        frozen = [other.requires_grad_(False) for other in self.others if other.requires_grad]
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+
+
+class Optimizers:
+    def __init__(
+        self, config: Config, length: Length, module: TaskModule, runtime: Runtime
+    ) -> None:
+        self.all = list(build_optimizers(config, length, module, runtime))
+        self.parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
+        self.updates = [self._named_update(name) for name in config.train.updates or []]
+        self.updates = self.updates or [Update(None, self.all, self.parameters, [])]
+        for update in self.updates:
+            if update.needs_closure:
+                _check_closure(update, config)
+        schedules = [optimizer.schedule for optimizer in self.all]
+        self.torch_schedules = [each for each in schedules if isinstance(each, TorchSchedule)]
+
+    def set_lr(self, progress: Progress) -> None:
+        for optimizer in self.all:
+            optimizer.schedule.set_lr(progress)
+
+    def lrs(self) -> dict[str | None, float | None]:
+        return {optimizer.name: optimizer.lr for optimizer in self.all}
+
+    def updates_at(self, step: int) -> list[Update]:
+        """Those that are due, less any whose parameters a hook has all frozen."""
+        if len(self.updates) == 1:
+            return self.updates
+        due = [update for update in self.updates if step % update.every == 0]
+        return [u for u in due if any(p.requires_grad for p in u.parameters.values())] or due[:1]
+
+    def zero_grad(self) -> None:
+        # Also of those that the parameter groups leave out.
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def on_validation(self, step: int, metrics: dict[str, float], objective: str) -> None:
+        for schedule in self.torch_schedules:
+            schedule.on_validation(step, metrics, objective)
+
+    def follow_validation(self) -> bool:
+        return any(schedule.waits_for_plateau for schedule in self.torch_schedules)
+
+    @contextmanager
+    def eval_mode(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.all:
+                stack.enter_context(optimizer.eval_mode())
+            yield
+
+    def check_storable(self) -> None:
+        """Refuse an optimizer whose state could not be loaded again, long before a checkpoint."""
+        for each in self.all:
+            if not is_torch_optimizer(each.optimizer):
+                states = [part.state_dict() for part in each.stateful_parts().values()]
+                check_storable(states, f"the optimizer {type(each.optimizer).__name__}")
+
+    def stateful_parts(self) -> dict[str, Stateful]:
+        return {n: part for optimizer in self.all for n, part in optimizer.stateful_parts().items()}
+
+    def _named_update(self, name: str) -> Update:
+        (optimizer,) = (each for each in self.all if each.name == name)
+        others = [p for key, p in self.parameters.items() if key not in optimizer.parameters]
+        return Update(name, [optimizer], optimizer.parameters, others)
+
+
+def _check_closure(update: Update, config: Config) -> None:
+    name = next(type(each.optimizer).__name__ for each in update.optimizers if each.needs_closure)
+    has_images = any(parameter.ndim == 4 for parameter in update.parameters.values())
+    for is_given, obstacle, way_out in [
+        (len(update.optimizers) > 1, "share a gradient", "Name the optimizers in train.updates"),
+        (config.precision.name == "16-mixed", "follow a loss scale", "Use bf16-mixed or 32-true"),
+        (config.channels_last and has_images, "flatten channels_last weights", "Switch that off"),
+    ]:
+        if is_given:
+            raise Refusal(f"{name} steps with a closure, and so cannot {obstacle}. {way_out}.")

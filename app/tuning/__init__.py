@@ -1,0 +1,1 @@
+"""Timing throwaway steps, for `auto` sizes, mode=tune and mode=profile."""

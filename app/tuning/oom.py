@@ -1,0 +1,46 @@
+"""What a run says when it has run out of memory."""
+
+import math
+
+from app import terminal
+from app.config.job import Job
+from app.core.distributed.base import Runtime
+from app.core.system.memory import PassOutOfMemory
+from app.runs.results import execution
+from app.training.data.data_loaders import DataLoaders
+from app.tuning import memory
+
+
+def explain_oom(
+    error: BaseException, job: Job, runtime: Runtime, loaders: DataLoaders | None
+) -> str:
+    config, ranks = job.config, runtime.ranks.size
+    is_sharded = runtime.placement.strategy == "fsdp"
+    what, options = "outside a forward or backward pass", []
+    if isinstance(error, PassOutOfMemory) and loaders:
+        key, is_training = error.key, error.key == "micro_batch_size"
+        size = execution(loaders.as_it_runs(), runtime)[key]
+        what = f"in {'a training' if is_training else 'an evaluation'} pass of {size}"
+        is_pinned = is_training and (config.exact or loaders.splits.sampled_epochs)
+        if key not in loaders.auto_sizes and not is_pinned:
+            options.append(f"dataloader.{key}=auto")
+        if size > 1:
+            options.append(f"dataloader.{key}={math.ceil(size / 2)}")
+    error = error.__cause__ or error
+    if not config.precision.name.endswith("mixed"):
+        options.append("precision=bf16-mixed")
+    if what.startswith("in a training") and not config.strategy.recompute:
+        options.append("strategy.recompute=true")
+    if is_sharded and not (config.strategy.low_precision or config.exact):
+        options += ["strategy.low_precision=true"] * config.precision.name.endswith("mixed")
+    if not is_sharded:
+        options.append("strategy=fsdp" + " on several GPUs" * (ranks == 1))
+    lines = [
+        f"error: {f'rank {runtime.ranks.rank} ran ' * (ranks > 1)}out of memory {what}: "
+        f"{memory.figures(runtime.device)}.",
+        f"  {type(error).__name__}: {'. '.join(str(error).split('. ')[:2]).strip()[:200]}",
+        f"  Try {' or '.join(options or ['a smaller model'])}.",
+    ]
+    if snapshot := memory.write_snapshot(runtime, job.folder):
+        lines.append(f"  Open {terminal.short(snapshot)} at pytorch.org/memory_viz")
+    return "\n".join(lines)

@@ -1,0 +1,192 @@
+"""Timing real steps of a model whose weights are thrown away afterwards."""
+
+import itertools
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from app.config.schema import Config
+from app.core.distributed.base import Runtime
+from app.core.distributed.options import RuntimeOptions
+from app.core.distributed.placement import Placement
+from app.core.distributed.ranks import Ranks
+from app.core.loading.bad_samples import BadSample
+from app.core.loading.batches import LocalBatch, seeded, split_batch
+from app.core.loading.forking import in_child
+from app.core.system.memory import release_memory
+from app.launch.stopping import Stop
+from app.runs.monitoring.metrics import StepMetrics
+from app.runs.monitoring.observer import Observer, Observers
+from app.runs.monitoring.stopwatch import Stopwatch, Timing
+from app.training.data.data_loaders import DataLoaders
+from app.training.data.splits import Splits
+from app.training.evaluation import score_batch
+from app.training.model.wrapped import WrappedModel
+from app.training.optim.updates import Optimizers
+from app.training.progress import Progress
+from app.training.step import TrainStep
+from app.training.stop_sync import StopSync
+
+
+class Timer:
+    """All `ranks` must make the same calls, and all get the slowest one's timings."""
+
+    def __init__(
+        self,
+        config: Config,
+        runtime: Runtime,
+        splits: Splits,
+        ranks: Ranks,
+        *observers: Observer,
+        folder: Path | None = None,
+    ) -> None:
+        self.loaders = DataLoaders(config, splits, runtime)
+        self.model = WrappedModel(self.loaders, runtime, folder)
+        self._length = self.loaders.length(config.train)
+        self.stopwatch = Stopwatch()
+        self._ranks, self._observer = ranks, Observers(*observers, self.stopwatch)
+        self._is_warm = False
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        """Take on other keys of `dataloader`. Steps are endless, and all have a full batch."""
+        self.config = config
+        size = min(config.dataloader.batch_size, self.loaders.epochs.length)
+        endless = replace(config, train=replace(config.train, max_steps=sys.maxsize))
+        endless = endless.with_dataloader(
+            eval_batch_size=config.eval_batch_size(self.model.runtime.ranks.size)
+        )
+        self.loaders.configure(endless.with_dataloader(batch_size=size, drop_last=True))
+
+    def train_steps(self) -> Iterator[StepMetrics]:
+        """Runs a step each time that one is taken, from an epoch of its own on."""
+        epoch = next(self.loaders.splits.untimed_epochs)
+        for number, step in enumerate(itertools.count(self.loaders.epochs.first_step(epoch))):
+            self._observer.on_phase("data")
+            # The task sees the run's first steps, of which the schedule knows.
+            number %= self._length.steps
+            progress = Progress(number, self._length.steps, epoch=0, step_in_epoch=number)
+            metrics = self._train_step(self.loaders.train_batch(step), progress)
+            self._observer.on_step(metrics)
+            yield metrics
+
+    def eval_passes(self) -> Iterator[LocalBatch]:
+        """Runs a pass on each rank each time that one is taken."""
+        self.model.module.progress = Progress(
+            0, self._length.steps, 0, split=_largest(self.loaders)
+        )
+        for batch in _eval_batches(self.loaders, self.model.runtime.ranks):
+            self._observer.on_phase("data")
+            batch.inputs = list(batch.inputs)
+            if isinstance(batch.inputs[0], BadSample):
+                raise batch.inputs[0]
+            self._observer.on_phase("forward")
+            list(score_batch(self.model, batch))
+            self.stopwatch.count_step(batch.global_size)
+            yield batch
+
+    def training(self, seconds: float) -> Timing:
+        if not self._is_warm:
+            # A slow first step would let the workers get ahead, and flatter the steps after it.
+            next(self.train_steps())
+            self._is_warm = True
+        ranks = self.model.runtime.ranks.size
+        passes = math.ceil(self.loaders.config.micro_batches(ranks) / ranks)
+        return self._time(self.train_steps(), passes, seconds)
+
+    def evaluation(self, seconds: float) -> Timing:
+        with self.model.eval_mode():
+            return self._time(self.eval_passes(), 1, seconds)
+
+    def reading(self, seconds: float, of_evaluation: bool) -> Timing:
+        """Of reading batches alone, in a fork of this process."""
+        first = self.loaders.epochs.first_step(next(self.loaders.splits.untimed_epochs))
+        config = replace(self.loaders.config, channels_last=False)
+
+        def read() -> Timing | None:
+            on_host = Runtime(Placement(), Ranks(), RuntimeOptions())  # a fork cannot use the GPU
+            loaders = DataLoaders(config, self.loaders.splits, on_host)
+            training = map(loaders.train_batch, itertools.count(first))
+            stopwatch, end = Stopwatch(), time.perf_counter() + seconds
+            stopwatch.on_phase("data")
+            for number, batch in enumerate(
+                _eval_batches(loaders, Ranks()) if of_evaluation else training
+            ):
+                list(batch)
+                stopwatch.count_step(batch.global_size)
+                if number and time.perf_counter() > end:
+                    break
+            return stopwatch.overall()
+
+        timings = filter(None, self._ranks.all_gather(in_child(read)))
+        return max(timings, key=lambda timing: timing.wait_seconds)
+
+    def close(self) -> None:
+        self.loaders.close()
+
+    @cached_property
+    def _train_step(self) -> TrainStep:
+        model, config = self.model, self.config
+        optimizers = Optimizers(config, self._length, model.module, model.runtime)
+        stop_sync = StopSync(model.runtime.ranks, self.loaders, Stop())
+        train_step = TrainStep(self.loaders, model, optimizers, stop_sync, self._observer)
+        train_step.hooks.call("before_training", Progress(0, self._length.steps, epoch=0))
+        return train_step
+
+    def _time(self, steps: Iterator[object], passes_a_step: int, seconds: float) -> Timing:
+        """Workers deliver in waves, so whole waves are timed, after one that starts them."""
+        wave = max(1, math.ceil(self.config.dataloader.workers / passes_a_step))
+        take(steps, wave)
+        self.model.runtime.synchronize()
+        self._ranks.barrier()
+        mark, end = self.stopwatch.mark(), time.perf_counter() + seconds
+        take(steps, wave)
+        while not self._ranks.all_reduce_max([time.perf_counter() > end])[0]:
+            take(steps, wave)
+        self.model.runtime.synchronize()
+        timings = filter(None, self._ranks.all_gather(self.stopwatch.since(mark)))
+        return max(timings, key=lambda timing: timing.wait_seconds)
+
+
+def _eval_batches(loaders: DataLoaders, ranks: Ranks) -> Iterator[LocalBatch]:
+    """Of one pass for each rank, round and round the largest split that is scored."""
+    sizes, size = loaders.splits.scored_sizes, loaders.config.eval_batch_size(ranks.size)
+    split = _largest(loaders)
+    indices = np.arange(min(size * ranks.size, sizes[split]))
+    return loaders.by_split[split].load(
+        split_batch(seeded((indices + start) % sizes[split], 0), size, ranks, 0)
+        for start in itertools.count(0, len(indices))
+    )
+
+
+def _largest(loaders: DataLoaders) -> str:
+    sizes = loaders.splits.scored_sizes
+    return max(sizes, key=lambda name: (sizes[name], name))
+
+
+def take(steps: Iterator[object], count: int) -> None:
+    for _ in range(count):
+        next(steps)
+
+
+@contextmanager
+def dry_run(
+    config: Config, runtime: Runtime, splits: Splits, *observers: Observer
+) -> Iterator[Timer]:
+    """A copy of the model, on which each rank runs its share of a batch by itself."""
+    ranks = runtime.ranks
+    alone = config.with_dataloader(
+        batch_size=math.ceil(config.dataloader.batch_size / ranks.size),
+        micro_batch_size=config.micro_batch_size(ranks.size),
+        drop_last=False,
+    )
+    release_memory()
+    with closing(Timer(alone, runtime.for_dry_run(), splits, ranks, *observers)) as timer:
+        yield timer
