@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from app.config.command import Command, parse_override
 from app.errors import Refusal
+from samerun.surroundings import set_until_undone
 
 
 def command_with(words: list[str], keys: dict[str, Any], undo: ExitStack) -> Command:
@@ -88,5 +88,5 @@ def _target(target: Any, undo: ExitStack) -> str:
     name = target.__name__
     if name == "<lambda>":
         raise Refusal("a run's config names its functions, and a lambda has no name. Use def.")
-    undo.enter_context(mock.patch.object(sys.modules["__main__"], name, target, create=True))
+    set_until_undone(sys.modules["__main__"], name, target, undo)
     return f"__main__.{name}"

@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -25,11 +24,11 @@ def leaving_no_trace() -> Iterator[ExitStack]:
     with ExitStack() as undo:
 
         def lend(owner: Any, name: str, value: Any) -> None:
-            undo.enter_context(mock.patch.object(owner, name, value))
+            set_until_undone(owner, name, value, undo)
 
         lend(sys, "argv", ["samerun"])
         lend(sys, "path", list(sys.path))
-        undo.enter_context(mock.patch.dict(os.environ))
+        undo.callback(_set_environment, dict(os.environ))
         undo.enter_context(chdir("."))
         undo.enter_context(warnings.catch_warnings())
 
@@ -52,6 +51,21 @@ def leaving_no_trace() -> Iterator[ExitStack]:
         undo.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
         yield undo
+
+
+def set_until_undone(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
+    """Set an attribute, which `undo` then puts back or removes."""
+    if name in vars(owner):
+        undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+def _set_environment(variables: dict[str, str]) -> None:
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
 
 
 def _copy_of(groups: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ import psutil
 
 from tests import cluster
 from tests.harness import Project, descendants, finish, is_gone, wait_until
-from tests.test_resume import assert_same_run
+from tests.runs.test_resume import assert_same_run
 
 STEPS_A_FAULT = 8
 LAYOUTS = ["strategy=none"] * 3 + ["strategy=ddp devices=2"] * 2 + ["strategy=ddp devices=3"]

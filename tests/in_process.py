@@ -6,13 +6,15 @@ import os
 import sys
 from unittest import mock
 
-from app import terminal
-from app.cli import main
 from tests.warm import composing_once
 
 
 def run_in_process(words, cwd, env):
     """The exit status and the output."""
+    # Not at the top: the commands that compare_release forks must import the release's samerun.
+    from app import terminal
+    from app.cli import main
+
     output, status, modules = io.StringIO(), 0, set(sys.modules)
     with (
         contextlib.chdir(cwd),

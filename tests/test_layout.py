@@ -5,16 +5,19 @@ import re
 from dataclasses import asdict
 
 import yaml
+from hydra.utils import get_class
 
 from app.config.schema import Config, flatten
+from app.launch.imports import ImportFirst
 from tests import write_keys
 from tests.harness import ROOT
 
 # A part may import only parts that come after it, and itself.
-LAYERS = ["cli", "resuming", "sweeps", "runner", "modes", "assembly", "autotune", "diagnostics"]
-LAYERS += ["training", "loading", "checkpoints", "monitoring", "runtime", "reports", "records"]
-LAYERS += ["config", "terminal", "errors"]
-BUILT_INS = {"adapters", "tasks", "models", "data", "callbacks", "schedules", "parameter_groups"}
+LAYERS = ["cli", "resuming", "sweeps", "runner", "modes", "assembly", "tuning", "diagnostics"]
+LAYERS += ["training", "adapters", "safeguards", "launch", "reports", "runs", "config", "terminal"]
+LAYERS += ["core", "errors"]
+BUILT_INS = {"tasks", "models", "data", "callbacks", "schedules", "parameter_groups"}
+FORMER_NAMES = {"runtime", "records"}
 
 
 def imports():
@@ -28,25 +31,37 @@ def imports():
 
 
 def test_imports_run_one_way():
-    assert {module[0] for module, _ in imports()} == {*LAYERS, *BUILT_INS, "__main__"}
+    parts = {module[0] for module, _ in imports()}
+    assert parts == {*LAYERS, *BUILT_INS, *FORMER_NAMES, "__main__"}
     for module, name in imports():
         if name[0] == "app" and module[0] in LAYERS:
             assert name[1] in LAYERS[LAYERS.index(module[0]) :], (module, name)
 
 
-def test_built_ins_use_the_users_door():
+def test_the_engine_stands_alone():
     for module, name in imports():
-        # These know nothing of a run. They walk through tensors and objects, or ask the system.
-        is_generic = name[2:3] in (["nested"], ["fingerprints"], ["inner_state"], ["machine"])
-        if name[0] == "app" and module[0] in BUILT_INS and not is_generic:
-            assert name[1] not in LAYERS[: LAYERS.index("records")], (module, name)
+        assert module[0] != "core" or name[0] not in ("hydra", "omegaconf", "rich"), (module, name)
+    for path in (ROOT / "app/core").rglob("*.py"):
+        assert set(re.findall(r"\bapp\.(\w+)", path.read_text())) <= {"core", "errors"}, path
+
+
+def test_built_ins_know_no_more_of_a_run_than_a_users_code():
+    for module, name in imports():
+        if name[0] == "app" and module[0] in BUILT_INS:
+            is_general = name[1] in ("errors", "terminal") or name[1:3] == ["core", "system"]
+            assert is_general or name[1] in BUILT_INS, (module, name)
 
 
 def test_only_the_fabric_runtime_and_the_adapter_import_lightning():
     assert {module for module, name in imports() if name[0] == "lightning"} == {
-        ("runtime", "fabric"),
+        ("core", "distributed", "fabric"),
         ("adapters", "trainer"),
     }
+
+
+def test_the_product_does_not_use_mock():
+    for path in [*(ROOT / "app").rglob("*.py"), *(ROOT / "samerun").rglob("*.py")]:
+        assert "unittest" not in path.read_text(), path
 
 
 def test_the_loop_never_asks_for_its_strategy(project):
@@ -55,11 +70,32 @@ def test_the_loop_never_asks_for_its_strategy(project):
         "-m experiment=noisy strategy=auto,ddp,fsdp data.train._target_=lab.asking_points "
         "train.epochs=1 train.ema=0.9"
     )
-    askers = {note["module"].removeprefix("app.").split(".")[0] for note in project.notes("askers")}
-    assert "monitoring" in askers and not askers & {"training", "loading", "checkpoints"}
+    askers = {note["module"] for note in project.notes("askers")}
+    assert "app.runs.results" in askers
+    assert not [
+        name for name in askers if name.startswith(("app.training", "app.safeguards", "app.core"))
+    ]
     for module, name in imports():
-        if module[0] in ("training", "loading", "checkpoints"):
-            assert not {"distributed", "parallel", "fabric", "sharding"} & set(name), (module, name)
+        if module[0] in ("training", "safeguards") or module[1:2] in [
+            ("loading",),
+            ("checkpoint",),
+        ]:
+            is_torchs_own = name[:2] == ["torch", "distributed"] or "parallel" in name
+            assert not (is_torchs_own or {"fabric", "sharding", "exact"} & set(name)), (
+                module,
+                name,
+            )
+
+
+def test_the_former_names_that_configs_and_stored_code_use_still_import():
+    from app.records.files import replacing
+    from app.runtime.machine import file_in_memory, free_bytes
+
+    assert {each.__module__ for each in (replacing, file_in_memory, free_bytes)} == {
+        "app.core.system.files",
+        "app.core.system.machine",
+    }
+    assert get_class("app.runtime.imports.ImportFirst") is ImportFirst
 
 
 def test_the_page_of_keys_is_up_to_date():

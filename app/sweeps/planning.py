@@ -28,7 +28,6 @@ from app.runs.provenance.user_code import note_job
 from app.runs.summary import objective_of
 from app.sweeps.composing import Composition, compose_jobs
 from app.sweeps.matching import find_folders
-from app.sweeps.variants import Variants
 
 
 @dataclass
@@ -177,14 +176,8 @@ def jobs_of(sweeper: Any, jobs: Sequence[Sequence[str]]) -> list[Job]:
 
 def _plan_each(plugin: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Planned]:
     root = Path(plugin.config.hydra.sweep.dir).absolute()
-    variants = Variants(root)
     for composition in compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first):
-        if job := variants.job_for(composition):
-            yield Planned(composition, job)
-        else:
-            entry = _plan(composition, plugin.task_function, root)
-            variants.note(composition, entry.job)
-            yield entry
+        yield _plan(composition, plugin.task_function, root)
 
 
 def _plan(composition: Composition, runner: Runner, root: Path) -> Planned:

@@ -10,8 +10,8 @@ from tests.cluster import SUBMIT, cluster  # noqa: F401  # `cluster` is a fixtur
 from tests.cluster import clean_up as cancel_jobs
 from tests.gpu.devices import ONE, TWO, give_gpus, needs, needs_real, on
 from tests.harness import finish
+from tests.launch.test_ranks import start_as_srun_does
 from tests.reference import assert_matches_reference
-from tests.test_ranks import start_as_srun_does
 
 pytestmark = pytest.mark.gpu
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from app.config.schema import Config
 from app.core.distributed.base import Runtime
+from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.clipping import scale_gradients
@@ -22,9 +22,7 @@ pytestmark = pytest.mark.gpu
 
 
 def runtime_with(precision="32-true"):
-    config = Config()
-    config.precision.name = precision
-    return Runtime(config, Placement("none", 1, 1, [0]), Ranks())
+    return Runtime(Placement(gpus=[0]), Ranks(), RuntimeOptions(precision))
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
@@ -51,7 +49,7 @@ def test_the_driver_reports_the_devices_and_slices_that_torch_gets():
 def test_counting_gpus_does_not_start_cuda(project):
     script = """
 import ctypes
-from app.runtime.gpus import find_gpus
+from app.launch.gpus import find_gpus
 cuda = ctypes.CDLL("libcuda.so.1")
 print(find_gpus().count > 0, cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())))
 """

@@ -3,17 +3,17 @@
 import pytest
 import torch
 
-from tests.by_hand import stopped_after
-from tests.gpu.devices import ONE, TWO, needs, on
-from tests.harness import metrics_of
-from tests.reference import assert_matches_reference
-from tests.test_lightning import (  # noqa: F401  # `lit` is a fixture
+from tests.adapters.test_lightning import (  # noqa: F401  # `lit` is a fixture
     MODULES,
     as_overrides,
     assert_as_by_trainer,
     by_trainer,
     lit,
 )
+from tests.by_hand import stopped_after
+from tests.gpu.devices import ONE, TWO, needs, on
+from tests.harness import metrics_of
+from tests.reference import assert_matches_reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.by_hand import assert_as_by_hand, command, stopped_after
+from tests.core.test_large_models import DECODER, WIDE
 from tests.gpu.devices import ONE, SOME, needs, on
 from tests.reference import assert_matches_reference
-from tests.test_large_models import DECODER, WIDE
 
 pytestmark = pytest.mark.gpu
 

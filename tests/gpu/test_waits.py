@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
+from tests.core.test_large_models import DECODER
 from tests.gpu.devices import ONE, on
-from tests.test_large_models import DECODER
 
 pytestmark = pytest.mark.gpu
 

@@ -30,7 +30,7 @@ from app.core.seeding import derive
 from app.core.system.heartbeat import heartbeat
 from app.core.system.memory import PassOutOfMemory
 from app.launch.stopping import CutShort, Stop
-from app.training.data.notices import keep_shards_open
+from app.training.data.open_shards import keep_shards_open
 from app.training.data.shortcuts import cache_notices
 from app.training.data.splits import Splits
 

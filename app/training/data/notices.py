@@ -1,45 +1,12 @@
-"""Which shards a rank has open at a time, as told to the dataset and to the user."""
+"""The notices that tell the user how a run will read its data."""
 
-import math
 from collections.abc import Iterator
 
 from app.config.schema import Config, Loading
 from app.core.distributed.base import Runtime
-from app.core.loading.batches import micro_batch_indices, part_start
-from app.core.loading.order.shards import streams_within
 from app.core.loading.readers.iterable import IterableReader
-from app.core.optional_methods import optional_method
 from app.training.data.data_loaders import DataLoaders
 from app.training.data.splits import Splits
-
-# Workers read on into a stream's next window while others are still in the last.
-_ROOM_TO_SPARE = 1.5
-_IN_ORDER = 4
-
-
-def keep_shards_open(splits: Splits, config: Config, runtime: Runtime) -> None:
-    """Call each dataset's `keep_open(shards)`, unless it is read at random."""
-    settings, train = config.dataloader, splits.readers["train"].dataset
-    counts = [(r.dataset, _IN_ORDER) for r in splits.readers.values() if r.dataset is not train]
-    if settings.shuffle == "none":
-        counts.append((train, _IN_ORDER))
-    elif settings.shuffle == "shards":
-        in_windows = _own_streams(config, runtime) * settings.shuffle_window
-        counts.append((train, math.ceil(_ROOM_TO_SPARE * in_windows) + 1))
-    for dataset, count in counts:
-        if keep_open := optional_method(dataset, "keep_open"):
-            keep_open(count)
-
-
-def _own_streams(config: Config, runtime: Runtime) -> int:
-    ranks, size = runtime.ranks, config.dataloader.batch_size
-    count, streams = config.micro_batches(ranks.size), set[int]()
-    for place in micro_batch_indices(
-        ranks.rank, ranks.size, count, runtime.interleaves_micro_batches
-    ) or [0]:
-        begin, end = part_start(place, count, size), part_start(place + 1, count, size)
-        streams.update(streams_within(begin, end, config.dataloader.streams, size))
-    return len(streams)
 
 
 def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:

@@ -183,8 +183,8 @@ def test_a_job_knows_its_warning_and_requeues_only_itself_and_only_if_it_may(pro
         "ask.py",
         """import os, signal, sys
 from concurrent.futures import ThreadPoolExecutor
-from app.runtime import slurm_job
-from app.runtime.allocation import allocation
+from app.launch import slurm_job
+from app.core.distributed.allocation import allocation
 
 signal.signal(signal.SIGTERM, lambda *_: None)
 name = sys.argv[1] + os.environ.get("SLURM_ARRAY_TASK_ID", "")

@@ -68,7 +68,7 @@ def test_the_speed_leaves_out_validation_saving_and_the_first_step(here, monkeyp
         "timed.py",
         """
 import lab
-from app.monitoring.stopwatch import time as clock
+from app.runs.monitoring.stopwatch import time as clock
 
 class Points(lab.Points):
     def __getitem__(self, index):

@@ -14,7 +14,7 @@ import pytest
 from app.launch.hangs.stuck_rank import StuckRank
 from tests.faults import KINDS, Ordeal
 from tests.harness import APP, LAB, ROOT, descendants, finish, is_gone, wait_until
-from tests.test_resume import assert_same_run
+from tests.runs.test_resume import assert_same_run
 
 RUN = "experiment=noisy exact=true"
 WATCHED = f"{RUN} name=a train.stall_seconds=3 train.checkpoint_every=1"
@@ -189,7 +189,7 @@ def test_a_rank_is_ended_even_if_its_file_system_hangs(tmp_path):
     settings = {"seconds": 1, "rank": 0, "ranks": 1, "board": "board", "stacks": "stacks"}
     rank = f"""
 import os, time
-from app.monitoring import watcher
+from app.launch.hangs import watcher
 watcher._SECONDS_TO_LOOK = 1
 settings = {json.dumps(settings)} | dict(pid=os.getpid(), beats=os.open("beats", os.O_RDWR))
 time.sleep(100) if os.fork() else watcher.watch(settings)

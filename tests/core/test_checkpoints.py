@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from app.config.schema import Config
 from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.checkpoint.stored import Checkpoint
+from app.core.checkpoint.writing import Destination
 from app.core.distributed.base import Runtime, rows_of_shard
+from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from tests.by_hand import stopped_after
@@ -34,10 +35,11 @@ def test_a_state_of_any_plain_form_comes_back(tmp_path, value):
 
 
 def saved(folder, parts):
-    runtime = Runtime(Config(), Placement("none", 1, 1, []), Ranks())
-    job = SimpleNamespace(folder=folder, config=Config(), portable=Config(), lock_inode=None)
+    runtime = Runtime(Placement(), Ranks(), RuntimeOptions())
     names = []
-    Checkpointer(parts, job, runtime).save(7, {}, names.append)
+    Checkpointer(parts, Destination(folder / "checkpoints"), runtime).save(
+        7, on_commit=names.append
+    )
     assert names == ["step-00000007"]
     return Checkpoint(folder / "checkpoints/step-00000007")
 
@@ -89,7 +91,6 @@ def test_a_rank_reads_only_the_files_with_its_rows(tmp_path, stored, now):
             is_needed = torch.isin(rows, expected).any() or not len(expected)
             torch.save({"average/a": rows if is_needed else None}, tmp_path / f"shard-{number}.pt")
         runtime = SimpleNamespace(
-            is_sharded=True,
             own_rows=partial(rows_of_shard, shard=rank, shards=now),
             from_own_rows=lambda rows, shape: rows,
         )

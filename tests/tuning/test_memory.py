@@ -11,6 +11,7 @@ import torch
 
 from app.config.schema import Config
 from app.core.checkpoint import folders as checkpoint_folders
+from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.system import machine
 from app.core.system.machine import cores_a_rank, free_bytes
@@ -130,14 +131,14 @@ def test_on_a_cpu_the_probe_stays_within_the_free_memory(project):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_nccl_has_its_buffers_before_a_probe_measures(monkeypatch, exact):
-    runtime = mock.Mock(device=torch.device("meta"), config=Config(exact=exact))
+    runtime = mock.Mock(device=torch.device("meta"), options=RuntimeOptions(exact=exact))
     runtime.ranks.size, runtime.ranks.all_reduce_max = 2, list
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(sizes, "release_memory", lambda: None)
     monkeypatch.setattr(sizes, "with_margin", lambda _: nullcontext(runtime.margin()))
     monkeypatch.setattr(sizes, "dry_run", lambda *_: nullcontext(runtime.probe()))
     monkeypatch.setattr(sizes, "_train_with_state", lambda timer: None)
-    assert sizes.training_fits(runtime.config, runtime, mock.MagicMock(may_fork=False))
+    assert sizes.training_fits(Config(exact=exact), runtime, mock.MagicMock(may_fork=False))
     exchanges = ["ranks.all_reduce_sum_into", *["ranks.scatter_columns"] * exact, "synchronize"]
     assert [call[0] for call in runtime.method_calls] == [*exchanges, "margin", "probe"]
     assert os.environ["NCCL_RUNTIME_CONNECT"] == "0"

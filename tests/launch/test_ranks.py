@@ -188,7 +188,7 @@ def start_as_srun_does(project, command, env):
 
 STUCK = """
 import time, lab
-from app.runtime import peer_failure
+from app.core.distributed import peer_failure
 peer_failure._SECONDS_OF_GRACE = 0.1
 def fit(model, batch, **options):
     time.sleep(1000 * lab.rank())  # as in a collective of NCCL's, which never ends

@@ -94,30 +94,32 @@ def test_diff_blames_the_environment_when_nothing_else_differs(runs):
 # Imported first by every process of a run, each of which it robs of one of samerun's safeguards.
 SWITCHES = """
 import os
-from contextlib import nullcontext
-from app.loading import loader, splits
-from app.training import audit, bad_steps, model, optimizer_state
+from app.core.gradients import buffers
+from app.core.loading import workers
+from app.safeguards import audit, inventory
+from app.training import bad_steps
+from app.training.data import splits
+from app.training.model import building
+from app.training.optim import state
 
 off = os.environ["OFF"]
 if off == "optimizer state":
-    optimizer_state.OwnState.state_dict = lambda self: {}
+    state.OwnState.state_dict = lambda self: {}
 if off == "own handles":
     splits.in_child = lambda read: read()
-    loader.reopen_inherited_files = list
+    workers.reopen_inherited_files = list
 if off == "modes":
-    from app.training import building
     building.enter_train_mode = lambda root, kept: root.train()
 if off == "undoing validation":
-    model.WrappedModel._keeping_parameters = lambda self: nullcontext()
+    inventory.Inventory.restore = lambda self, snapshot: None
 if off == "extra state":
-    from app.training import buffers
     buffers.has_extra_state = lambda module: False
 if off in ("audit", "finite"):
-    for hook in ("after_last_backward", "on_step", "before_storing"):
-        setattr(audit.Audit, hook, lambda *_: None)
+    for method in ("after_last_backward", "after_step", "before_storing"):
+        setattr(audit.Audit, method, lambda *_: None)
 if off == "finite":
     bad_steps.BadSteps.should_skip = lambda *_: False
-    bad_steps.BadSteps.judge = lambda *_: None
+    bad_steps.BadSteps.check = lambda *_: None
 """
 FROM_DATA = "model._target_=app.models.mlp.MLP +model.input_shape=from_data +model.outputs=3"
 

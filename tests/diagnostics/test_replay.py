@@ -11,7 +11,7 @@ import torch
 
 import samerun
 from tests.harness import LAB, files_of, metrics_of
-from tests.test_resume import assert_same_run
+from tests.runs.test_resume import assert_same_run
 
 # 16 steps in epochs of 4.
 RUN = "experiment=noisy exact=true"

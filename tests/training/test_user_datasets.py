@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from app.config.schema import Config
 from app.core.distributed.ranks import Ranks
 from app.core.loading.batches import seeded, split_batch
 from app.core.loading.loader import Loader
@@ -99,7 +98,7 @@ def test_the_step_that_meets_one_leaves_a_momentum_copy_as_it_was(project):
 
 def read(dataset, collate=None, device="cpu"):
     batch = split_batch(seeded(np.arange(3), 0), 3, Ranks(), 0)
-    (loaded,) = Loader(Reader(dataset, collate), Config(), torch.device(device)).load([batch])
+    (loaded,) = Loader(Reader(dataset, collate), torch.device(device)).load([batch])
     return next(iter(loaded))[1]
 
 

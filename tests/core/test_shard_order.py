@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.config.schema import Config, Loading
 from app.core.loading.batches import split_batch
 from app.core.loading.order.shards import ShardEpochs, shuffled
 from tests.by_hand import stopped_after
@@ -23,8 +22,8 @@ class Sharded:
         return sum(self.shard_sizes)
 
 
-def epochs_of(dataset, **settings):
-    return ShardEpochs(Config(dataloader=Loading(shuffle="shards", **settings)), dataset)
+def epochs_of(dataset, batch_size=64, streams=8, shuffle_window=4, drop_last=False):
+    return ShardEpochs(dataset, batch_size, 0, streams, shuffle_window, drop_last)
 
 
 @given(

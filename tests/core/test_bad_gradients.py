@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from app.config.schema import Config
 from app.core.distributed.base import Runtime
+from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.clipping import scale_gradients
@@ -77,7 +77,7 @@ def test_gradients_are_scaled_in_one_call_for_each_kind_with_the_bits_of_a_loop(
         parameter.grad = gradient.clone()
     calls, multiply = [], torch._foreach_mul_
     monkeypatch.setattr(torch, "_foreach_mul_", lambda *a: (calls.append(len(a[0])), multiply(*a)))
-    runtime = Runtime(Config(), Placement("none", 1, 1, []), Ranks())
+    runtime = Runtime(Placement(), Ranks(), RuntimeOptions())
     scale_gradients([*parameters, torch.nn.Parameter(torch.ones(1))], 1 / 3, runtime)
     assert calls == [3, 1, 1]
     for parameter, gradient in zip(parameters, gradients, strict=True):

@@ -1,4 +1,4 @@
-"""hydra/sweeper=halving on this machine. tests/test_slurm.py has it on a cluster."""
+"""hydra/sweeper=halving on this machine. tests/sweeps/test_slurm.py has it on a cluster."""
 
 import json
 import os

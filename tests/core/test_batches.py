@@ -8,7 +8,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.config.schema import Config, Loading
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.tree_reduce import TreeSum, spans_of, summed
 from app.core.loading.batches import micro_batch_indices, seeded, split_batch
@@ -61,8 +60,7 @@ def test_pieces_and_their_seeds_do_not_depend_on_the_ranks(size, most, world):
 @given(counts, counts, st.booleans(), st.integers(0, 10**9))
 def test_any_step_is_reached_without_those_before(length, size, drop_last, step):
     size = min(size, length) if drop_last else size
-    config = Config(dataloader=Loading(batch_size=size, drop_last=drop_last))
-    epochs = ListedEpochs(config, range(length), None, None)
+    epochs = ListedEpochs(range(length), size, 0, None, drop_last)
     epoch = [b.indices.tolist() for b in epochs.rest_of_epoch(step - step % epochs.first_step(1))]
     rest = [b.indices.tolist() for b in epochs.rest_of_epoch(step)]
     assert rest == epoch[step % epochs.first_step(1) :]
@@ -73,7 +71,7 @@ def test_any_step_is_reached_without_those_before(length, size, drop_last, step)
 @given(counts, counts)
 def test_order_and_augmentation_do_not_depend_on_the_batch_size(a, b):
     def epoch(size, number):
-        epochs = ListedEpochs(Config(dataloader=Loading(batch_size=size)), range(50), None, None)
+        epochs = ListedEpochs(range(50), size, 0, None)
         batches = list(epochs.rest_of_epoch(number * epochs.first_step(1)))
         return [pair for b in batches for pair in zip(b.indices, b.seeds, strict=True)]
 
@@ -123,7 +121,7 @@ def test_torch_and_numpy_draw_different_streams_from_one_seed():
 
 def test_closing_stops_the_workers_while_a_batch_is_still_held():
     reader = Reader(torch.utils.data.TensorDataset(torch.arange(8)), None, "train")
-    loader = Loader(reader, Config(dataloader=Loading(num_workers=2)), torch.device("cpu"))
+    loader = Loader(reader, torch.device("cpu"), num_workers=2)
     others = set(multiprocessing.active_children())
     held = next(loader.load([split_batch(seeded(np.arange(8), 0), 1, Ranks(), 0)]))
     assert next(iter(held.inputs))[0] == 0 and len(multiprocessing.active_children()) > len(others)
