@@ -1,4 +1,4 @@
-"""From a job to its objects, on each rank. The modes begin here."""
+"""Building a job's data, model and trainer on each rank. Each mode starts from these functions."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -59,12 +59,16 @@ from app.tuning.oom import explain_oom
 def open_data(
     job: Job, runtime: Runtime, stop: Stop, start: Start | None = None
 ) -> Iterator[DataLoaders]:
-    """The job's data, with each `auto` measured. Within, running out of memory is explained."""
+    """Build the job's data loaders, and measure each size that is `auto`.
+
+    An out-of-memory error, here or within the block, becomes a `Failure` that explains it.
+    """
     loaders = None
     try:
         import_targets(job.config, job.workdir)
         if runtime.ranks.is_main:
-            sources_of(job)  # reads them now: they may be edited while the data is built
+            # Read the source files now, since they may be edited while the data is built.
+            sources_of(job)
         seed_all(derive(job.config.seed, "data"), runtime.device)
         splits = Splits(job.config, runtime.ranks)
         if runtime.ranks.is_main:
@@ -74,7 +78,7 @@ def open_data(
             changed = before.data.changed_files(splits.origin) if before else []
             splits.changed_files = runtime.ranks.broadcast(changed)
         runtime.notices.add(*try_getitems(splits.readers))
-        release_memory()  # what loading it has freed would otherwise be kept
+        release_memory()  # or the process would keep the memory that loading has freed
 
         checkpoint = start and start.checkpoint
         earlier = Checkpoint(checkpoint).state_of("found_sizes") if checkpoint else None
@@ -92,7 +96,7 @@ def open_data(
 
 
 def open_stored_model(job: Job, loaders: DataLoaders, runtime: Runtime) -> tuple[WrappedModel, int]:
-    """The model with the weights that `resume=` or `init=` names, and their step."""
+    """Return the model with the weights that `resume=` or `init=` names, and their step."""
     config = job.config
     path = Path(config.resume).expanduser() if config.resume else initial_weights(str(config.init))
     if config.resume and config.init and job.portable.init != stored_config(path).init:
@@ -109,7 +113,7 @@ def open_trainer(
     config, runtime, splits = job.config, model.runtime, loaders.splits
     total_steps, notices = loaders.total_steps, runtime.notices
     objective = choose_objective(
-        config, loaders.sets_of("val"), model.module.names_its_scores, notices
+        config, loaders.sets_of("val"), model.module.has_after_split, notices
     )
 
     observers, stopwatch = Observers(), Stopwatch()
@@ -124,7 +128,7 @@ def open_trainer(
         job, runtime, recorder.log, model.call_in_eval_mode, total_steps=total_steps, data=datasets
     )
 
-    # All that a checkpoint holds, under the names that the stored format gives it.
+    # These are all the parts that a checkpoint holds. Their names belong to its format.
     state, task_at_best = TrainState(), TaskAtBest(model)
     parts: dict[str, Stateful] = {
         **loaders.stateful_parts(),
@@ -191,6 +195,10 @@ def _checkpoint_destination(job: Job) -> Destination:
 
 
 def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> None:
+    """Add the notices of a run's start, and prepare result.json, best.pt and the logs.
+
+    Only rank 0 calls this.
+    """
     state, loaders, recorder = trainer.state, trainer.loaders, trainer.recorder
     runtime.notices.add(*start.notices)
     threads = recorder.folder.result().get("execution", {}).get("threads")
@@ -218,7 +226,7 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         objective=trainer.objective,
         model_sizes={k: v for k, v in trainer.model.learned_sizes.items() if is_json(v)},
         classes=loaders.splits.class_names(),
-        follows_validation=trainer.optimizers.follow_validation(),
+        follows_validation=trainer.optimizers.has_plateau_scheduler(),
     )
     if start.checkpoint and state.best is not None:
         Checkpoint(start.checkpoint).copy_best_to(recorder.folder.best)

@@ -1,4 +1,4 @@
-"""The one entry point: `python -m app` and `samerun`."""
+"""The entry point of both `python -m app` and the `samerun` command."""
 
 import atexit
 import gc
@@ -27,19 +27,20 @@ from app.runs.provenance.user_code import begin_command
 
 
 def main() -> None:
-    atexit.register(_skip_the_last_collection)
+    atexit.register(_skip_gc_at_exit)
     with surviving_closed_output():
         _dispatch(sys.argv[1:])
 
 
-def _skip_the_last_collection() -> None:
-    """It would spend most of a second on taking torch's modules apart."""
-    # Triton, which torch's CUDA builds import, would print a page about objects that were left.
+def _skip_gc_at_exit() -> None:
+    """Skip the garbage collection at exit, which spends most of a second on torch's modules."""
+    # Triton, which torch's CUDA builds import, would then print a page about leaked objects.
     if "triton" not in sys.modules:
         gc.freeze()
 
 
 def _dispatch(words: list[str]) -> None:
+    """Run the command that the arguments name: `diff`, `report`, --help, or a run or sweep."""
     try:
         if words[:1] == ["diff"]:
             from app.reports.diff import diff
@@ -60,6 +61,7 @@ def _dispatch(words: list[str]) -> None:
 
 
 def compose_and_run(command: Command) -> Runner:
+    """Have Hydra compose the command's config and run its jobs, and return their runner."""
     ConfigStore.instance().store("schema", Config)
     register_resolvers()
     read_headers_leniently()

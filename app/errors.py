@@ -1,4 +1,4 @@
-"""How a job ends early, and what its user is told."""
+"""The exceptions that end a job early, and the messages that the user is shown for them."""
 
 import difflib
 import errno
@@ -10,7 +10,7 @@ from types import FrameType
 # A traceback that stays within these packages says nothing about the user's code.
 _NOT_THE_USERS = {"app", "contextlib", "hydra", "importlib", "lightning", "omegaconf", "torch"}
 
-_UNUSABLE_PATH = (
+_UNUSABLE_PATH_ERRNOS = (
     errno.EACCES,
     errno.EPERM,
     errno.EROFS,
@@ -19,7 +19,7 @@ _UNUSABLE_PATH = (
     errno.ENOTDIR,
 )
 
-# Errors from torch whose fix is one of this program's keys.
+# Hints for errors from torch that samerun's settings cause or fix, by a part of the error's text.
 _HINTS = {
     "Expected more than 1 value per channel": (
         "Batch norm met a micro-batch of one sample. If it is an epoch's last batch, set "
@@ -56,15 +56,15 @@ _HINTS = {
 
 
 class Refusal(Exception):
-    """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+    """The input is bad. The message names the cause and the fix, and has no traceback."""
 
 
 class Failure(Exception):
-    """An error that is already put into words, such as one from another process."""
+    """An error whose message is ready to print, such as a traceback from another process."""
 
 
 class Interrupted(SystemExit):
-    """A signal stopped the job. Not an `Exception`, so Hydra's launcher ends the sweep too."""
+    """A signal stopped the job. This is no `Exception`, so Hydra's launcher ends the sweep too."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(128 + signal_number)
@@ -73,11 +73,11 @@ class Interrupted(SystemExit):
 
 @contextmanager
 def refusing_unwritable() -> Iterator[None]:
-    """Around making or opening a run's folder."""
+    """Turn an `OSError` for an unusable path into a `Refusal`, while a run's folder is opened."""
     try:
         yield
     except OSError as error:
-        if error.errno not in _UNUSABLE_PATH or not error.filename:
+        if error.errno not in _UNUSABLE_PATH_ERRNOS or not error.filename:
             raise
         path, is_file = str(error.filename), error.errno in (errno.EEXIST, errno.ENOTDIR)
         shown = path if len(path) < 200 else f"{path[:100]}..."
@@ -88,7 +88,7 @@ def refusing_unwritable() -> Iterator[None]:
 
 
 def suggest(typed: str, valid: Iterable[str]) -> str:
-    """A sentence with the valid name nearest to a typo, or else with all of them."""
+    """Return a sentence that offers the valid name nearest to a typo, or else lists them all."""
     names = sorted(set(valid))
     if nearest := difflib.get_close_matches(typed, names, n=1):
         return f"Did you mean '{nearest[0]}'?"
@@ -96,28 +96,37 @@ def suggest(typed: str, valid: Iterable[str]) -> str:
 
 
 def unmatched_pattern(key: str, pattern: str, names: Iterable[str]) -> Refusal:
-    tops = [f"{name.partition('.')[0]}.*" if "." in name else name for name in names]
-    return Refusal(f"{key}: '{pattern}' matches none of the names. {suggest(pattern, tops[:200])}")
+    """Return the refusal of a pattern in the config key `key` that matches none of `names`."""
+    top_level = [f"{name.partition('.')[0]}.*" if "." in name else name for name in names]
+    return Refusal(
+        f"{key}: '{pattern}' matches none of the names. {suggest(pattern, top_level[:200])}"
+    )
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, the one that led to it, and so on."""
+    """Yield the error, then the error that led to it, and so on."""
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
 
 
 def in_users_code(error: BaseException) -> bool:
-    return any(_is_users(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
+    """Tell whether the error's traceback passes through the user's code."""
+    return any(_is_user_frame(frame) for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def users_frames(error: BaseException) -> traceback.StackSummary:
+    """Return the frames of the error's traceback that are in the user's code."""
     frames = traceback.walk_tb(error.__traceback__)
-    return traceback.StackSummary.extract(pair for pair in frames if _is_users(pair[0]))
+    return traceback.StackSummary.extract(pair for pair in frames if _is_user_frame(pair[0]))
 
 
 def describe(error: BaseException) -> str:
-    """One short message for bad input; otherwise the traceback from where user code begins."""
+    """Return the text to show the user for an error.
+
+    Bad input and a full disk get one short message. Any other error gets its traceback, from the
+    frame where the user's code begins, and a hint if one is known.
+    """
     if isinstance(error, Failure):
         return str(error)
     if isinstance(error, Refusal):
@@ -129,12 +138,12 @@ def describe(error: BaseException) -> str:
                 "Free some space, and the run can continue from its last checkpoint."
             )
     start = error.__traceback__
-    while start and not _is_users(start.tb_frame):
+    while start and not _is_user_frame(start.tb_frame):
         start = start.tb_next
     lines = traceback.format_exception(type(error), error, start or error.__traceback__)
     lines += [f"hint: {hint}" for symptom, hint in _HINTS.items() if symptom in str(error)]
     return "".join(lines).rstrip()
 
 
-def _is_users(frame: FrameType) -> bool:
+def _is_user_frame(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS

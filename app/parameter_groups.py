@@ -1,4 +1,4 @@
-"""Built-in parameter groups, reached only through `_target_`: (model) -> groups."""
+"""Built-in ways to split a model into parameter groups, reached only through `_target_`."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import nn
 
 
 def decay_matrices_only(model: nn.Module) -> list[dict[str, Any]]:
+    """Return two groups, so that biases, norms' scales and other vectors get no weight decay."""
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return [
         {"params": [p for p in trainable if p.ndim > 1]},

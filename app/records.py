@@ -1,4 +1,4 @@
-"""The former name of a module, which the code stored with runs still imports."""
+"""Keeps the former name `app.records.files` working, since code stored with runs imports it."""
 
 import sys
 

@@ -18,7 +18,7 @@ from app.config.command import Command, quoted
 from app.config.definitions import read_definitions
 from app.config.environment_values import with_references
 from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
-from app.config.job import Job, Rung, resolved, resolved_but_for_places, unresolved
+from app.config.job import Job, Rung, resolved, resolved_except_paths, unresolved
 from app.config.leftovers import drop_leftover_keys
 from app.config.optimizers import check_overrides
 from app.config.relative_paths import anchored
@@ -36,24 +36,28 @@ class JobFailed(BaseException):
 
 @dataclass(eq=False)
 class Runner:
+    """Runs each job that Hydra composes for one command, and keeps the state of its sweep."""
+
     command: Command
     # samerun's own launchers fill in these four.
     isolate_jobs: bool = False
     sweep_folder: Path | None = None
-    finished: list[bool] = field(default_factory=list)  # for each job launched
-    submitted_code: Path | None = None  # a copy, for jobs that wait in a queue
+    finished: list[bool] = field(default_factory=list)  # whether each launched job has finished
+    submitted_code: Path | None = None  # a copy of the code, for jobs that wait in a queue
     # The halving sweeper fills in these two.
     rung: Rung | None = None
-    verdict: str | Failure | None = None
-    # Reading it from Hydra's JobReturn would print a line.
+    verdict: str | Failure | None = None  # names the winner, or says why there is none
+    # The error is kept here because reading it from Hydra's JobReturn would print a line.
     last_error: Exception | None = None
-    folders: list[Path] = field(default_factory=list)  # of the jobs
+    folders: list[Path] = field(default_factory=list)  # the run folder of each job
 
     def __call__(self, composed: DictConfig) -> float | None:
+        """Run the job for one composed config, and return its objective to Hydra."""
         settings = HydraConfig.get()
         try:
             job = self.job(composed)
-            self.folders += [] if self.sweep_folder else [job.folder]
+            if not self.sweep_folder:  # samerun's launchers list a sweep's folders themselves
+                self.folders.append(job.folder)
             from app.modes import run  # after the checks, which are quicker than this import
 
             return run(job)
@@ -68,7 +72,10 @@ class Runner:
                 Path(settings.runtime.output_dir).rmdir()
 
     def job(self, composed: DictConfig) -> Job:
-        """The checked job for a config, with `HydraConfig` set to that job's."""
+        """Resolve and check a composed config, and return it as a `Job`.
+
+        `HydraConfig` must be set to that job's settings.
+        """
         settings = HydraConfig.get()
         in_sweep = settings.mode == RunMode.MULTIRUN
         if not in_sweep:
@@ -87,7 +94,7 @@ class Runner:
             of_loader = [
                 k for k, value in written["dataloader"].items() if "${of_loader:" in str(value)
             ]
-            portable = typed(with_references(resolved_but_for_places(values, written), written))
+            portable = typed(with_references(resolved_except_paths(values, written), written))
             if settings.job.chdir:
                 values = anchored(values, workdir)
             config, shown = typed(values), typed(with_references(values, written))
@@ -121,6 +128,7 @@ class Runner:
         )
 
     def report(self) -> None:
+        """Print the sweep's report and the winner of a halving sweep, if there are any."""
         if self.sweep_folder and not is_follower():
             from app.reports.report import report_sweep
 
@@ -129,6 +137,7 @@ class Runner:
             terminal.say(self.verdict, "bold green")
 
     def conclude_sweep(self) -> None:
+        """Print the report, and raise a `Failure` if there is no winner or a job did not finish."""
         self.report()
         if isinstance(self.verdict, Failure):
             raise self.verdict
@@ -140,15 +149,18 @@ def _refuse_what_needs_a_sweep(settings: HydraConf) -> None:
     launcher = settings.runtime.choices["hydra/launcher"]
     if launcher not in ("local", "basic"):
         raise Refusal(f"hydra/launcher={launcher} acts only in a sweep. Add -m, even for one job.")
-    # One that an experiment's file chooses is for its sweeps, and leaves its single runs alone.
+    # Only the command line is checked. An experiment's file may choose a sweeper for its sweeps,
+    # and must still work for a single run.
     for line in unresolved(settings.overrides)["hydra"]:  # type: ignore[arg-type]
         if line == "hydra/sweeper=halving" or line.startswith("hydra.launcher.parallel="):
             raise Refusal(f"{line} acts only in a sweep. Add -m.")
 
 
 def exit_with(error: Exception) -> NoReturn:
+    """Print the error and exit, with status 2 for bad input and 1 for anything else."""
     if is_follower() and not isinstance(error, Failure):
-        # Every rank meets this error. If rank 0 reports it, this one is ended while it waits.
+        # Every rank meets this error, and once is enough to print it. If rank 0 reports it and
+        # exits, this process is ended while it sleeps.
         time.sleep(3)
     if message := describe(error):
         print(message, file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Former names of two modules, which users' configs and the code stored with runs still import."""
+"""Keeps two former module names working, since users' configs and stored code still use them."""
 
 import sys
 

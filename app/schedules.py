@@ -1,4 +1,7 @@
-"""Built-in schedules, reached only through `_target_`: (step, total_steps) -> factor."""
+"""Built-in learning rate schedules, reached only through `_target_`.
+
+A schedule is called with (step, total_steps), and returns a factor for the learning rate.
+"""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +9,8 @@ from dataclasses import dataclass
 
 @dataclass
 class Constant:
+    """Rises linearly to 1 during the warm-up, and stays there."""
+
     warmup_steps: int = 0
 
     def __call__(self, step: int, total_steps: int) -> float:
@@ -14,6 +19,8 @@ class Constant:
 
 @dataclass
 class Cosine:
+    """Rises linearly to 1 during the warm-up, then falls to `floor` along half a cosine."""
+
     warmup_steps: int = 0
     floor: float = 0.0
 

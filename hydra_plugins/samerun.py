@@ -1,6 +1,7 @@
-"""Hydra takes sweepers and launchers only from this namespace. The work is in app/sweeps/.
+"""samerun's sweepers and launchers, which only forward to app/sweeps/.
 
-Every Hydra program in the environment imports this module, so `app` is imported only on use.
+They are here because Hydra accepts plugins only from the `hydra_plugins` namespace. Every Hydra
+program in the environment imports this module, so `app` is imported only on use.
 """
 
 from collections.abc import Sequence
@@ -13,10 +14,12 @@ from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher
 
-Jobs = Sequence[Sequence[str]]  # the overrides of each
+Jobs = Sequence[Sequence[str]]  # the overrides of each job
 
 
 class Grid(Sweeper):
+    """Runs every combination of the swept values."""
+
     def __init__(self, params: dict[str, str] | None = None) -> None:
         self.params = params or {}
 
@@ -33,6 +36,8 @@ class Grid(Sweeper):
 
 
 class Halving(Grid):
+    """Runs a grid by successive halving: at each rung, only the best third goes on."""
+
     def __init__(
         self, params: dict[str, str] | None = None, rungs: Any = None, over: Any = "seed"
     ) -> None:
@@ -46,6 +51,8 @@ class Halving(Grid):
 
 
 class Local(Launcher):
+    """Runs jobs on this machine, `parallel` of them at a time."""
+
     def __init__(self, parallel: Any = 1) -> None:
         self.parallel = parallel
 
@@ -62,6 +69,11 @@ class Local(Launcher):
 
 
 class Slurm(submitit_launcher.SlurmLauncher):
+    """Submits jobs to SLURM as job arrays, and waits for them.
+
+    It takes the settings of Hydra's submitit launcher, but replaces its `launch`.
+    """
+
     def open(self, jobs: Jobs, first: int) -> AbstractContextManager[Any]:
         from app.sweeps.slurm import open_sweep
 
@@ -72,7 +84,7 @@ class Slurm(submitit_launcher.SlurmLauncher):
 
 
 def _launch(launcher: Launcher, jobs: Jobs, first: int) -> list[JobReturn]:
-    """For sweepers other than samerun's."""
+    """Run the jobs for a sweeper that is not samerun's, and return the results Hydra expects."""
     from app.sweeps.planning import job_return, run_all
 
     return [job_return(entry) for entry in run_all(launcher, jobs, first)]

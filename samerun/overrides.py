@@ -1,4 +1,4 @@
-"""Python's keyword arguments as Hydra's overrides."""
+"""Turns the keyword arguments of `run` and `sweep` into Hydra overrides."""
 
 import inspect
 import os
@@ -16,9 +16,22 @@ from samerun.surroundings import set_until_undone
 
 
 def command_with(words: list[str], keys: dict[str, Any], undo: ExitStack) -> Command:
-    """The keys come first, so that `words` can change or sweep what they have added."""
-    assignments = [pair for key in keys for pair in _assignments(key, _plain(keys[key], undo))]
-    lines = [f"{'++' * isinstance(value, dict)}{key}={_text(value)}" for key, value in assignments]
+    """Return the command made of the keyword arguments `keys` and the command-line `words`.
+
+    The keys come first, so that `words` can change or sweep what they have added. Classes and
+    functions that have no importable name are put into `__main__` until `undo` is closed.
+
+    Example:
+        with ExitStack() as undo:  # the overrides are train.epochs=3 and seed=1
+            command = command_with(["seed=1"], {"train": {"epochs": 3}}, undo)
+    """
+    assignments: list[tuple[str, Any]] = []
+    for key, value in keys.items():
+        assignments += _assignments(key, _config_value(value, undo))
+    lines = []
+    for key, value in assignments:
+        prefix = "++" if isinstance(value, dict) else ""  # a dict may bring new keys
+        lines.append(f"{prefix}{key}={_override_text(value)}")
     command = Command.read([*lines, *words])
     command.program = []
     command.replaced = [key for key, value in assignments if isinstance(value, dict)]
@@ -26,44 +39,54 @@ def command_with(words: list[str], keys: dict[str, Any], undo: ExitStack) -> Com
 
 
 def _assignments(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and not _is_whole(key, value):
+    """Flatten nested dicts to dotted keys and values, except dicts that replace a config node."""
+    if isinstance(value, dict) and not _replaces_node(key, value):
         for name, part in value.items():
             yield from _assignments(f"{key}.{name}", part)
     else:
         yield key, value
 
 
-def _is_whole(key: str, value: dict[str, Any]) -> bool:
-    """Whether it replaces that part of the config. Any other dict changes keys within it."""
+def _replaces_node(key: str, value: dict[str, Any]) -> bool:
+    """Return whether the dict replaces the config under `key`, instead of changing keys in it."""
     train = value.get("train")
     is_new_data = key == "data" and isinstance(train, dict) and "_target_" in train
     return "_target_" in value or is_new_data or key == "optimizers"
 
 
-def _text(value: Any) -> str:
+def _override_text(value: Any) -> str:
+    """Write a value in Hydra's override syntax."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_text(part)}" for name, part in value.items()) + "}"
+        return (
+            "{" + ",".join(f"{name}:{_override_text(part)}" for name, part in value.items()) + "}"
+        )
     if isinstance(value, list):
-        return f"[{','.join(map(_text, value))}]"
+        return f"[{','.join(map(_override_text, value))}]"
     if not isinstance(value, str):
         return {"None": "null", "True": "true", "False": "false"}.get(repr(value), repr(value))
-    is_bare = re.fullmatch(r"[\w./-]+", value, re.ASCII) and parse_override(f"a={value}").value()
-    return value if is_bare == value else QuotedString(value, Quote.single).with_quotes()
+    # A string needs quotes unless Hydra reads it back unchanged: "1" would become a number.
+    if re.fullmatch(r"[\w./-]+", value, re.ASCII) and parse_override(f"a={value}").value() == value:
+        return value
+    return QuotedString(value, Quote.single).with_quotes()
 
 
-def _plain(value: Any, undo: ExitStack) -> Any:
-    """A bare class is built, and a bare function is called by the run."""
+def _config_value(value: Any, undo: ExitStack) -> Any:
+    """Convert a Python value to the dicts, lists and scalars that a config can hold.
+
+    A class becomes a `_target_`, which the run builds. A function becomes a `_partial_`, which the
+    run calls.
+    """
     if isinstance(value, Mapping):
         return {
-            key: _target(part, undo) if key == "_target_" else _plain(part, undo)
+            key: _target_name(part, undo) if key == "_target_" else _config_value(part, undo)
             for key, part in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_plain(part, undo) for part in value]
+        return [_config_value(part, undo) for part in value]
     if inspect.isclass(value):
-        return {"_target_": _target(value, undo)}
+        return {"_target_": _target_name(value, undo)}
     if inspect.isroutine(value):
-        return {"_target_": _target(value, undo), "_partial_": True}
+        return {"_target_": _target_name(value, undo), "_partial_": True}
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__module__ == "numpy" and value.ndim == 0:
@@ -76,7 +99,8 @@ def _plain(value: Any, undo: ExitStack) -> Any:
     )
 
 
-def _target(target: Any, undo: ExitStack) -> str:
+def _target_name(target: Any, undo: ExitStack) -> str:
+    """Return the dotted name by which Hydra can find a class or a function."""
     if isinstance(target, str):
         return target
     if not (inspect.isclass(target) or inspect.isroutine(target)):
@@ -84,7 +108,8 @@ def _target(target: Any, undo: ExitStack) -> str:
     module, path = target.__module__, target.__qualname__
     if "<" not in path and module != "__main__":
         return f"{module}.{path}"
-    # Defined in a script, a notebook or a function: `__main__` has it for as long as this runs.
+    # What is defined in a script, a notebook or a function cannot be imported by name. So it
+    # becomes an attribute of `__main__` for the length of the run.
     name = target.__name__
     if name == "<lambda>":
         raise Refusal("a run's config names its functions, and a lambda has no name. Use def.")

@@ -1,4 +1,4 @@
-"""Running in the caller's process, through the same code as the command line."""
+"""Starts runs from the caller's process, through the same code as the command line."""
 
 import os
 import signal
@@ -14,8 +14,15 @@ def run(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> Run:
     """Do what `python -m app OVERRIDES` does, and return the run.
 
     Each of `keys` is one more override. A dict with a `_target_` replaces that part of the config,
-    and the target may be a class or a function. Ctrl-C saves the run, and then raises
-    `KeyboardInterrupt`. Bad input raises `Refusal`, and a run that fails raises `Failure`.
+    and the target may be a class or a function. `config_dir` is a folder of your own configs, as
+    for `--config-dir`.
+
+    Ctrl-C saves the run, and then raises `KeyboardInterrupt`. Bad input raises `Refusal`, and a run
+    that fails raises `Failure`.
+
+    Example:
+        run = samerun.run("train.epochs=2", optimizer={"lr": 0.01}, name="faster")
+        print(run.result["metrics"]["val/loss"])
     """
     if {"-m", "--multirun"} & set(overrides):
         raise Refusal("samerun.run makes one run. For several, call samerun.sweep.")
@@ -25,12 +32,17 @@ def run(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> Run:
 def sweep(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> list[Run]:
     """Do what `python -m app -m OVERRIDES` does, and return a run for each job, failed or not.
 
-    What is swept is given as text, such as "seed=0,1". Each of `keys` is the same for all jobs.
+    Give the values to sweep as text, such as "seed=0,1". Each of `keys` is the same for all jobs.
+
+    Example:
+        runs = samerun.sweep("optimizer.lr=0.001,0.01", train={"epochs": 1}, name="rates")
+        best = min(runs, key=lambda run: run.result["metrics"]["val/loss"])
     """
     return _execute(["-m", *overrides], config_dir, keys)
 
 
 def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) -> list[Run]:
+    """Run a command, restore the caller's process, and return the command's runs."""
     # Imported here, so that `import samerun` and `load` need neither Hydra nor torch.
     from app.cli import compose_and_run
     from app.launch.streams import surviving_closed_output
@@ -40,8 +52,9 @@ def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) 
     for word in words:
         if not isinstance(word, str):
             raise Refusal(f"an override is text, such as 'seed=1', and {word!r} is none.")
-    words += [] if config_dir is None else ["--config-dir", os.fspath(config_dir)]
-    # Hydra would replace the caller's logging handlers.
+    if config_dir is not None:
+        words += ["--config-dir", os.fspath(config_dir)]
+    # Without these, Hydra would replace the caller's logging handlers.
     words += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
     try:
         with leaving_no_trace() as undo, surviving_closed_output():

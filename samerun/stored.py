@@ -1,4 +1,4 @@
-"""A run's folder, read from Python."""
+"""Reads a run's config, result, metrics, model and batches from its folder."""
 
 import os
 import sys
@@ -18,22 +18,45 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """All is read from `folder` when it is asked for, so a run may still be training."""
+    """A run's folder, as `run`, `sweep` and `load` return it.
+
+    Everything is read from `folder` each time that it is asked for, so the run may still be
+    training.
+
+    Example:
+        run = samerun.run("train.epochs=2", "name=first")
+        print(run.folder, run.result["status"])
+    """
 
     folder: Path
 
     @property
     def config(self) -> dict[str, Any]:
-        """The content of config.yaml."""
+        """Return the content of config.yaml as nested dicts.
+
+        Example:
+            epochs = run.config["train"]["epochs"]
+        """
         return untyped(read_config(self.folder / "config.yaml"))
 
     @property
     def result(self) -> dict[str, Any]:
-        """The content of result.json. Empty for a job that has yet to start."""
+        """Return the content of result.json, or an empty dict if the job has not started yet.
+
+        Example:
+            loss = run.result["metrics"]["val/loss"]
+        """
         return RunFolder(self.folder).result()
 
     def history(self, name: str) -> dict[int, float | None]:
-        """A logged metric by step. A value that was not finite is None."""
+        """Return a logged metric as `{step: value}`. A value that was not finite is None.
+
+        An unknown name raises `Refusal`, unless the run has logged nothing yet.
+
+        Example:
+            for step, loss in run.history("val/loss").items():
+                print(step, loss)
+        """
         rows = list(read_metrics(self.folder))
         names = {key for row in rows for key in row} - {"step"}
         if names and name not in names:
@@ -41,7 +64,14 @@ class Run:
         return {row["step"]: row[name] for row in rows if name in row}
 
     def model(self, weights: Literal["last", "best"] = "last") -> "nn.Module":
-        """Built on the CPU, with those weights, in eval mode."""
+        """Build the run's model on the CPU, with its last or its best weights, in eval mode.
+
+        The model is built by the current code. A notice says so if that has changed since the run.
+
+        Example:
+            model = run.model("best")
+            print(sum(parameter.numel() for parameter in model.parameters()))
+        """
         from app.training.model.stored_model import stored_model
         from samerun.surroundings import leaving_no_trace
 
@@ -53,18 +83,25 @@ class Run:
             raise Refusal(f"{self.folder} holds no {files[weights].name}. Name a run that trained.")
         with leaving_no_trace():
             sys.path.insert(0, str(Path.cwd()))
-            return stored_model(self._config_for_todays_code(), folder, files[weights])
+            return stored_model(self._config_for_current_code(), folder, files[weights])
 
     def batch(self, step: int) -> Any:
-        """The global batch that a step trained on, augmentation included. The first step is 1."""
+        """Return the global batch that a step trained on, augmentation included.
+
+        Steps count from 1, as in the logs. The batch is read again, so the data must be there.
+
+        Example:
+            first_batch = run.batch(1)
+        """
         from app.training.data.stored_batch import stored_batch
         from samerun.surroundings import leaving_no_trace
 
         with leaving_no_trace():
             sys.path.insert(0, str(Path.cwd()))
-            return stored_batch(self._config_for_todays_code(), RunFolder(self.folder), step)
+            return stored_batch(self._config_for_current_code(), RunFolder(self.folder), step)
 
-    def _config_for_todays_code(self) -> Config:
+    def _config_for_current_code(self) -> Config:
+        """Return the run's config, and print a notice if its code has been edited since."""
         from app import terminal
         from app.config.definitions import read_definitions
         from app.runs.provenance.recording import edited_code
@@ -79,7 +116,7 @@ class Run:
         return config
 
     def __fspath__(self) -> str:
-        """So that a run can be given as `resume=` or `init=`."""
+        """Return the folder's path, so that a run can be given as `resume=` or `init=`."""
         return str(self.folder)
 
     def __repr__(self) -> str:
@@ -94,8 +131,14 @@ class Run:
 
 
 def load(folder: str | os.PathLike[str]) -> Run:
-    """The run in a folder such as outputs/first. It needs no torch until a model is asked for."""
+    """Open the run in a folder. torch is not imported until a model or a batch is asked for.
+
+    Example:
+        run = samerun.load("outputs/first")
+        losses = run.history("val/loss")
+    """
     path = Path(folder).expanduser().absolute()
+    # A checkpoint holds the run's config too, and differs from a run by its manifest.
     if not RunFolder(path).has_begun() or (path / "manifest.json").exists():
         inside = sorted(found.parent for found in path.glob("*/portable.yaml"))
         problem = "is no run's folder" if path.exists() else "does not exist"

@@ -1,1 +1,1 @@
-"""Other frameworks' modules, as ordinary tasks and data. Reached only through `_target_`."""
+"""Adapters that let samerun train Lightning's modules as ordinary tasks and data."""

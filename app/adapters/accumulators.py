@@ -1,7 +1,7 @@
-"""What a module's steps add up for its epoch's end: torchmetrics' states, and lists of outputs.
+"""Merge and save what a module's steps accumulate: torchmetrics' states, and lists of outputs.
 
-Each rank adds up its own samples. For the hooks, these are merged, so that the module sees what it
-would on one device.
+Each rank accumulates its own samples. Before the hooks of an epoch run, the ranks' results are
+merged, so that the module sees what it would on one device.
 """
 
 import functools
@@ -20,37 +20,42 @@ from app.core.nested import back_to_gpu, is_plain, map_tensors, to_device, which
 from app.errors import Refusal
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 
-# By the path of each metric and list. Of a list, only what was added since the last hook.
+# A snapshot has `metrics` and `lists`, each by path, and `shared`, the lists' lengths after the
+# last merge. Of a list it holds only the items that were added since then.
 State = dict[str, Any]
 Path = tuple[str | int, ...]  # an attribute's name, and keys within it
-_MOST_LEVELS = 3
-_NOT_THE_USERS = ("_hparams", "_device", "_dtype", "_is_fsdp", "_fsdp", "_ddp")
+_MAX_DEPTH = 3
+_FRAMEWORK_PREFIXES = ("_hparams", "_device", "_dtype", "_is_fsdp", "_fsdp", "_ddp")
 
 
 class Accumulators:
+    """The torchmetrics objects and the lists that a LightningModule holds, on this rank."""
+
     def __init__(self, module: nn.Module, run: Any) -> None:
         self._module, self._ranks, self._run = module, run.ranks, run
         self.metrics = {name: m for name, m in module.named_modules() if isinstance(m, Metric)}
         for metric in self.metrics.values():
-            # Its own exchange would hang where ranks have made different numbers of updates.
+            # A metric's own sync would hang if the ranks have made different numbers of updates.
+            # compute() reads the private `_to_sync`, which __init__ copied from sync_on_compute.
             metric.sync_on_compute = metric.dist_sync_on_step = metric._to_sync = False
-        self.unmerged: list[str] = []  # the attributes of which each rank has its own
-        self._shared: dict[Path, int] = {}  # the lengths that the lists have on every rank
+        self.unmerged: list[str] = []  # changed attributes of which each rank has its own value
+        self._shared_lengths: dict[Path, int] = {}  # how many first items all ranks have in common
         self._has_items_of_a_cpu_run = run.device.type == "cpu"
         self._awaits_first_step_on_gpu = False
-        self._note_what_is_shared()
+        self._mark_all_as_shared()
 
     def snapshot(self) -> State:
+        """Return the metrics' states, and the items added to lists since the last merge."""
         return {
-            "metrics": {path: _state_of(metric) for path, metric in self.metrics.items()},
-            "lists": self._added(),
-            "shared": dict(self._shared),
+            "metrics": {path: _metric_state(metric) for path, metric in self.metrics.items()},
+            "lists": self._added_items(),
+            "shared": dict(self._shared_lengths),
         }
 
     def restore(self, state: State) -> None:
-        self._shared = dict(state["shared"])
+        self._shared_lengths = dict(state["shared"])
         for path, metric in self.metrics.items():
-            _load(metric, state["metrics"].get(path))
+            _load_metric(metric, state["metrics"].get(path))
         for *parents, key in state["lists"].keys() - self._lists().keys():
             if parents:  # a key that a step has added to a dict
                 functools.reduce(operator.getitem, parents, vars(self._module))[key] = []
@@ -58,13 +63,13 @@ class Accumulators:
 
     @contextmanager
     def merged(self) -> Iterator[None]:
-        """Every rank must ask."""
+        """Let the metrics and lists hold the results of all ranks within the block. Collective."""
         if self._ranks.size == 1:
-            self._place_items_of_a_cpu_run()
+            self._move_cpu_run_items_to_gpu()
             yield
-            self._note_what_is_shared()
+            self._mark_all_as_shared()
             return
-        self.unmerged = self._others_changed()
+        self.unmerged = self._unmergeable_changes()
         for name in self.unmerged:
             self._run.notices.add(
                 f"the module's steps change self.{name}, and each rank has its own; to add up "
@@ -72,48 +77,57 @@ class Accumulators:
             )
         own = self.snapshot()
         self.restore(self.merge(self._ranks.all_gather(_detached(own))))
-        self._place_items_of_a_cpu_run()
+        self._move_cpu_run_items_to_gpu()
         counts = {path: metric.update_count for path, metric in self.metrics.items()}
         yield
-        # The sum over the ranks must stay the whole.
+        # The ranks' states must still add up to the total. So each rank takes its own state back
+        # or, if a hook has updated or reset the metric, rank 0 alone keeps the result.
         for path, metric in self.metrics.items():
             if metric.update_count == counts[path]:
-                _load(metric, own["metrics"][path])
+                _load_metric(metric, own["metrics"][path])
             elif not self._ranks.is_main:
-                _load(metric, None)
-        self._note_what_is_shared()
+                _load_metric(metric, None)
+        self._mark_all_as_shared()
 
-    def refuse_sums_of_one_rank(self, hook: str, logged: dict[str, Any]) -> None:
-        """Every rank must ask, with what it has logged in that hook."""
+    def refuse_rank_dependent_logs(self, hook: str, logged: dict[str, Any]) -> None:
+        """Refuse a hook whose logged values differ between ranks that have unmerged attributes.
+
+        This is a collective. `logged` holds the numbers that this rank has logged in the hook.
+        """
         own = {name: repr(float(value)) for name, value in logged.items()}
         of_ranks = self._ranks.all_gather((self.unmerged, own))
         unmerged = [f"self.{name}" for names, _ in of_ranks for name in names]
-        for name in [n for _, theirs in of_ranks for n in changed(of_ranks[0][1], theirs)]:
-            if unmerged:
-                raise Refusal(
-                    f"{hook} logs another {name} on each rank, since each has its own "
-                    f"{', '.join(dict.fromkeys(unmerged))}. Add up with self.log, a torchmetrics "
-                    "metric or a list, which are merged, or use strategy=none."
-                )
+        _, of_rank_0 = of_ranks[0]
+        differing = [name for _, theirs in of_ranks for name in changed(of_rank_0, theirs)]
+        if differing and unmerged:
+            raise Refusal(
+                f"{hook} logs another {differing[0]} on each rank, since each has its own "
+                f"{', '.join(dict.fromkeys(unmerged))}. Add up with self.log, a torchmetrics "
+                "metric or a list, which are merged, or use strategy=none."
+            )
 
     def merge(self, states: list[State]) -> State:
+        """Combine the snapshots of several ranks into one."""
         lists: dict[Path, list[Any]] = {}
         for state in states:
             for path, items in state["lists"].items():
                 lists.setdefault(path, []).extend(items)
         metrics = {
-            path: _merged(metric, [state["metrics"].get(path) for state in states])
+            path: _merge_metric_states(metric, [state["metrics"].get(path) for state in states])
             for path, metric in self.metrics.items()
         }
-        return {"metrics": metrics, "lists": lists, "shared": self._shared}
+        return {"metrics": metrics, "lists": lists, "shared": self._shared_lengths}
 
     def storable(self) -> State:
+        """Return a snapshot for a checkpoint, and add a notice for whatever it cannot hold."""
         state: State = _detached(self.snapshot())
         state["has_items_of_a_cpu_run"] = self._has_items_of_a_cpu_run
         lost = [path for path, items in state["lists"].items() if not is_plain(items)]
         for path in lost:
             del state["lists"][path]
-        others = [n for n in self._others_changed() if not is_plain(getattr(self._module, n, 0))]
+        others = [
+            n for n in self._unmergeable_changes() if not is_plain(getattr(self._module, n, 0))
+        ]
         for name in [path[0] for path in lost] + others:
             self._run.notices.add(
                 f"self.{name} holds more than tensors and plain values, so a continued epoch will "
@@ -122,13 +136,15 @@ class Accumulators:
         return state
 
     def load(self, of_ranks: list[State]) -> None:
-        """The ranks may be others than those that saved it."""
-        self._shared = of_ranks[0]["shared"]
+        """Restore this rank's share of the saved snapshots, also on another number of ranks."""
+        self._shared_lengths = of_ranks[0]["shared"]
         self._has_items_of_a_cpu_run |= of_ranks[0].get("has_items_of_a_cpu_run", True)
         on_gpu = self._run.device.type != "cpu"
         self._awaits_first_step_on_gpu = on_gpu and self._has_items_of_a_cpu_run
         own = self.merge(of_ranks[self._ranks.rank :: self._ranks.size])
         for path, metric in self.metrics.items():
+            # A state without dist_reduce_fx can only be stacked. torchmetrics keeps those
+            # functions in `_reductions`, and has no public accessor for them.
             stacks = None in metric._reductions.values() and len(of_ranks) > self._ranks.size
             if stacks and any(state["metrics"].get(path) for state in of_ranks):
                 raise Refusal(
@@ -136,131 +152,159 @@ class Accumulators:
                     f"Continue on {len(of_ranks)} ranks or more."
                 )
         self.restore(own)
-        self._others = self._fingerprints_of_others()
+        self._other_fingerprints = self._fingerprint_other_state()
 
     @contextmanager
     def in_training_step(self) -> Iterator[None]:
-        """Show the first step on a GPU what a CPU's steps have added to lists on that GPU.
+        """Wrap a training step, which matters only for the first after a CPU run moved to a GPU.
 
-        The step may join old and new items. Afterwards, the new ones tell where the old belong.
+        That step may concatenate old and new items of a list, so it sees the old ones on the GPU.
+        Afterwards, the new items show on which device the old ones belong.
         """
         if not self._awaits_first_step_on_gpu:
             yield
             return
         self._awaits_first_step_on_gpu = False
-        added = self._added()
+        added = self._added_items()
         moved = {path: to_device(items, self._run.device) for path, items in added.items()}
-        originals = {
-            id(new): old for p in added for new, old in zip(moved[p], added[p], strict=True)
-        }
+        originals = {}
+        for path, items in added.items():
+            for new, old in zip(moved[path], items, strict=True):
+                originals[id(new)] = old
         self._restore_lists(moved)
         yield
         for items in self._lists().values():
             items[:] = [originals.get(id(item), item) for item in items]
-        self._place_items_of_a_cpu_run()
+        self._move_cpu_run_items_to_gpu()
 
-    def _place_items_of_a_cpu_run(self) -> None:
-        """Move what a list got before the run went from a CPU to a GPU to where newer items are.
+    def _move_cpu_run_items_to_gpu(self) -> None:
+        """Move list items from before a CPU run continued on a GPU to where the newer items are.
 
         On a CPU there is no telling `outputs.append(x)` from `outputs.append(x.cpu())`.
         """
         if self._run.device.type == "cpu" or not self._has_items_of_a_cpu_run:
             return
         for items in self._lists().values():
-            newest = next(filter(any, map(which_are_on_gpu, reversed(items))), [])
+            # The newest item with a tensor on the GPU shows which of an item's tensors go there.
+            flags_of_items = (which_are_on_gpu(item) for item in reversed(items))
+            newest = next((flags for flags in flags_of_items if any(flags)), [])
             for number, item in enumerate(items):
                 if type(item) is not list and not any(which_are_on_gpu(item)):
                     items[number] = back_to_gpu(item, newest, self._run.device)
 
-    def _note_what_is_shared(self) -> None:
-        self._shared = {path: len(items) for path, items in self._lists(all_shared=True).items()}
-        self._others = self._fingerprints_of_others()
+    def _mark_all_as_shared(self) -> None:
+        """Take the module's present state as common to all ranks, to measure later changes from."""
+        self._shared_lengths = {
+            path: len(items) for path, items in self._lists(all_shared=True).items()
+        }
+        self._other_fingerprints = self._fingerprint_other_state()
 
     def _lists(self, all_shared: bool = False) -> dict[Path, list[Any]]:
-        """The module's own, also within a dict, or within a list as one for each loader."""
+        """Return the module's lists by path, including those within dicts and other lists.
+
+        A list of lists, such as one for each loader, is searched only in the part that all ranks
+        share. With `all_shared`, that is the whole list.
+        """
         found: dict[Path, list[Any]] = {}
 
         def visit(path: Path, value: Any) -> None:
             if type(value) is list:
                 found[path] = value
-                shared = value if all_shared else value[: self._shared.get(path, 0)]
+                shared = value if all_shared else value[: self._shared_lengths.get(path, 0)]
                 value = dict(enumerate(shared)) if shared and type(shared[0]) is list else None
-            for key, part in value.items() if isinstance(value, dict) else []:
-                if type(key) in (int, str) and len(path) < _MOST_LEVELS:
+            if not isinstance(value, dict):
+                return
+            for key, part in value.items():
+                if type(key) in (int, str) and len(path) < _MAX_DEPTH:
                     visit((*path, key), part)
 
-        visit((), self._attributes())
+        visit((), self._user_attributes())
         return found
 
     def _restore_lists(self, added: dict[Path, list[Any]]) -> None:
+        """Cut each list back to its shared part, and append its items from `added`."""
         for path, items in self._lists().items():
-            items[self._shared.get(path, 0) :] = added.get(path, [])
+            items[self._shared_lengths.get(path, 0) :] = added.get(path, [])
 
-    def _others_changed(self) -> list[str]:
-        """The attributes that steps have changed in ways that cannot be merged."""
-        paths = changed(self._others, self._fingerprints_of_others())
+    def _unmergeable_changes(self) -> list[str]:
+        """Return the attributes that steps have changed in ways that cannot be merged."""
+        paths = changed(self._other_fingerprints, self._fingerprint_other_state())
         return sorted({path.partition(".")[0] for path in paths})
 
-    def _fingerprints_of_others(self) -> dict[str, object]:
-        added = self._added()
+    def _fingerprint_other_state(self) -> dict[str, object]:
+        """Fingerprint the module's attributes, without submodules and items added to lists."""
+        added = self._added_items()
         self._restore_lists({})
-        # Those buffers that the run keeps in step are in the state_dict.
+        # The run keeps the buffers of the state_dict equal on all ranks, so only the others are
+        # looked at. nn.Module has no public list of its non-persistent buffers.
         unsaved = self._module._non_persistent_buffers_set
-        held = self._attributes() | {name: getattr(self._module, name) for name in unsaved}
+        held = self._user_attributes() | {name: getattr(self._module, name) for name in unsaved}
         found = fingerprints_within(held, leave_out=self._module.modules())
         self._restore_lists(added)
         return found
 
-    def _added(self) -> dict[Path, list[Any]]:
-        lists = {path: items[self._shared.get(path, 0) :] for path, items in self._lists().items()}
+    def _added_items(self) -> dict[Path, list[Any]]:
+        lists = {
+            path: items[self._shared_lengths.get(path, 0) :]
+            for path, items in self._lists().items()
+        }
         return {path: items for path, items in lists.items() if items}
 
-    def _attributes(self) -> dict[str, Any]:
+    def _user_attributes(self) -> dict[str, Any]:
         own = own_attributes(self._module).items()
-        return {n: v for n, v in own if not (n.startswith(_NOT_THE_USERS) or inspect.isroutine(v))}
+        return {
+            n: v for n, v in own if not (n.startswith(_FRAMEWORK_PREFIXES) or inspect.isroutine(v))
+        }
 
 
 def _detached(state: Any) -> Any:
     return map_tensors(torch.Tensor.detach, state)
 
 
-def _state_of(metric: Metric) -> State | None:
+def _metric_state(metric: Metric) -> State | None:
     if not metric.update_count:
         return None
-    # Tensors are added to in place, and lists are appended to.
+    # Copy them, since update() changes tensors and lists in place.
     values = {
         n: list(v) if isinstance(v, list) else v.clone() for n, v in metric.metric_state.items()
     }
     return {"values": values, "updates": metric.update_count}
 
 
-def _load(metric: Metric, state: State | None) -> None:
-    """Not by metric.reset(), which a wrapper passes on to the metrics within it."""
+def _load_metric(metric: Metric, state: State | None) -> None:
+    """Set the metric's state, or reset it if `state` is None.
+
+    This calls the base class's reset(), since a wrapper's own also resets the metrics within it.
+    """
     Metric.reset(metric)
     if state:
         values = state["values"].items()
         vars(metric).update({n: list(v) if isinstance(v, list) else v.clone() for n, v in values})
-        metric._update_count = state["updates"]
+        metric._update_count = state["updates"]  # the public `update_count` has no setter
 
 
 def _on_device_of(metric: Metric, state: State) -> State:
-    """A checkpoint of a run on a CPU has all states there. `compute_on_cpu` keeps lists there."""
-    values = {
-        name: value
-        if metric.compute_on_cpu and isinstance(value, list)
-        else to_device(value, metric.device)
-        for name, value in state["values"].items()
-    }
+    """Move a state to the metric's device, since a CPU run's checkpoint has it on the CPU.
+
+    With `compute_on_cpu`, lists stay where they are.
+    """
+    values = {}
+    for name, value in state["values"].items():
+        stays_on_cpu = metric.compute_on_cpu and isinstance(value, list)
+        values[name] = value if stays_on_cpu else to_device(value, metric.device)
     return state | {"values": values}
 
 
-def _merged(metric: Metric, states: list[State | None]) -> State | None:
-    """As torchmetrics does across ranks. Its merge_state refuses many of its own metrics."""
+def _merge_metric_states(metric: Metric, states: list[State | None]) -> State | None:
+    """Combine a metric's states as torchmetrics does across ranks.
+
+    `Metric.merge_state` would not do: it refuses any metric whose `full_state_update` is not False.
+    """
     used = [_on_device_of(metric, state) for state in states if state]
     if len(used) < 2:
         return used[0] if used else None
     values: dict[str, Any] = {}
-    for name, reduce in metric._reductions.items():
+    for name, reduce in metric._reductions.items():  # no public accessor gives these functions
         parts = [state["values"][name] for state in used]
         if isinstance(parts[0], list):
             values[name] = [item for part in parts for item in part]

@@ -1,4 +1,4 @@
-"""A module's steps and hooks, each called with the arguments that Lightning's Trainer gives it."""
+"""Call a module's steps and hooks with the arguments that Lightning's Trainer would give them."""
 
 import inspect
 from typing import Any
@@ -22,7 +22,11 @@ class ModuleCalls:
         }
 
     def step(self, split: str, batch: Any, batch_idx: int, dataloader_idx: int | None) -> Any:
-        """`dataloader_idx` is None where the split has one loader."""
+        """Run the split's step, such as `validation_step`, on one batch and return its result.
+
+        The batch transfer hooks run first. Outside training, the batch start and end hooks run
+        around the step. `dataloader_idx` is None if the split has only one loader.
+        """
         module, stage = self._module, STAGES[split]
         if self._before_transfer:
             batch = self._before_transfer(batch, dataloader_idx or 0)
@@ -40,6 +44,7 @@ class ModuleCalls:
         return returned
 
     def hook(self, name: str, batch_idx: int) -> None:
+        """Call the module's hook of this name, and refuse its request to end the epoch early."""
         arguments: dict[str, list[Any]] = {
             "on_train_batch_start": [_NotGiven(name), batch_idx],
             "on_train_batch_end": [_NotGiven(name), _NotGiven(name), batch_idx],
@@ -50,7 +55,10 @@ class ModuleCalls:
 
 
 class _NotGiven:
-    """For a hook's `batch` and `outputs`, of which each rank would have its own."""
+    """Stands in for a training hook's `batch` or `outputs`, and raises when it is used.
+
+    The hook must run alike on all ranks, and each rank has its own batch and outputs.
+    """
 
     def __init__(self, hook: str) -> None:
         self._hook = hook
@@ -66,12 +74,17 @@ class _NotGiven:
 
 def _batch_hook(name: str, datamodule: Any, module: Any) -> Any:
     """Return the data module's hook of this name, or else the module's, or else None."""
-    owners = [owner for owner in (datamodule, module) if is_overridden(owner, name)]
-    return getattr(owners[0], name) if owners else None
+    for owner in (datamodule, module):
+        if is_overridden(owner, name):
+            return getattr(owner, name)
+    return None
 
 
 def _takes_batch_idx(step: Any) -> bool:
-    """Lightning leaves it out for a step that names only the batch, and perhaps the loader."""
+    """Tell whether a step method takes `batch_idx`.
+
+    Lightning leaves it out if the method names only the batch, and perhaps `dataloader_idx`.
+    """
     parameters = inspect.signature(step).parameters
     others = [each for each in parameters.values() if each.name != "dataloader_idx"]
     positional = [each for each in others if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -1,4 +1,4 @@
-"""A `LightningDataModule` as samerun's data: its loaders are read, and never iterated."""
+"""Turn a `LightningDataModule` into samerun's data, without ever iterating its DataLoaders."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from app.adapters.overridden import is_overridden, refuse_hooks
-from app.adapters.samplers import SampledSubset, by_epoch
+from app.adapters.samplers import SampledSubset, as_epoch_sampler
 from app.adapters.trainer import TrainerStandIn
 from app.core.fingerprints import altered
 from app.errors import Refusal
@@ -17,7 +17,10 @@ from app.safeguards.inner_state import fingerprints_within, own_attributes
 
 
 def prepare_data(owner: Any, ranks: Any) -> None:
-    """Once a node, before the other ranks go on."""
+    """Call `owner.prepare_data()` once on each node, while the other ranks wait. Collective.
+
+    With `prepare_data_per_node=False`, only rank 0 calls it.
+    """
     if is_overridden(owner, "prepare_data"):
         if ranks.is_main or (ranks.local_rank == 0 and owner.prepare_data_per_node):
             owner.prepare_data()
@@ -25,7 +28,11 @@ def prepare_data(owner: Any, ranks: Any) -> None:
 
 
 class Loaders:
-    """`source` may also be a LightningModule that has its own loaders."""
+    """The datasets, samplers, collate functions and batch sizes of a data module's DataLoaders.
+
+    `source` is the data module, or a LightningModule that has its own loaders. `build_again`
+    returns a new copy of it.
+    """
 
     def __init__(
         self,
@@ -38,48 +45,53 @@ class Loaders:
         self.trainer, self._reseed = TrainerStandIn(ranks), reseed
         self.notices: list[str] = []
         self.collate: dict[str, Any] = {}
-        # By set: the size of its batches, or each one's.
+        # For each evaluation set: its batch size, or the size of each of its batches.
         self.eval_batch_sizes: dict[str, int | list[int]] = {}
         self.sampler: Any = None
         self.batch_sampler: Any = None
         self.test = self.predict = None
         refuse_hooks(source, is_module=isinstance(source, torch.nn.Module))
-        self._adopt(source)
+        self._attach_trainer(source)
         prepare_data(source, ranks)
         self._read_fit()
 
         if is_overridden(source, "test_dataloader"):
-            before = fingerprints_within({"source": source} | self._in_use())
-            self._enter("test")
-            self.test = self._read_scored("test")
-            # The Trainer gets there only after training, which must not see that stage's settings.
-            after = fingerprints_within({"source": source} | self._in_use())
+            before = fingerprints_within({"source": source} | self._objects_in_use())
+            self._setup_stage("test")
+            self.test = self._read_eval_split("test")
+            # The Trainer calls setup("test") only after training. If that call has changed what
+            # training uses, build the source again.
+            after = fingerprints_within({"source": source} | self._objects_in_use())
             if altered(before, after) and not predicts:
-                self._adopt(build_again())
+                self._attach_trainer(build_again())
                 self._read_fit()
         if predicts and is_overridden(source, "predict_dataloader"):
-            self._enter("predict")
-            self.predict = self._read_scored("predict")
+            self._setup_stage("predict")
+            self.predict = self._read_eval_split("predict")
 
     def share_datasets_with(self, module: Any) -> None:
-        """Under data=from_model, the source is a second copy of the module that is trained."""
+        """Give the trained module the datasets that the source holds, under data=from_model.
+
+        There the source is a second copy of that module, and only the source's loaders are called.
+        """
         if self.trainer.datamodule is None:
             attributes = own_attributes(self._source).items()
             vars(module).update({n: v for n, v in attributes if isinstance(v, data.Dataset)})
 
     @contextmanager
     def unchanged_by(self, hook: str) -> Iterator[None]:
-        before = fingerprints_within(self._in_use())
+        """Refuse the hook if it changes a training or validation dataset, or a training sampler."""
+        before = fingerprints_within(self._objects_in_use())
         yield
-        for path in altered(before, fingerprints_within(self._in_use())):
-            if not path.endswith("sampler.epoch"):  # which is set before each draw anyway
+        for path in altered(before, fingerprints_within(self._objects_in_use())):
+            if not path.endswith("sampler.epoch"):  # the epoch is set before each draw anyway
                 raise Refusal(
                     f"{hook} changes {path}, which workers and a continued run would not see. "
                     "Change the batch in a step, by self.current_epoch, or choose the samples in a "
                     "sampler with set_epoch."
                 )
 
-    def _in_use(self) -> dict[str, Any]:
+    def _objects_in_use(self) -> dict[str, Any]:
         loader = self.trainer.train_dataloader
         return {
             "train_dataloader.dataset": self.train,
@@ -88,65 +100,78 @@ class Loaders:
             "val_dataloader.dataset": self.val,
         }
 
-    def _adopt(self, source: Any) -> None:
+    def _attach_trainer(self, source: Any) -> None:
         self._source, source.trainer = source, self.trainer
         self.trainer.datamodule = None if isinstance(source, torch.nn.Module) else source
 
-    def _enter(self, stage: str) -> None:
-        self._reseed()  # which only some ranks have drawn from, so that all make the same split
+    def _setup_stage(self, stage: str) -> None:
+        # Only some ranks have run prepare_data, and all must make the same random split.
+        self._reseed()
         self._source.setup(stage)
 
     def _read_fit(self) -> None:
-        self._enter("fit")
+        self._setup_stage("fit")
         self.trainer.train_dataloader = self._source.train_dataloader()
-        self.train = self._read_training(self.trainer.train_dataloader)
-        self.val = self._read_scored("val")
+        self.train = self._read_train_loader(self.trainer.train_dataloader)
+        self.val = self._read_eval_split("val")
 
-    def _read_training(self, loader: Any) -> Any:
-        self._read_common("train", loader)
+    def _read_train_loader(self, loader: Any) -> Any:
+        """Return the training loader's dataset, and record how the loader orders and batches it."""
+        self._check_and_read_collate("train", loader)
         order = loader.sampler
-        is_plain = type(loader.batch_sampler) is data.BatchSampler and loader.batch_size
+        has_default_batching = type(loader.batch_sampler) is data.BatchSampler and loader.batch_size
         # The keys of `dataloader` that the loader decides, unless the user gives them.
         self.loader_settings: dict[str, Any] = {}
-        if not is_plain:
-            self.batch_sampler = by_epoch(loader.batch_sampler, self._reseed)
+        if not has_default_batching:
+            self.batch_sampler = as_epoch_sampler(loader.batch_sampler, self._reseed)
             return loader.dataset
         self.loader_settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
         if isinstance(loader.dataset, data.IterableDataset):
             return loader.dataset
-        is_whole = len(order) == len(loader.dataset) and not getattr(order, "replacement", False)
+        draws_each_once = len(order) == len(loader.dataset) and not getattr(
+            order, "replacement", False
+        )
         if type(order) is data.DistributedSampler:
             self.loader_settings["shuffle"] = "samples" if order.shuffle else "none"
-        elif type(order) in (data.SequentialSampler, data.RandomSampler) and is_whole:
+        elif type(order) in (data.SequentialSampler, data.RandomSampler) and draws_each_once:
             is_random = type(order) is data.RandomSampler
             self.loader_settings["shuffle"] = "samples" if is_random else "none"
         else:
-            self.sampler = by_epoch(order, self._reseed)
+            self.sampler = as_epoch_sampler(order, self._reseed)
         return loader.dataset
 
-    def _read_scored(self, split: str) -> Any:
+    def _read_eval_split(self, split: str) -> Any:
+        """Return the split's dataset, a dict of datasets if it has several loaders, or None."""
         method = f"{split}_dataloader"
         loaders = getattr(self._source, method)() if is_overridden(self._source, method) else None
         if isinstance(loaders, list | tuple):
-            loaders = loaders[0] if len(loaders) == 1 else dict(enumerate(loaders)) or None
+            if not loaders:
+                return None
+            loaders = loaders[0] if len(loaders) == 1 else dict(enumerate(loaders))
+        if loaders is None:
+            return None
         if not isinstance(loaders, Mapping):
-            return None if loaders is None else self._read_set(split, loaders)
-        return {str(n): self._read_set(f"{split}/{n}", each) for n, each in loaders.items()}
+            return self._read_eval_loader(split, loaders)
+        return {str(n): self._read_eval_loader(f"{split}/{n}", each) for n, each in loaders.items()}
 
-    def _read_set(self, key: str, loader: Any) -> Any:
-        """Each sample once, however the loader would shuffle, pad or drop them."""
-        self._read_common(key, loader)
+    def _read_eval_loader(self, key: str, loader: Any) -> Any:
+        """Return the samples to evaluate as a dataset, and record the loader's batch size.
+
+        Each sample counts once, however the loader would shuffle, pad or drop them. Only the batch
+        sampler of a validation or test loader keeps its batches exactly as they are.
+        """
+        self._check_and_read_collate(key, loader)
         if loader.drop_last:
             self.notices.append(f"every sample of {key} is scored, in spite of drop_last=True")
-        whole = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+        standard_samplers = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
         is_iterable = isinstance(loader.dataset, data.IterableDataset)
-        if loader.batch_size and (type(loader.sampler) in whole or is_iterable):
+        if loader.batch_size and (type(loader.sampler) in standard_samplers or is_iterable):
             self.eval_batch_sizes[key] = loader.batch_size
             return loader.dataset
         if loader.batch_size:
             self.eval_batch_sizes[key] = loader.batch_size
             return SampledSubset(loader.dataset, sorted({int(n) for n in loader.sampler}))
-        # Its batches may mean something, such as the candidates of one query.
+        # A batch sampler's batches may have a meaning, such as all candidates of one query.
         batches = [[int(n) for n in batch] for batch in loader.batch_sampler]
         indices = [n for batch in batches for n in batch]
         if key.startswith("predict"):
@@ -156,7 +181,8 @@ class Loaders:
         self.eval_batch_sizes[key] = list(map(len, batches))
         return SampledSubset(loader.dataset, indices)
 
-    def _read_common(self, key: str, loader: Any) -> None:
+    def _check_and_read_collate(self, key: str, loader: Any) -> None:
+        """Refuse anything but a DataLoader that makes batches, and record its collate function."""
         method = f"{type(self._source).__name__}.{key.partition('/')[0]}_dataloader"
         if not isinstance(loader, DataLoader):
             raise Refusal(
@@ -169,10 +195,12 @@ class Loaders:
                 "a dataset of single samples, and a batch size."
             )
         self.collate[key] = None if loader.collate_fn is data.default_collate else loader.collate_fn
-        self.notices += _unused_settings(loader) if key == "train" else []
+        if key == "train":
+            self.notices.extend(_unused_settings(loader))
 
 
 def _unused_settings(loader: DataLoader[Any]) -> Iterator[str]:
+    """Yield a notice for each setting of the training loader that samerun ignores."""
     if loader.num_workers:
         yield f"dataloader.num_workers sets the workers, not the loader's own {loader.num_workers}"
     if loader.worker_init_fn:
@@ -180,7 +208,7 @@ def _unused_settings(loader: DataLoader[Any]) -> Iterator[str]:
 
 
 def itself(module: Any) -> Any:
-    """For data=from_model."""
+    """Return the module as its own data module. This is the `_target_` of data=from_model."""
     if not is_overridden(module, "train_dataloader"):
         raise Refusal("data=from_model needs a model with a train_dataloader. Choose other data.")
     return module

@@ -1,4 +1,4 @@
-"""`self.log`, with Lightning's defaults and names, over the samples of all ranks."""
+"""Implement `self.log`, with Lightning's defaults and names, over the samples of all ranks."""
 
 import math
 from collections.abc import Mapping
@@ -12,10 +12,12 @@ from app.errors import Refusal
 
 _REDUCTIONS: dict[Any, str] = {torch.mean: "mean", torch.sum: "sum", torch.max: "max"}
 _REDUCTIONS |= {torch.min: "min", sum: "sum", max: "max", min: "min"}
-_MOST_UNREAD = 100  # values that may wait on a GPU
-LAST_STEP = "step"  # in a split's place: what the latest training step has logged by step
+_MAX_VALUES_ON_GPU = 100  # values are read in groups, since each read waits for the GPU
+# Used in place of a split's name, for what the latest training step has logged with on_step.
+LAST_STEP = "step"
 
-# By name: the names to report it under, and a metric's path or a reduction, weights and values.
+# One entry for each logged name. An entry has the `names` to report it under, and either `metric`,
+# the path of a torchmetrics object in the module, or `reduce`, `weights` and `values`.
 Entries = dict[str, dict[str, Any]]
 
 
@@ -23,24 +25,29 @@ class Call(NamedTuple):
     """The step or hook that is under way."""
 
     split: str
-    weight: int  # 0 for one that counts for nothing
+    weight: int  # a step's number of samples, or 1 for a hook. With 0, its numbers are ignored
     is_training_step: bool
     dataloader_idx: int | None = None
 
 
 class Logged:
+    """Collects what a module logs, and reduces it by step and by epoch."""
+
     def __init__(self, metrics: dict[str, Metric], run: Any) -> None:
         self._paths = {id(metric): path for path, metric in metrics.items()}
         self._metrics, self._ranks, self._notices = metrics, run.ranks, run.notices
-        self._call, self._step, self._is_cut = Call("train", 0, False), -1, False
-        self._of_step: dict[str, Any] = {}
-        self.of_call: dict[str, Any] = {}  # the numbers, on this rank
+        self._call, self._step = Call("train", 0, False), -1
+        self._has_several_micro_batches = False
+        self._step_values: dict[str, Any] = {}
+        self.call_values: dict[str, Any] = {}  # the numbers that this rank's call has logged
         self._by_split: dict[str, Entries] = {}
 
     def begin(self, call: Call, progress: Any = None) -> None:
-        """`progress` is that of a pass."""
-        self._call, self.of_call = call, {}
-        self._is_cut = bool(progress and (progress.micro_batch or self._ranks.size > 1))
+        """Start collecting for a step or hook. Only a step passes its `progress`."""
+        self._call, self.call_values = call, {}
+        self._has_several_micro_batches = bool(
+            progress and (progress.micro_batch or self._ranks.size > 1)
+        )
         if progress and call.is_training_step and progress.step != self._step:
             self._step = progress.step
             self.forget(LAST_STEP)
@@ -57,54 +64,68 @@ class Logged:
         *,
         add_dataloader_idx: bool = True,
         batch_size: int | None = None,
-        **_: Any,  # such as sync_dist: all is over all ranks
+        **_: Any,  # such as sync_dist, since values are always reduced over all ranks
     ) -> None:
+        """Record a number or a torchmetrics object. This replaces `LightningModule.log`."""
         split, weight, is_training_step, loader = self._call
         on_step = is_training_step if on_step is None else on_step
         on_epoch = not is_training_step if on_epoch is None else on_epoch
         suffix = f"/dataloader_idx_{loader}" if add_dataloader_idx and loader is not None else ""
-        names = [f"{name}{suffix}", *[f"{name}_epoch{suffix}"] * on_step] if on_epoch else []
+        names: list[str] = []  # under which the epoch's value is reported
+        if on_epoch:
+            names.append(f"{name}{suffix}")
+            if on_step:
+                names.append(f"{name}_epoch{suffix}")
         if isinstance(value, Metric):
-            # Even one that is logged by step alone is reset at the epoch's end.
+            # Record even a metric that is logged only by step, so that the epoch's end resets it.
             entry = {"names": names, "metric": self._path_of(name, value)}
             self._by_split.setdefault(split, {})[f"{name}{suffix}"] = entry
+            # This is the result of the metric's last forward(), which has no public accessor.
             value = value._forward_cache
         else:
-            self.of_call[name] = value = _number(name, value)
+            self.call_values[name] = value = _as_scalar(name, value)
             if on_epoch and weight:
                 size = weight if batch_size is None else batch_size
-                self._add(split, names, value, size, _reduction(reduce_fx))
+                self._add(split, names, value, size, _reduction_name(reduce_fx))
         if on_step and weight and value is not None and (split == "train" or not on_epoch):
-            self._log_by_step(f"{name}{'_step' * on_epoch}{suffix}", value, reduce_fx)
+            step_name = f"{name}_step" if on_epoch else name
+            self._log_by_step(f"{step_name}{suffix}", value, reduce_fx)
 
     def log_dict(self, dictionary: Any, *arguments: Any, **options: Any) -> None:
         is_collection = isinstance(dictionary, MetricCollection)
-        for name, value in (
-            dictionary.items(copy_state=False) if is_collection else dictionary.items()
-        ):
+        items = dictionary.items(copy_state=False) if is_collection else dictionary.items()
+        for name, value in items:
             self.log(name, value, *arguments, **options)
 
-    def take_of_step(self) -> dict[str, Any]:
-        taken, self._of_step = self._of_step, {}
+    def take_step_values(self) -> dict[str, Any]:
+        """Return the values logged with on_step since this was last called, and clear them."""
+        taken, self._step_values = self._step_values, {}
         return taken
 
     def forget(self, split: str) -> None:
         self._by_split.pop(split, None)
 
     def storable(self, split: str) -> Entries:
-        entries = self._by_split.get(split, {}).items()
-        return {n: e | {"values": list(map(float, e.get("values", [])))} for n, e in entries}
+        """Return this rank's entries for the split, with their values as plain floats."""
+        return {
+            name: entry | {"values": list(map(float, entry.get("values", [])))}
+            for name, entry in self._by_split.get(split, {}).items()
+        }
 
     def load(self, of_ranks: list[Entries]) -> None:
-        self._by_split["train"] = _joined(of_ranks)
+        """Restore the training epoch's entries from those that the given ranks have saved."""
+        self._by_split["train"] = _join_ranks(of_ranks)
 
-    def so_far(self, split: str) -> dict[str, float]:
-        """Every rank must ask, with the metrics' states merged."""
-        return self._values_of(_joined(self._ranks.all_gather(self.storable(split))))
+    def values_so_far(self, split: str) -> dict[str, float]:
+        """Return the split's values, reduced over all ranks.
+
+        This is a collective, to be called within `Accumulators.merged()`.
+        """
+        return self._values_of(_join_ranks(self._ranks.all_gather(self.storable(split))))
 
     def end_epoch(self, split: str) -> dict[str, float]:
-        """As `so_far`, and logged metrics are then reset."""
-        entries = _joined(self._ranks.all_gather(self.storable(split)))
+        """Return what `values_so_far` does, then reset the logged metrics and clear the split."""
+        entries = _join_ranks(self._ranks.all_gather(self.storable(split)))
         values = self._values_of(entries)
         for entry in entries.values():
             if "metric" in entry:
@@ -114,11 +135,13 @@ class Logged:
 
     def _values_of(self, entries: Entries) -> dict[str, float]:
         values: dict[str, float] = {}
-        for entry in [entry for entry in entries.values() if entry["names"]]:
+        for entry in entries.values():
+            if not entry["names"]:
+                continue
             if "metric" in entry:
-                value = _number(entry["names"][0], self._metrics[entry["metric"]].compute())
+                value = _as_scalar(entry["names"][0], self._metrics[entry["metric"]].compute())
             else:
-                value = _reduced(entry["reduce"], entry["weights"], entry["values"])
+                value = _reduce_values(entry["reduce"], entry["weights"], entry["values"])
             values |= dict.fromkeys(entry["names"], float(value))
         return values
 
@@ -126,15 +149,16 @@ class Logged:
         blank = {"names": names, "reduce": reduce, "weights": [], "values": []}
         entry = self._by_split.setdefault(split, {}).setdefault(names[0], blank)
         entry["weights"].append(float(weight))
-        entry["values"].append(value)
-        if len(entry["values"]) % _MOST_UNREAD == 0:
-            entry["values"][-_MOST_UNREAD:] = map(float, entry["values"][-_MOST_UNREAD:])
+        values = entry["values"]
+        values.append(value)
+        if len(values) % _MAX_VALUES_ON_GPU == 0:
+            values[-_MAX_VALUES_ON_GPU:] = map(float, values[-_MAX_VALUES_ON_GPU:])
 
     def _log_by_step(self, name: str, value: Any, reduce_fx: Any) -> None:
-        self._of_step[name] = value
+        self._step_values[name] = value
         if self._call.is_training_step:
             self._add(LAST_STEP, [name], value, self._call.weight, "mean")
-            if self._is_cut and _reduction(reduce_fx) != "mean":
+            if self._has_several_micro_batches and _reduction_name(reduce_fx) != "mean":
                 self._notices.add(
                     f"{name} is a mean over each step's micro-batches; reduce_fx acts by epoch"
                 )
@@ -147,7 +171,7 @@ class Logged:
         return self._paths[id(metric)]
 
 
-def _joined(of_ranks: list[Entries]) -> Entries:
+def _join_ranks(of_ranks: list[Entries]) -> Entries:
     entries: Entries = {}
     for of_rank in of_ranks:
         for name, entry in of_rank.items():
@@ -157,7 +181,8 @@ def _joined(of_ranks: list[Entries]) -> Entries:
     return entries
 
 
-def _number(name: str, value: Any) -> Tensor | float:
+def _as_scalar(name: str, value: Any) -> Tensor | float:
+    """Return a logged value as one number. A GPU's tensor stays there, to avoid a sync."""
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.item() if value.is_cpu else value.detach().clone()
     if not isinstance(value, Tensor | Mapping | str) and hasattr(value, "__float__"):
@@ -166,18 +191,20 @@ def _number(name: str, value: Any) -> Tensor | float:
     raise Refusal(f"self.log('{name}') got {found}. Log one number, or use self.log_dict.")
 
 
-def _reduction(given: Any) -> str:
+def _reduction_name(given: Any) -> str:
     name = _REDUCTIONS.get(given, str(given).lower().replace("avg", "mean"))
     if name not in _REDUCTIONS.values():
         raise Refusal(f"self.log cannot reduce by {given}. Use mean, sum, min, max or a metric.")
     return name
 
 
-def _reduced(reduction: str, weights: list[float], values: list[float]) -> float:
-    """By exact sums, so that the order of the ranks leaves no mark."""
+def _reduce_values(reduction: str, weights: list[float], values: list[float]) -> float:
+    """Reduce the values to one. Sums are exact, so the order of the ranks does not matter."""
     if not all(map(math.isfinite, values)) and reduction in ("mean", "sum"):
         return sum(values)
     if reduction == "mean":
         total = math.fsum(weight * value for weight, value in zip(weights, values, strict=True))
         return total / (math.fsum(weights) or math.nan)
-    return math.fsum(values) if reduction == "sum" else (max if reduction == "max" else min)(values)
+    if reduction == "sum":
+        return math.fsum(values)
+    return max(values) if reduction == "max" else min(values)

@@ -1,4 +1,4 @@
-"""Each form that `configure_optimizers` may return, as one optimizer and its schedulers."""
+"""Read the result of `configure_optimizers`, in any of the forms that Lightning allows."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,11 +9,15 @@ from app.errors import Refusal
 
 
 def read_optimizers(returned: Any) -> tuple[Any, list[dict[str, Any]]]:
-    """Each scheduler with its `interval`, `frequency` and `monitor`."""
+    """Return the one optimizer and its schedulers.
+
+    Each scheduler comes as a dict of `scheduler`, `interval`, `frequency` and `monitor`.
+    """
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     optimizers, schedulers, monitor = items, [], None
     if len(items) == 2 and isinstance(items[0], list):
-        optimizers, schedulers = items[0], items[1] if isinstance(items[1], list) else [items[1]]
+        optimizers = items[0]
+        schedulers = items[1] if isinstance(items[1], list) else [items[1]]
     elif items and all(isinstance(item, Mapping) for item in items):
         optimizers, monitor = [item.get("optimizer") for item in items], items[0].get("monitor")
         schedulers = [item["lr_scheduler"] for item in items if "lr_scheduler" in item]

@@ -1,4 +1,4 @@
-"""A loader's sampler, with draws that follow from the epoch and not from the epochs before it."""
+"""Adapt a DataLoader's sampler, so that an epoch's order does not depend on earlier epochs."""
 
 import random
 from collections.abc import Callable
@@ -13,12 +13,15 @@ from app.core.optional_methods import optional_method
 from app.errors import Refusal
 
 
-def by_epoch(sampler: Any, reseed: Callable[[], None]) -> Callable[..., list[Any]]:
-    """As samerun's `data.sampler` or `data.batch_sampler`."""
+def as_epoch_sampler(sampler: Any, reseed: Callable[[], None]) -> Callable[..., list[Any]]:
+    """Wrap a sampler as the function that `data.sampler` or `data.batch_sampler` expects.
+
+    The first epoch is drawn twice. If the draws differ, the sampler keeps state and is refused.
+    """
 
     def first_epoch() -> list[Any]:
         reseed()
-        drawn = _draw(sampler, None, 0, torch.Generator().manual_seed(0))
+        drawn = _draw_epoch(sampler, None, 0, torch.Generator().manual_seed(0))
         return [np.asarray(each).tolist() for each in drawn]
 
     if first_epoch() != first_epoch():
@@ -26,10 +29,15 @@ def by_epoch(sampler: Any, reseed: Callable[[], None]) -> Callable[..., list[Any
             f"{type(sampler).__name__} keeps state from one epoch to the next, which a continued "
             "run would lack. Give it set_epoch(epoch), and let its order follow from that."
         )
-    return partial(_draw, sampler)
+    return partial(_draw_epoch, sampler)
 
 
-def _draw(sampler: Any, dataset: Any, epoch: int, generator: torch.Generator) -> list[Any]:
+def _draw_epoch(sampler: Any, dataset: Any, epoch: int, generator: torch.Generator) -> list[Any]:
+    """Return the sampler's indices, or batches of indices, for one epoch.
+
+    The random generators that the sampler holds are first replaced by ones seeded for this epoch.
+    So are those of the sampler within a batch sampler.
+    """
     seed = generator.initial_seed()
     for each in (sampler, getattr(sampler, "sampler", None)):
         if hasattr(each, "set_epoch"):
@@ -46,9 +54,10 @@ def _draw(sampler: Any, dataset: Any, epoch: int, generator: torch.Generator) ->
 
 
 class SampledSubset(Subset[Any]):
-    """The samples that a scored loader's sampler chooses."""
+    """The samples that the sampler of a validation, test or prediction loader chooses."""
 
     def describe(self, indices: torch.Tensor, predictions: dict[str, Any]) -> dict[str, Any]:
+        """Return each prediction's index in the whole dataset, and that dataset's own columns."""
         original = torch.tensor([self.indices[index] for index in indices.tolist()])
         describe = optional_method(self.dataset, "describe")
         return {"index": original} | (describe(original, predictions) if describe else {})

@@ -1,4 +1,4 @@
-"""A trained module's `setup`, in which it may build some of its layers, outside a run."""
+"""Prepare a LightningModule for loading its trained weights outside a run."""
 
 import functools
 import math
@@ -10,29 +10,33 @@ from app.adapters.overridden import is_overridden
 from app.adapters.trainer import TrainerStandIn
 
 
-class _Trainer(TrainerStandIn):
+class _TrainerWithLazyData(TrainerStandIn):
     def __init__(self, build_data: Callable[[], Any]) -> None:
         super().__init__(SimpleNamespace(rank=0, local_rank=0, is_main=True))
         self._build_data = build_data
-        del self.datamodule
+        del self.datamodule  # or it would hide the cached property
 
     @functools.cached_property
     def datamodule(self) -> Any:
-        """Only a module that asks for it needs the data."""
+        """Build the data on first use, since only a module that asks for it needs it."""
         return self._build_data().trainer.datamodule
 
 
 def set_up(
     module: Any, config: Any, result: dict[str, Any], names: set[str], data: Callable[[], Any]
 ) -> None:
-    """`names` are those of the stored tensors."""
+    """Call the module's `setup` and `configure_model`, in which it may build some of its layers.
+
+    `result` is the stored run's result, `names` are the names of its stored tensors, and `data`
+    builds its data.
+    """
     if is_overridden(module, "train_dataloader") and names == module.state_dict().keys():
-        return  # its setup is for the data
+        return  # no layer is missing, so its setup would only load data
     steps, steps_per_epoch = result["total_steps"], result["steps_per_epoch"]
-    module.trainer = trainer = _Trainer(data)
+    module.trainer = trainer = _TrainerWithLazyData(data)
     trainer.model, trainer.run = module, SimpleNamespace(config=config, folder=None)
     trainer.run.total_steps, trainer.run.steps_per_epoch = steps, steps_per_epoch
-    trainer.run.epochs = steps_per_epoch and math.ceil(steps / steps_per_epoch)
+    trainer.run.epochs = math.ceil(steps / steps_per_epoch) if steps_per_epoch else steps_per_epoch
     module.setup("fit")
     module.configure_model()
     module.trainer = None

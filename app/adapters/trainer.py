@@ -1,4 +1,4 @@
-"""What a module or data module finds as `self.trainer`."""
+"""The object that a Lightning module or data module finds as `self.trainer`."""
 
 import functools
 from pathlib import Path
@@ -9,13 +9,16 @@ from app.errors import Refusal
 
 
 class Unsupported(Refusal, AttributeError):
-    """An `AttributeError` too, so that hasattr() answers."""
+    """Raised for a missing trainer attribute. As an `AttributeError`, it lets hasattr() work."""
 
 
 class TrainerStandIn:
-    """It shows one device, since batches are global and hooks see the results of all ranks."""
+    """Offers the supported attributes of Lightning's Trainer, and refuses all others.
 
-    belongs_to_the_run = True  # so it is no state of the objects that refer to it
+    It always reports one device, since batches are global and hooks see the results of all ranks.
+    """
+
+    belongs_to_the_run = True  # so fingerprints of the user's objects leave it out
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
     sanity_checking = fast_dev_run = should_stop = False
     progress_bar_callback = checkpoint_callback = ckpt_path = None
@@ -24,12 +27,14 @@ class TrainerStandIn:
         self.global_rank, self.local_rank = ranks.rank, ranks.local_rank
         self.is_global_zero = ranks.is_main
         self.datamodule: Any = None
-        self.run: Any = None  # once there is a model
-        self.progress: Any = None  # once that trains or is scored
+        self.run: Any = None  # a RunSetup, once there is a model
+        self.progress: Any = None  # a Progress, once the model trains or is evaluated
         self.optimizers: list[Any] = []
         self.schedulers: list[Any] = []
         self.callback_metrics: dict[str, Any] = {}
-        self.has_told_length = self.is_in_pass = False
+        # A module that reads the run's length may have built a schedule that depends on it.
+        self.length_was_read = False
+        self.is_in_step = False  # in training_step, validation_step or their like
         self.train_dataloader: Any = None
 
     def __getattr__(self, name: str) -> Any:
@@ -71,24 +76,27 @@ class TrainerStandIn:
 
     @property
     def max_epochs(self) -> int:
-        self.has_told_length = True
+        self.length_was_read = True
         if self.run.epochs is None:
             raise Refusal("trainer.max_epochs is unknown, as the training data has no __len__.")
         return int(self.run.epochs)
 
     @property
     def max_steps(self) -> int:
-        self.has_told_length = True
+        self.length_was_read = True
         return self.run.config.train.max_steps or -1
 
     @property
     def estimated_stepping_batches(self) -> int:
-        self.has_told_length = True
+        self.length_was_read = True
         return int(self.run.total_steps)
 
     @functools.cached_property
     def logger(self) -> Any:
-        """For images and text. A throwaway model, and every rank but the first, writes nothing."""
+        """Return a TensorBoard logger for the module's images and text.
+
+        It writes nothing on ranks other than 0, or for a trial's model, which has no run folder.
+        """
         from lightning.pytorch.loggers import TensorBoardLogger
         from lightning.pytorch.loggers.logger import DummyLogger
 
@@ -97,8 +105,8 @@ class TrainerStandIn:
             return DummyLogger()
         return TensorBoardLogger(folder, "tensorboard", "module", default_hp_metric=False)
 
-    def answer_for(self, model: Any, logged: Any) -> None:
-        """Replace those of the module's methods that would reach into a real Trainer."""
+    def replace_methods_of(self, model: Any, logged: Any) -> None:
+        """Replace the methods that need a real Trainer, in every LightningModule within `model`."""
         for module in filter(is_lightning_module, model.modules()):
             vars(module).update(
                 log=logged.log,
@@ -113,7 +121,7 @@ class TrainerStandIn:
             self.logger.experiment.flush()
 
     def _all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
-        if self.is_in_pass:
+        if self.is_in_step:
             raise Refusal(
                 "self.all_gather in a step would follow the number of ranks. Gather in an "
                 "epoch-end hook or, for a contrastive loss, write a task with batch_loss."
@@ -121,7 +129,9 @@ class TrainerStandIn:
         return data  # the hook has the results of all ranks already
 
     def _lr_schedulers(self) -> Any:
-        return self.schedulers[0] if len(self.schedulers) == 1 else self.schedulers or None
+        if len(self.schedulers) == 1:
+            return self.schedulers[0]
+        return self.schedulers or None
 
     def _is_in(self, split: str) -> bool:
         return bool(self.progress and self.progress.split.partition("/")[0] == split)

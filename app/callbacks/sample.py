@@ -7,11 +7,11 @@ from torch import nn
 
 @dataclass
 class SampleText:
-    """Logs what a character model writes, after each validation."""
+    """Logs text sampled from a character-level model after each validation."""
 
     length: int = 300
     temperature: float = 0.8
-    every_rank = True
+    every_rank = True  # run.with_model() needs all ranks
 
     def on_validation(self, run: Any) -> None:
         alphabet, context = run.data["train"].alphabet, run.data["train"].context

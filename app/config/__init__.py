@@ -1,1 +1,1 @@
-"""The typed config, and all that can be refused before torch is imported."""
+"""The typed config, and the checks that refuse a bad config before torch is imported."""

@@ -1,4 +1,4 @@
-"""The one door through which a config becomes objects, the user's and the built-ins alike."""
+"""Builds objects from their configs. The user's classes and the built-in ones all go through it."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ LEFTOVER_KEYS = (
 
 
 def build(key: str, node: dict[str, Any]) -> Any:
+    """Instantiate the config `node`. An error names it by its config key, `key`."""
     try:
         return instantiate(node, _convert_="all")
     except Exception as error:
@@ -20,6 +21,10 @@ def build(key: str, node: dict[str, Any]) -> Any:
 
 
 def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
+    """Instantiate `node`, and refuse a result that is not callable.
+
+    `signature` is only for the message, which says how the callable will be called.
+    """
     built = build(key, node)
     if not callable(built):
         raise Refusal(
@@ -30,16 +35,20 @@ def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
 
 
 def explained(key: str, error: Exception) -> Exception:
-    """The user's own traceback if their code raised, and otherwise one line."""
-    wrapped = list(causes(error))
-    for cause in wrapped:
+    """Return the exception to raise when building the config at `key` has raised `error`.
+
+    If the user's own code raised, it is a `Failure` with their traceback. Otherwise it is a
+    one-line `Refusal` that suggests a fix.
+    """
+    chain = list(causes(error))
+    for cause in chain:
         if isinstance(cause, Refusal):
             return cause
-    for cause in wrapped:
+    for cause in chain:
         if in_users_code(cause) or isinstance(cause, SyntaxError):
             return Failure(describe(cause))
-    reason = str(wrapped[-1]).splitlines()[0].rstrip(".")
-    if isinstance(wrapped[-1], ModuleNotFoundError):
+    reason = str(chain[-1]).splitlines()[0].rstrip(".")
+    if isinstance(chain[-1], ModuleNotFoundError):
         fix = "A module is imported from the working directory or an installed package"
     elif "unexpected keyword argument 'predict'" in reason and key == "data":
         fix = "Give its class an attribute `predict`, or a data module a predict_dataloader"

@@ -1,4 +1,4 @@
-"""Values that have the right type and still cannot run."""
+"""Checks for config values that have the right type but are out of range or contradict others."""
 
 from operator import attrgetter
 
@@ -22,6 +22,7 @@ _CHOICES = {
     "precision.name": ["32-true", "tf32", "16-mixed", "bf16-mixed"],
     "cudnn.name": ["fast", "deterministic", "default", "disabled"],
 }
+# The least and the greatest value of each key. None stands for `_MAX_COUNT`.
 _RANGES: dict[str, tuple[int, int | None]] = {
     "seed": (0, 2**32 - 1),
     "nodes": (1, MAX_NODES),
@@ -52,6 +53,7 @@ _RANGES: dict[str, tuple[int, int | None]] = {
 
 
 def check(config: Config) -> None:
+    """Raise a `Refusal` for the first value, or combination of values, that cannot run."""
     for key, choices in _CHOICES.items():
         value = attrgetter(key)(config)
         if value is not None and value not in choices:
@@ -60,8 +62,10 @@ def check(config: Config) -> None:
     for key, (least, most) in _RANGES.items():
         value = attrgetter(key)(config)
         if value not in (None, "auto") and not least <= value <= (most or _MAX_COUNT):
-            is_open = most is None and value < least
-            allowed = f"{least} or more" if is_open else f"from {least} to {most or _MAX_COUNT}"
+            if most is None and value < least:
+                allowed = f"{least} or more"
+            else:
+                allowed = f"from {least} to {most or _MAX_COUNT}"
             raise Refusal(f"{key}={value} is out of range. Make it {allowed}.")
     if config.train.clip_norm is not None and not config.train.clip_norm > 0:
         raise Refusal("train.clip_norm must be above 0, or null for no clipping.")
@@ -96,7 +100,7 @@ def check(config: Config) -> None:
 
 
 def ranks_asked(config: Config) -> int | None:
-    """Ranks a node, or None for `auto`."""
+    """Return how many ranks `devices` asks for on each node, or None for `devices=auto`."""
     if config.devices == "auto":
         return None
     return len(config.devices) if isinstance(config.devices, list) else int(config.devices)
@@ -169,13 +173,14 @@ def _check_strategy(config: Config) -> None:
 
 def _check_objective(config: Config) -> None:
     split, _, metric = config.objective.partition("/")
-    is_own_name = config.is_lightning() and not split.startswith("test")
-    if not is_own_name and (split not in ("train", "val") or not metric):
+    # A Lightning module names its own metrics, so they need no `train/` or `val/` prefix.
+    is_lightning_metric = config.is_lightning() and not split.startswith("test")
+    if not is_lightning_metric and (split not in ("train", "val") or not metric):
         raise Refusal(
             f"objective={config.objective} is not valid. Name a metric of val or train, "
             "such as val/loss."
         )
     if config.goal is None and not (
-        metric.endswith("loss") or (is_own_name and "loss" in config.objective)
+        metric.endswith("loss") or (is_lightning_metric and "loss" in config.objective)
     ):
         raise Refusal(f"objective={config.objective} is not a loss. Add goal=max or goal=min.")

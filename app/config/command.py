@@ -1,4 +1,4 @@
-"""The command line, read just far enough to hand it to Hydra in a form that Hydra takes."""
+"""Parses the command line just far enough to rewrite it in a form that Hydra accepts."""
 
 import itertools
 import re
@@ -19,7 +19,7 @@ from app.config.schema import MODES
 from app.config.user_configs import register_primary
 from app.errors import Refusal
 
-# A wheel holds conf/ inside the package; a checkout holds it beside.
+# conf/ is inside the package in a wheel, and next to the package in a checkout.
 _PACKAGE = Path(__file__).parents[1]
 BUILT_IN_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
@@ -30,17 +30,20 @@ _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i")
 
 @dataclass
 class Command:
-    words: list[str]
+    """A command line, split into Hydra's overrides, its flags and the user's config folders."""
+
+    words: list[str]  # the arguments as they were typed
     overrides: list[Override]
-    flags: list[str]
-    config_dirs: list[Path]
-    program: list[str]
+    flags: list[str]  # Hydra's flags, such as -m, which are passed on unchanged
+    config_dirs: list[Path]  # the user's config folders, with the last one typed first
+    program: list[str]  # the words that start samerun; empty for a call from Python
     config_name: str | None = None
     # Keys whose override replaces their value, where Hydra would merge the two.
     replaced: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, words: list[str]) -> "Command":
+        """Parse the arguments that follow the program's name."""
         program = ["samerun"] if Path(sys.argv[0]).name == "samerun" else ["python", "-m", "app"]
         command = cls(words, [], [], [], program)
         rest = iter(
@@ -62,24 +65,31 @@ class Command:
         return command
 
     def for_hydra(self, overrides: Iterable[str]) -> list[str]:
-        """Hydra wants its overrides side by side, and takes the first config of a name."""
-        fixed = [o.key_or_group for o in self.overrides if not o.is_sweep_override()]
-        unnamed = ",".join(quoted(key) for key in fixed)
-        exclude = f"hydra.job.config.override_dirname.exclude_keys=[{unnamed}]"
+        """Return the arguments to give Hydra, with `overrides` in place of the typed ones.
+
+        Hydra needs the overrides next to each other, with no flag between them. It takes the first
+        config that it finds under a name, so the user's folders come before the built-in one.
+        """
+        # Only the swept keys go into the name of a job's folder.
+        fixed = [each.key_or_group for each in self.overrides if not each.is_sweep_override()]
+        excluded_keys = ",".join(quoted(key) for key in fixed)
+        exclude = f"hydra.job.config.override_dirname.exclude_keys=[{excluded_keys}]"
         folders = [*self.config_dirs, BUILT_IN_CONF]
         flags = [f"--config-path={folders[0]}", *(f"--config-dir={each}" for each in folders[1:2])]
         further = ",".join(quoted(str(each)) for each in folders[2:])
-        searched = [f"hydra.searchpath=[{further}]"] * bool(further)
+        search_path = [f"hydra.searchpath=[{further}]"] if further else []
         # Hydra takes `null` for a group in a defaults list, but not on the command line.
         groups = "task|data|model|optimizer|scheduler"
         overrides = [re.sub(rf"^({groups})=null$", r"~\1", line) for line in overrides]
-        return [exclude, *searched, *overrides, *self.flags, *flags, *self._primary()]
+        return [exclude, *search_path, *overrides, *self.flags, *flags, *self._config_name_flags()]
 
-    def _primary(self) -> list[str]:
+    def _config_name_flags(self) -> list[str]:
+        """Return the --config-name flag for Hydra, if one is needed, and register that config."""
         if self.config_name in (None, "samerun"):
             if len(self.config_dirs) < 2:
                 return []
-            # Hydra looks for the primary config in two folders, and for what it includes in all.
+            # Hydra looks for the primary config only in --config-path and --config-dir, and conf/
+            # is now neither. For a config that the primary one includes, it looks everywhere.
             ConfigStore.instance().store("_primary", {"defaults": ["samerun", "_self_"]})
             return ["--config-name=_primary"]
         name = f"{str(self.config_name).removesuffix('.yaml')}.yaml"
@@ -90,15 +100,19 @@ class Command:
         raise Refusal(f"--config-name: there is no {name}. Give its folder with --config-path DIR.")
 
     def continuing(self, key: str, folder: str) -> str:
-        """This command, made to run in `folder` again."""
+        """Return the command that continues this run or sweep, as text to show to the user.
+
+        It is this command with `key=folder` added, unless the command already names its folder.
+        """
         keys = {override.key_or_group for override in self.overrides}
         pinned = [] if keys & {"name", key} else [f"{key}={quoted(folder)}"]
-        if not self.program:  # it is a call of samerun.run or samerun.sweep
+        if not self.program:  # the command is a call of samerun.run or samerun.sweep
             return "repeat the call" + "".join(f", with {line!r} added" for line in pinned)
         return shlex.join([*self.program, *self.words, *pinned])
 
 
 def parse_override(word: str) -> Override:
+    """Parse one override, such as `seed=1`, and refuse it with a hint if it is malformed."""
     key, is_assigned, value = word.partition("=")
     if not is_assigned and not word.startswith("~"):
         example = f"mode={word}" if word in MODES else "train.epochs=2"
@@ -116,13 +130,14 @@ def parse_override(word: str) -> Override:
 
 
 def quoted(text: str) -> str:
-    """Text as the value of an override."""
+    """Return `text` as the value of an override, in quotes if it has unusual characters."""
     if re.fullmatch(r"[A-Za-z0-9_./-]+", text):
         return text
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def _config_dir(flag: str, typed: str | None) -> Path:
+    """Return the folder that `flag` was given, either as a path or as `pkg://package`."""
     if typed and typed.startswith("pkg://"):
         with suppress(ImportError):
             return Path(str(resources.files(typed.removeprefix("pkg://").replace("/", "."))))

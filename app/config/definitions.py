@@ -1,4 +1,7 @@
-"""The classes and functions that a config names in the caller's script or notebook."""
+"""Reads the source of the classes and functions that a config names in `__main__`.
+
+They are defined in the script or notebook that called samerun, and so have no module of their own.
+"""
 
 import dis
 import inspect
@@ -16,16 +19,20 @@ _MAIN = "__main__."
 
 @dataclass(frozen=True)
 class Definitions:
-    source: str = ""  # theirs, and that of what they use there; not the rest of the script
-    modules: tuple[str, ...] = ()  # that they use
+    """The code of the classes and functions that a config names in `__main__`."""
+
+    source: str = ""  # includes what they use in the script, but not the rest of the script
+    modules: tuple[str, ...] = ()  # the names of the imported modules that they use
 
 
 def names_in_main(tree: dict[str, Any]) -> list[str]:
+    """Return each `name` that the config refers to as `__main__.name`, in sorted order."""
     targets = [leaf for leaf in leaves(tree) if isinstance(leaf, str) and leaf.startswith(_MAIN)]
     return sorted({target.split(".")[1] for target in targets})
 
 
 def read_definitions(tree: dict[str, Any]) -> Definitions:
+    """Collect the source of what the config names in `__main__`, and of the globals it uses."""
     main = vars(sys.modules["__main__"])
     waiting, texts, modules = names_in_main(tree), {}, set()
     while waiting:
@@ -40,53 +47,64 @@ def read_definitions(tree: dict[str, Any]) -> Definitions:
                 modules.add(value.__module__)
                 continue
             functions = list(_functions_of(value))
-            texts[name] = _heading_of(value) + "".join(map(_text, functions))
+            texts[name] = _class_header(value) + "".join(map(_source_of, functions))
             waiting += [used for each in functions for used in _names_used(each.__code__)]
             waiting += [base.__name__ for base in getattr(value, "__bases__", ())]
-        elif _is_plain(value):
+        elif _is_plain_data(value):
             texts[name] = f"{name} = {value!r}\n"
     return Definitions("\n".join(texts[name] for name in sorted(texts)), tuple(sorted(modules)))
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain_data(value: Any) -> bool:
+    """Tell whether `value` is a number, a string or None, or a list, tuple or dict of those."""
     if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+        return all(map(_is_plain_data, value.items() if isinstance(value, dict) else value))
     return type(value) in (bool, int, float, str, type(None))
 
 
-def _heading_of(value: Any) -> str:
+def _class_header(value: Any) -> str:
+    """Return a class's `class` line and its plain-data attributes, or "" for a function."""
     if not inspect.isclass(value):
         return ""
     settings = [
         f"    {name} = {member!r}\n"
         for name, member in vars(value).items()
-        if _is_plain(member) and not name.startswith("__")
+        if _is_plain_data(member) and not name.startswith("__")
     ]
     bases = ", ".join(base.__name__ for base in value.__bases__)
     return f"class {value.__name__}({bases}):\n" + "".join(settings)
 
 
 def _functions_of(value: Any) -> Iterator[Any]:
-    """A notebook keeps the source of its functions, and not that of its classes."""
-    for member in vars(value).values() if inspect.isclass(value) else [value]:
+    """Yield the methods of a class, or the function itself if `value` is a function.
+
+    A class is read method by method, because a notebook keeps the source of its functions but not
+    that of its classes.
+    """
+    members = vars(value).values() if inspect.isclass(value) else [value]
+    for member in members:
+        # A property keeps its function in `fget`, and a static or class method in `__func__`.
         function = inspect.unwrap(getattr(member, "fget", getattr(member, "__func__", member)))
         if inspect.isfunction(function):
             yield function
 
 
-def _text(function: Any) -> str:
+def _source_of(function: Any) -> str:
+    """Return the function's source or, if there is none, a comment that holds its bytecode."""
     try:
         return inspect.getsource(function)
-    except OSError:  # it was typed at a prompt, or made by a decorator
+    except OSError:  # the function was typed at a prompt, or made by a decorator
         code = function.__code__
         constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
         return f"# {function.__name__}: {code.co_code.hex()} {code.co_names} {constants}\n"
 
 
 def _names_used(code: CodeType) -> Iterator[str]:
-    for step, following in itertools.pairwise(dis.get_instructions(code)):
-        # A list that the code fills holds its results, and no settings.
-        if step.opname == "LOAD_GLOBAL" and following.argval not in ("append", "extend"):
-            yield step.argval
+    """Yield the global names that `code` reads, including those in its nested functions."""
+    for instruction, following in itertools.pairwise(dis.get_instructions(code)):
+        # A global list that the code appends to holds results, not settings, so it is skipped.
+        if instruction.opname == "LOAD_GLOBAL" and following.argval not in ("append", "extend"):
+            yield instruction.argval
     for constant in code.co_consts:
-        yield from _names_used(constant) if isinstance(constant, CodeType) else ()
+        if isinstance(constant, CodeType):
+            yield from _names_used(constant)

@@ -1,4 +1,4 @@
-"""Values from `${oc.env:...}`, which are often tokens, and so are never stored."""
+"""Keeps values from `${oc.env:...}` out of stored configs, because they are often secret tokens."""
 
 import hashlib
 import os
@@ -11,13 +11,16 @@ _REFERENCE = re.compile(r"\$\{\s*oc\.env:\s*['\"]?(\w*)")
 
 
 def digest(value: Any) -> str:
+    """Return a short hash of `value`, by which it can be compared without being stored."""
     return "sha256:" + hashlib.sha256(repr(value).encode()).hexdigest()[:12]
 
 
 def with_references(resolved: dict[str, Any], unresolved: dict[str, Any]) -> dict[str, Any]:
-    """The resolved config, but with references for such values, and their digests beside them.
+    """Return the resolved config, with each value from the environment unresolved again.
 
-    The keys of the schema keep their values: they are counts, choices and the run's name.
+    A digest of each such value is added under `env_digests`. Only the free-form sections are
+    masked. The keys of the schema keep their values, since they are counts, choices and the run's
+    name.
     """
     names = _REFERENCE.findall(repr(unresolved))
     if not names:
@@ -28,7 +31,7 @@ def with_references(resolved: dict[str, Any], unresolved: dict[str, Any]) -> dic
     def masked(value: Any, written: Any, key: str) -> Any:
         if isinstance(written, dict):
             return {k: masked(value[k], part, f"{key}.{k}") for k, part in written.items()}
-        # Another key may pass the value on.
+        # The value may also arrive through an interpolation of another key.
         is_passed_on = "${" in repr(written) and any(secret in repr(value) for secret in secrets)
         if _REFERENCE.search(repr(written)) or (
             is_passed_on and not isinstance(value, int | float)

@@ -1,4 +1,4 @@
-"""The names of run folders, as resolvers for conf/samerun.yaml."""
+"""The OmegaConf resolvers that name the folders of runs and jobs in conf/samerun.yaml."""
 
 import hashlib
 import re
@@ -16,12 +16,13 @@ _LONGEST_NAME = 120
 def register_resolvers() -> None:
     # Cached, so that all the jobs of a sweep get one dated folder.
     OmegaConf.register_new_resolver("run_folder", run_folder, use_cache=True, replace=True)
-    # Marks a value of conf/task/lightning.yaml as one that the user has not given.
+    # conf/task/lightning.yaml wraps its defaults in this, to tell them from the user's values.
     OmegaConf.register_new_resolver("of_loader", lambda default: default, replace=True)
     OmegaConf.register_new_resolver("job_folder", job_folder, replace=True)
 
 
 def run_folder(name: str | None) -> str:
+    """Return `outputs/<name>`, or a new dated folder if the run has no name."""
     if name is None:
         return f"outputs/{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
     path = PurePosixPath(name)
@@ -34,11 +35,17 @@ def run_folder(name: str | None) -> str:
 
 
 def job_folder(swept: str) -> str:
-    """`lr=0.1,seed=2` as `lr-0.1_seed-2`, which can be pasted into an override."""
+    """Name the folder of a sweep's job after its swept values.
+
+    For example, `lr=0.1,seed=2` becomes `lr-0.1_seed-2`, which can be pasted into an override.
+    """
     return plain_name(swept.replace("=", "-").replace(",", "_")) if swept else "job"
 
 
 def plain_name(text: str) -> str:
-    """Text as one path component. A checksum keeps apart texts that lose characters."""
+    """Turn `text` into a name that is safe as one component of a path.
+
+    If that changes the text, a checksum is added, so that different texts get different names.
+    """
     name = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).strip("-.")[:_LONGEST_NAME]
     return name if name == text else f"{name}_{hashlib.sha256(text.encode()).hexdigest()[:6]}"

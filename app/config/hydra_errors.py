@@ -1,4 +1,4 @@
-"""Errors from Hydra and OmegaConf, put in terms of what the user typed."""
+"""Rewords the errors of Hydra and OmegaConf in terms of what the user typed."""
 
 import difflib
 from typing import Any, cast
@@ -21,6 +21,7 @@ _NOT_GLOBAL = "an experiment's file must begin with `# @package _global_`."
 
 
 def as_refusal(error: Exception) -> Refusal:
+    """Turn an error from composing or resolving a config into a short `Refusal`."""
     chain = list(causes(error))
     for cause in chain:
         if isinstance(cause, Refusal):
@@ -63,6 +64,7 @@ def as_refusal(error: Exception) -> Refusal:
 
 
 def _unknown_key(error: errors.OmegaConfBaseException) -> Refusal:
+    """Return the refusal of a key that does not exist, with the nearest one that does."""
     key, leaf = str(error.full_key), str(error.key)
     section = key.removesuffix(leaf)
     known = {*flatten(untyped(Config())), *untyped(Config())}
@@ -71,11 +73,14 @@ def _unknown_key(error: errors.OmegaConfBaseException) -> Refusal:
         known |= {*flatten(siblings, section), *(section + name for name in siblings)}
     if key == "experiment":
         return Refusal(_NOT_GLOBAL)
-    is_hydras = key.startswith("hydra.")
-    known = {n for n in known | {"experiment"} if n.startswith("hydra.") == is_hydras} - {key}
+    is_hydra_key = key.startswith("hydra.")
+    known.add("experiment")
+    known = {name for name in known if name.startswith("hydra.") == is_hydra_key} - {key}
     same_leaf = sorted(name for name in known if name.endswith(f".{leaf}"))
-    beside = [name.removeprefix(section) for name in known if name.startswith(section)]
-    nearest = same_leaf or [section + name for name in difflib.get_close_matches(leaf, beside, 1)]
+    in_section = [name.removeprefix(section) for name in known if name.startswith(section)]
+    nearest = same_leaf or [
+        section + name for name in difflib.get_close_matches(leaf, in_section, 1)
+    ]
     if nearest:
         return Refusal(f"there is no key '{key}'. Did you mean '{nearest[0]}'?")
     if isinstance(getattr(Config(), key.partition(".")[0], None), dict):

@@ -1,4 +1,4 @@
-"""A composed config turned into plain data that can be handed to other processes."""
+"""A job is a composed config turned into plain data, which can be handed to other processes."""
 
 import copy
 import math
@@ -13,16 +13,20 @@ from omegaconf import DictConfig, OmegaConf
 from app.config.definitions import Definitions
 from app.config.schema import Config, flatten
 
-Rung = int | Fraction  # a step, or a part of a job's length
+# Where a halving sweep pauses a job: at a step, or at a fraction of the job's total steps.
+Rung = int | Fraction
 
 
 @dataclass(frozen=True)
 class Job:
+    """Everything that a process needs to carry out one run, alone or as part of a sweep."""
+
     config: Config
-    # The same config, but references to places stay unresolved. Runs are compared by this one,
-    # so that moving the data does not look like a new experiment.
+    # The same config, but references to `paths` and `data.root` stay unresolved. Runs are compared
+    # by this one, so that moving the data does not look like a new experiment.
     portable: Config
-    # `config` as the run folder shows it. In both, values from the environment stay references.
+    # The config as it is written to the run folder. Here and in `portable`, values from the
+    # environment stay `${oc.env:...}` references.
     shown: Config
     folder: Path
     overrides: list[str]
@@ -30,33 +34,39 @@ class Job:
     workdir: Path
     continue_command: str
     in_sweep: bool
-    # Whether even a plain run gets a process of its own.
+    # Whether the job gets a process of its own even under strategy=none.
     isolated: bool
-    config_dirs: list[Path]  # the user's
+    config_dirs: list[Path]  # the user's config folders
     definitions: Definitions
     code_store: Path  # where copies of the code are kept; a sweep's jobs share one
     stored_code: Path | None  # the copy that the job runs, instead of the current files
-    # Of the folder's lock file, by which a folder that was deleted and made anew is told apart.
+    # The inode of the folder's lock file. It shows if the folder was deleted and created again.
     lock_inode: int | None = None
-    # Where a halving sweep pauses it. It becomes `train.stop_at` once the job knows its length.
+    # Where a halving sweep pauses the job. It becomes `train.stop_at` once the length is known.
     rung: Rung | None = None
 
 
 def step_of(rung: Rung, total_steps: int) -> int:
+    """Return the step at which a job of `total_steps` steps reaches `rung`."""
     return min(rung, total_steps) if isinstance(rung, int) else math.ceil(rung * total_steps)
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:
+    """Return the config as plain dicts and lists, with its interpolations resolved."""
     tree = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     return cast(dict[str, Any], tree)
 
 
 def unresolved(composed: DictConfig) -> dict[str, Any]:
+    """Return the config as plain dicts and lists, with its interpolations left as written."""
     return cast(dict[str, Any], OmegaConf.to_container(composed))
 
 
-def resolved_but_for_places(values: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
-    """From a config as `resolved` and `unresolved` give it."""
+def resolved_except_paths(values: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    """Return the resolved config, but leave references to `paths` and `data.root` unresolved.
+
+    `values` and `written` are the same config, as `resolved` and `unresolved` return it.
+    """
     if not re.search(r"\$\{.*(paths|root)", repr(written)):
         return copy.deepcopy(values)
     paths = copy.deepcopy(values["paths"])

@@ -1,4 +1,4 @@
-"""The three kinds of key, which decide what may change when a run is continued."""
+"""Sorts config keys into three kinds, which decide what may change when a run is continued."""
 
 import functools
 from collections.abc import Iterable
@@ -12,13 +12,13 @@ from app.config.schema import Config, flatten, untyped
 
 
 class Kind(Enum):
-    EXPERIMENT = "experiment"
-    ROUNDING = "rounding"
-    EXECUTION = "execution"
+    EXPERIMENT = "experiment"  # decides what the run learns
+    ROUNDING = "rounding"  # changes the results only through floating-point rounding
+    EXECUTION = "execution"  # decides how and where the run is carried out
 
 
 # A name stands for all the keys beneath it. What is not listed belongs to the experiment.
-_LISTED = {
+_KEYS_BY_KIND = {
     Kind.ROUNDING: [
         "precision",
         "cudnn",
@@ -66,12 +66,14 @@ _LISTED = {
 }
 MICRO_BATCH = "dataloader.micro_batch_size"
 VALIDATE_EVERY = "train.validate_every"
-# Of the experiment, but a run may grow longer.
+# These keys belong to the experiment, but a run may be made longer when it is continued.
 LENGTH = ("train.epochs", "train.max_steps")
 
 
 @dataclass(frozen=True)
 class Change:
+    """One key that has different values in two configs."""
+
     key: str
     kind: Kind
     before: Any
@@ -86,40 +88,49 @@ class Change:
 
 
 def changes(before: Config, after: Config) -> list[Change]:
+    """List the keys whose values differ between two configs, each with its kind."""
     pinned = _pinned(before) & _pinned(after)
-    old, new = _values(before, pinned), _values(after, pinned)
+    old, new = _flat_values(before, pinned), _flat_values(after, pinned)
     for key in before.env_digests | after.env_digests:
         if kind_of(key) is Kind.EXPERIMENT and key in old and key in new:
             old[key], new[key] = _digest_of(key, old[key], before), _digest_of(key, new[key], after)
     return [
         Change(key, kind_of(key, pinned), old.get(key), new.get(key))
         for key in old | new
-        # By their text, because NaN differs from itself.
+        # The reprs are compared too, because NaN differs from itself.
         if old.get(key) != new.get(key) and repr(old.get(key)) != repr(new.get(key))
     ]
 
 
 def experiment_of(config: Config) -> str:
-    """A text that is the same for configs of one experiment, whatever their length."""
+    """Return a string that is equal for configs of one experiment, whatever the run's length."""
     pinned = _pinned(config)
-    values = sorted(_values(config, pinned).items())
+    values = sorted(_flat_values(config, pinned).items())
     kept = [(k, v) for k, v in values if kind_of(k, pinned) is Kind.EXPERIMENT]
     digests = [(k, _digest_of(k, v, config)) for k, v in kept if k not in LENGTH]
     return repr([(key, value) for key, value in digests if value != digest(None)])
 
 
 def _digest_of(key: str, value: Any, config: Config) -> str:
-    """By which a reference to the environment compares with a value that is written out."""
+    """Return the digest of a key's value.
+
+    For a reference to the environment it is the stored digest, so that the reference can be
+    compared with a value that is written out.
+    """
     return config.env_digests.get(key) or digest(value)
 
 
 def _pinned(config: Config) -> frozenset[str]:
-    """Keys of the execution that decide the weights in this config."""
+    """Return the execution keys that affect the weights under this config.
+
+    They count as keys of the experiment.
+    """
     keys = {MICRO_BATCH: config.exact, VALIDATE_EVERY: follows_validation(config)}
     return frozenset(key for key, is_pinned in keys.items() if is_pinned)
 
 
-def _values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:
+def _flat_values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:
+    """Return the config's values by dotted key, in the form in which they are compared."""
     values = flatten(untyped(config))
     if MICRO_BATCH in pinned:
         values[MICRO_BATCH] = config.micro_batch_size(ranks=1)
@@ -130,10 +141,15 @@ def _values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:
 
 @functools.cache
 def kind_of(key: str, pinned: frozenset[str] = frozenset()) -> Kind:
+    """Return the kind of a dotted key. The keys in `pinned` count as part of the experiment."""
     if key in pinned:
         return Kind.EXPERIMENT
-    return next((kind for kind in _LISTED if is_under(key, _LISTED[kind])), Kind.EXPERIMENT)
+    for kind, names in _KEYS_BY_KIND.items():
+        if is_under(key, names):
+            return kind
+    return Kind.EXPERIMENT
 
 
 def is_under(key: str, names: Iterable[str]) -> bool:
+    """Tell whether the dotted `key` is one of `names`, or is nested beneath one of them."""
     return any(key == name or key.startswith(f"{name}.") for name in names)

@@ -1,4 +1,7 @@
-"""Hydra merges a dict into the one that it overrides. From Python, it replaces that one."""
+"""Makes a dict that is passed from Python replace the config section that it overrides.
+
+Hydra merges the two, which leaves the section's old keys in place.
+"""
 
 from typing import Any
 
@@ -8,11 +11,15 @@ from app.config.command import Command
 
 
 def drop_leftover_keys(composed: DictConfig, command: Command) -> None:
-    """Of the parts that the command replaces, keep only what its overrides name."""
-    given = {key for o in command.overrides for key in _keys_of(o.key_or_group, o.value())}
+    """In each section that the command replaces, delete the keys that no override names."""
+    given: set[str] = set()
+    for override in command.overrides:
+        given.update(_keys_of(override.key_or_group, override.value()))
 
     def prune(node: Any, path: str) -> None:
-        for name in list(node) if isinstance(node, DictConfig) else []:
+        if not isinstance(node, DictConfig):
+            return
+        for name in list(node):
             key = f"{path}.{name}"
             if not any(each == key or each.startswith(f"{key}.") for each in given):
                 with open_dict(node):
@@ -25,5 +32,9 @@ def drop_leftover_keys(composed: DictConfig, command: Command) -> None:
 
 
 def _keys_of(key: str, value: Any) -> list[str]:
-    parts = value.items() if isinstance(value, dict) else []
-    return [key, *(inner for name, part in parts for inner in _keys_of(f"{key}.{name}", part))]
+    """Return `key`, and the dotted keys of everything that is nested in its `value`."""
+    keys = [key]
+    if isinstance(value, dict):
+        for name, part in value.items():
+            keys += _keys_of(f"{key}.{name}", part)
+    return keys

@@ -1,4 +1,4 @@
-"""The keys `optimizer`, `optimizers` and `train.updates`, read as one list and checked."""
+"""Reads and checks the keys `optimizer`, `optimizers` and `train.updates`."""
 
 import re
 from collections import Counter
@@ -13,35 +13,44 @@ INTERVALS = ("step", "epoch")
 
 @dataclass(frozen=True)
 class OptimizerEntry:
+    """The config of one optimizer, with its parameters and its scheduler."""
+
     name: str | None  # None for the one that the key `optimizer` describes
     parameters: Any  # patterns, or the config of a callable (model) -> parameters or groups
     optimizer: Component
     scheduler: Component
     scheduler_interval: str | None
-    every: int = 1
+    every: int = 1  # the optimizer steps once in this many training steps
 
     def key(self, part: str) -> str:
-        """As the user would type it."""
+        """Return the config key of this entry's field `part`, as the user would type it."""
         return part if self.name is None else f"optimizers.{self.name}.{part}"
 
 
 def optimizer_entries(config: Config) -> list[OptimizerEntry]:
-    """An entry that is set to null is left out."""
+    """Return the entries of `optimizers` or, without any, one entry for the key `optimizer`.
+
+    An entry that is set to null is left out.
+    """
     shared: dict[str, Any] = {
         "scheduler": config.scheduler,
         "scheduler_interval": config.train.scheduler_interval,
     }
     if not config.optimizers:
         return [OptimizerEntry(None, config.parameter_groups, config.optimizer, **shared)]
-    return [
-        OptimizerEntry(name, **shared | {k: v for k, v in node.items() if v is not None})
-        for name, node in config.optimizers.items()
-        if node is not None
-    ]
+    entries = []
+    for name, node in config.optimizers.items():
+        if node is not None:
+            given = {key: value for key, value in node.items() if value is not None}
+            entries.append(OptimizerEntry(name, **(shared | given)))
+    return entries
 
 
 def follows_validation(config: Config) -> bool:
-    """Whether a scheduler acts on each validation, which then belongs to the experiment."""
+    """Tell whether a scheduler steps on each validation, as `ReduceLROnPlateau` does.
+
+    How often the run validates is then part of the experiment.
+    """
     targets = [str(entry.scheduler.get("_target_")) for entry in optimizer_entries(config)]
     return any("Plateau" in target for target in targets)
 
@@ -69,7 +78,11 @@ def check_optimizers(config: Config) -> None:
 
 
 def check_overrides(config: Config, written: dict[str, Any], overrides: list[str]) -> None:
-    """A sweep over `optimizer.lr` would run the same experiment again and again."""
+    """Refuse an override of an optimizer key that this config does not use.
+
+    A sweep over an unused `optimizer.lr` would run the same experiment again and again. `written`
+    is the config before its interpolations are resolved.
+    """
     if config.is_lightning():
         unused = ["optimizer", "scheduler", "train.scheduler_interval"]
         reason = "the module's configure_optimizers decides. Change a key of `model`"
@@ -80,7 +93,9 @@ def check_overrides(config: Config, written: dict[str, Any], overrides: list[str
         example = optimizer_entries(config)[0].key("optimizer.lr")
         reason = f"`optimizers` replaces `optimizer`. Change a key such as {example}"
     for key in unused:
-        for line in overrides if not re.search(rf"\$\{{{key}\b", repr(written)) else []:
+        if re.search(rf"\$\{{{key}\b", repr(written)):
+            continue  # an interpolation reads the key, so it does have an effect
+        for line in overrides:
             if re.match(rf"\+*{key}[.=]", line):
                 raise Refusal(f"{line} would have no effect, since {reason}.")
 
@@ -100,8 +115,8 @@ def _check_entries(config: Config) -> None:
         key = f"optimizers.{name}"
         if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name) and isinstance(node, dict)):
             raise Refusal(f"{key} must be a word, with `parameters` and `optimizer` beneath it.")
-        for stranger in sorted(map(str, node.keys() - known)):
-            raise Refusal(f"there is no key '{key}.{stranger}'. {suggest(stranger, known)}")
+        if unknown := sorted(map(str, node.keys() - known)):
+            raise Refusal(f"there is no key '{key}.{unknown[0]}'. {suggest(unknown[0], known)}")
         if not _is_component(node.get("optimizer")):
             raise Refusal(f"{key}.optimizer has no `_target_`. Name the class to build there.")
         chosen = node.get("parameters")

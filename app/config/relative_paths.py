@@ -1,4 +1,4 @@
-"""Under `hydra.job.chdir=true`, paths still mean what they meant where the command was typed."""
+"""Keeps the config's relative paths working when `hydra.job.chdir=true` changes the directory."""
 
 import glob
 import os
@@ -11,7 +11,11 @@ _NAME_OF_A_PATH = re.compile(r"path|root|dir|folder|file", re.IGNORECASE)
 
 
 def anchored(value: Any, workdir: Path, key: str = "") -> Any:
-    """The config with absolute paths. Other text, such as a split's name, is left alone."""
+    """Return a copy of the config `value` with its relative paths joined to `workdir`.
+
+    A string counts as a path if its key always holds one, or if it looks like a path and exists.
+    Other strings, such as a split's name, are left alone.
+    """
     if isinstance(value, dict):
         return {k: anchored(part, workdir, f"{key}.{k}".lstrip(".")) for k, part in value.items()}
     if isinstance(value, list):
@@ -20,9 +24,11 @@ def anchored(value: Any, workdir: Path, key: str = "") -> Any:
         return value
     if key in ("name", "objective") or key.endswith("_target_"):
         return value
-    looks_like_one = bool(_NAME_OF_A_PATH.search(key) or re.search(r"\w[./]|[./]\w", value))
-    # os.path, because pathlib raises on a text that is too long to be a path.
-    is_there = os.path.exists(workdir / value)  # noqa: PTH110
-    if looks_like_one and "/" in value and not is_there:  # a pattern, such as shards/*.npy
-        is_there = any(glob.iglob(value, root_dir=workdir))  # noqa: PTH207
-    return str(workdir / value) if key in _ALWAYS_PATHS or (looks_like_one and is_there) else value
+    looks_like_path = bool(_NAME_OF_A_PATH.search(key) or re.search(r"\w[./]|[./]\w", value))
+    # This uses os.path, because pathlib raises on a string that is too long to be a path.
+    path_exists = os.path.exists(workdir / value)  # noqa: PTH110
+    if looks_like_path and "/" in value and not path_exists:  # a pattern, such as shards/*.npy
+        path_exists = any(glob.iglob(value, root_dir=workdir))  # noqa: PTH207
+    return (
+        str(workdir / value) if key in _ALWAYS_PATHS or (looks_like_path and path_exists) else value
+    )

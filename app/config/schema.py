@@ -1,4 +1,4 @@
-"""Every key and its type. conf/ says what each one means."""
+"""Every config key, with its type and default. The comments in conf/ say what each one means."""
 
 import math
 from dataclasses import dataclass, field, is_dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 from app.core.distributed.options import RuntimeOptions
 from app.errors import Refusal, suggest
 
-# A `_target_` with its arguments, which only that target can judge.
+# A `_target_` with its arguments. The schema cannot check them; only that target can.
 Component = dict[str, Any]
 MODES = ("train", "eval", "predict", "verify", "tune", "profile", "replay")
 # The sections whose keys are the user's own.
@@ -64,7 +64,7 @@ class Loading:
 
     @property
     def workers(self) -> int:
-        """0 until `auto` has been measured."""
+        """Return the number of workers, which is 0 until `auto` has been measured."""
         return self.num_workers if isinstance(self.num_workers, int) else 0
 
 
@@ -110,6 +110,8 @@ class Replay:
 
 @dataclass
 class Config:
+    """The whole config of one run."""
+
     mode: str = "train"
     name: str | None = None
     resume: str | None = None
@@ -149,34 +151,36 @@ class Config:
     scheduler: Component = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
 
-    # Not a key. Those of `dataloader` that were left for a Lightning data module to decide.
+    # The user sets neither of the last two fields.
+    # The keys of `dataloader` that were left for a Lightning data module to decide.
     of_loader: list[str] = field(default_factory=list)
-    # Not a key. In a stored config: of each value that was left as a reference to the environment.
+    # In a stored config, the digest of each value that was left as a reference to the environment.
     env_digests: dict[str, str] = field(default_factory=dict)
 
     def trains(self) -> bool:
         return self.mode not in ("eval", "predict")
 
     def pins_micro_batch(self) -> bool:
-        """Whether its size is the same on any number of ranks."""
+        """Tell whether the micro-batch size is the same on any number of ranks."""
         return self.exact or isinstance(self.dataloader.micro_batch_size, int)
 
     def is_lightning(self) -> bool:
         return self.task.get("_target_") == "app.adapters.lightning.LightningTask"
 
     def micro_batch_size(self, ranks: int) -> int:
-        """The most samples that one forward pass may hold."""
+        """Return the most samples that one forward pass may hold."""
         batch_size, asked = self.dataloader.batch_size, self.dataloader.micro_batch_size
         if isinstance(asked, int):
             return min(asked, batch_size)
         if not self.exact:
             return math.ceil(batch_size / ranks)
-        # From the global batch alone: enough pieces for a node's GPUs, each fit for batch norm.
+        # Under exact=true the size must not depend on the ranks. This gives enough micro-batches
+        # for a node's GPUs, and a size of at least 2 for batch norm.
         pieces = 8 if batch_size >= 128 else 4
         return min(batch_size, max(2, math.ceil(batch_size / pieces)))
 
     def micro_batches(self, ranks: int) -> int:
-        """In a full batch, over all ranks."""
+        """Return the number of micro-batches in a full global batch, over all ranks."""
         return math.ceil(self.dataloader.batch_size / self.micro_batch_size(ranks))
 
     def eval_batch_size(self, ranks: int) -> int:
@@ -184,7 +188,7 @@ class Config:
         return asked if isinstance(asked, int) else self.micro_batch_size(ranks)
 
     def cudnn_mode(self) -> str:
-        """exact=true implies determinism, which `disabled` can have too."""
+        """Return the cuDNN mode in effect. exact=true makes it deterministic, unless it is off."""
         return "deterministic" if self.exact and self.cudnn.name != "disabled" else self.cudnn.name
 
     def runtime_options(self) -> RuntimeOptions:
@@ -199,40 +203,47 @@ class Config:
         )
 
     def with_dataloader(self, **settings: Any) -> "Config":
-        """A copy with other keys of `dataloader`."""
+        """Return a copy of the config with the given keys of `dataloader` changed."""
         return replace(self, dataloader=replace(self.dataloader, **settings))
 
 
 def typed(tree: dict[str, Any]) -> Config:
-    """A config from nested dicts. A key that they lack takes its default."""
+    """Build a `Config` from nested dicts. A key that they lack takes its default."""
     config: Config = _filled(Config(), tree, "")
     for key in MEASURABLE:
-        # OmegaConf converts nothing for a union, and ${oc.env:...} gives text.
+        # OmegaConf does not convert the value of a union, and ${oc.env:...} gives a string.
         if isinstance(value := getattr(config.dataloader, key), str) and value.isdecimal():
             setattr(config.dataloader, key, int(value))
     return config
 
 
 def untyped(config: Config) -> dict[str, Any]:
-    hidden = ["env_digests", *["of_loader"] * (not config.of_loader)]
+    """Return the config as nested dicts, without `env_digests` or an empty `of_loader`.
+
+    The dicts are the config's own, not copies.
+    """
+    hidden = ["env_digests"]
+    if not config.of_loader:
+        hidden.append("of_loader")
     keys = {key: value for key, value in vars(config).items() if key not in hidden}
     return {key: vars(value) if is_dataclass(value) else value for key, value in keys.items()}
 
 
 def _filled(section: Any, tree: dict[str, Any], prefix: str) -> Any:
+    """Set the fields of the dataclass `section` from `tree`, and refuse an unknown key."""
     for key, value in tree.items():
         if key not in vars(section):
             hint = suggest(prefix + str(key), [prefix + name for name in vars(section)])
             raise Refusal(f"there is no key '{prefix}{key}'. {hint}")
         default = getattr(section, key)
-        setattr(
-            section, key, _filled(default, value, f"{key}.") if is_dataclass(default) else value
-        )
+        if is_dataclass(default):
+            value = _filled(default, value, f"{key}.")
+        setattr(section, key, value)
     return section
 
 
 def leaves(value: Any) -> list[Any]:
-    """Of nested dicts and lists."""
+    """Return all the values in nested dicts and lists as one flat list."""
     if isinstance(value, dict | list):
         parts = value.values() if isinstance(value, dict) else value
         return [leaf for part in parts for leaf in leaves(part)]
@@ -240,7 +251,7 @@ def leaves(value: Any) -> list[Any]:
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested dicts under their dotted keys."""
+    """Return the leaves of nested dicts under their dotted keys. A list counts as a leaf."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""--help, read straight from conf/, which is several times quicker than composing it."""
+"""The text of --help. Reading it straight from conf/ is several times quicker than composing."""
 
 from pathlib import Path
 
@@ -28,13 +28,14 @@ Examples (`samerun` does the same as `python -m app`):
 
 
 def usage(config_dirs: list[Path]) -> str:
+    """Return the help text: examples, the config groups with the user's options, and the keys."""
     groups: dict[str, set[str]] = {}
     for folder in [BUILT_IN_CONF, *config_dirs]:
         for option in [*folder.glob("*/*.yaml"), *folder.glob("hydra/launcher/*.yaml")]:
             groups.setdefault(option.parent.relative_to(folder).as_posix(), set()).add(option.stem)
     primary = (BUILT_IN_CONF / "samerun.yaml").read_text()
-    # Between the defaults list and Hydra's own settings.
-    keys = primary.partition("\n\n")[2].partition("\nhydra:")[0]  # which end in `dataloader`
+    # The keys stand between the defaults list and Hydra's own settings.
+    keys = primary.partition("\n\n")[2].partition("\nhydra:")[0]
     loading = (BUILT_IN_CONF / "dataloader" / "default.yaml").read_text()
     lines = [
         _INTRODUCTION,

@@ -1,4 +1,4 @@
-"""Batches and states, which may nest their tensors in any way."""
+"""Finding, mapping and moving the tensors of batches and states, however they are nested."""
 
 import copy
 import dataclasses
@@ -17,7 +17,7 @@ _MOST_ITEMS = 1000
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same structure of the same classes, with `function` applied to each tensor in it."""
+    """Return the same structure, of the same classes, with `function` applied to each tensor."""
     if isinstance(value, Tensor):
         return function(value)
     return _map_parts(lambda part: map_tensors(function, part), value)
@@ -51,18 +51,24 @@ def back_to_gpu(value: Any, were_on_gpu: list[bool], device: torch.device) -> An
 
 
 def attributes_of(owner: object) -> Iterator[tuple[str, Any]]:
-    """With the items of a list or dict in its place; the first of a long one stand for the rest."""
+    """Yield the name and value of each attribute, or of each keyword of a `partial`.
+
+    For a list, tuple or dict, yield its first `_MOST_ITEMS` items under the attribute's name.
+    """
     attributes = getattr(owner, "__dict__", {})
-    attributes = owner.keywords if isinstance(owner, partial) else attributes
+    if isinstance(owner, partial):
+        attributes = owner.keywords
     for name, value in attributes.items():
-        items = value.values() if isinstance(value, dict) else value
-        is_container = isinstance(value, dict | list | tuple)
-        for item in itertools.islice(items, _MOST_ITEMS) if is_container else [value]:
-            yield name, item
+        if isinstance(value, dict | list | tuple):
+            items = value.values() if isinstance(value, dict) else value
+            for item in itertools.islice(items, _MOST_ITEMS):
+                yield name, item
+        else:
+            yield name, value
 
 
 def is_plain(value: object) -> bool:
-    """Whether it is a value that a checkpoint can hold, and no parameter."""
+    """Tell whether a checkpoint can hold the value as it is. A parameter does not count."""
     if isinstance(value, list | tuple):
         return type(value) in (list, tuple) and all(map(is_plain, value))
     if isinstance(value, dict) and type(value) in (dict, OrderedDict):
@@ -75,14 +81,17 @@ def is_plain(value: object) -> bool:
 def to_device(
     batch: Any, device: torch.device, pin: bool = False, copies: dict[Tensor, Tensor] | None = None
 ) -> Any:
-    """An object with a `to` of its own, as in PyTorch Geometric, knows best how to move.
+    """Move a batch's tensors to the device, through pinned memory if `pin` is set.
 
-    `copies` has those of its tensors that are there already, and is used up.
+    An object with a `to` method, as in PyTorch Geometric, is moved by that method. `copies` maps
+    tensors to copies that are on the device already, and loses each entry that is used.
     """
     if isinstance(batch, Tensor):
         if copies and batch in copies:
             return copies.pop(batch)
-        return (batch.pin_memory() if pin and batch.is_cpu else batch).to(device, non_blocking=True)
+        if pin and batch.is_cpu:
+            batch = batch.pin_memory()
+        return batch.to(device, non_blocking=True)
     if not _moves_itself(batch):
         return _map_parts(lambda part: to_device(part, device, pin, copies), batch)
     takes_flag = "non_blocking" in inspect.signature(batch.to).parameters
@@ -91,7 +100,7 @@ def to_device(
 
 
 def tensors_to_move(batch: Any) -> list[Tensor]:
-    """Those that `to_device` moves one by one."""
+    """Return the tensors that `to_device` moves itself, and not through an object's `to`."""
     found: list[Tensor] = []
 
     def visit(part: Any) -> Any:
@@ -110,6 +119,11 @@ def _moves_itself(value: object) -> bool:
 
 
 def _map_parts(function: Callable[[Any], Any], value: Any) -> Any:
+    """Return a copy of a container, with `function` applied to each of its direct parts.
+
+    Of other objects only the tensor attributes are mapped. A module, or an object that has no such
+    attributes, is returned as it is.
+    """
     if isinstance(value, PackedSequence):
         data, sizes, *orders = value  # its batch sizes must stay on the host
         return type(value)(function(data), sizes, *map(function, orders))

@@ -1,4 +1,4 @@
-"""What a run tells its user beside its progress, such as that it does other than was asked."""
+"""Messages for the user beside the progress, such as that a setting could not be honoured."""
 
 from collections.abc import Callable
 

@@ -15,9 +15,9 @@ def is_fused(optimizer: Optimizer) -> bool:
 
 
 def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
-    """Itself, and those that it wraps."""
+    """Return the optimizer and all the optimizers that it wraps, at any depth."""
     found = [optimizer]
-    for wrapper in found:  # which grows
+    for wrapper in found:  # the list grows during the loop
         for _, item in attributes_of(wrapper):
             if isinstance(item, Optimizer) and item not in found:
                 found.append(item)

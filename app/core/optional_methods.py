@@ -1,4 +1,4 @@
-"""The one place that recognises optional methods, of a dataset, task, optimizer or callback."""
+"""Recognising the optional methods of a dataset, task, optimizer or callback, in one place."""
 
 import difflib
 import inspect
@@ -7,8 +7,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 CALLBACK_METHODS = ("on_start", "on_step", "on_validation", "on_log", "on_end")
-TRAINING_HOOKS = tuple(
-    f"{when}_{what}" for what in ("training", "epoch", "step") for when in ("before", "after")
+TRAINING_HOOKS = (
+    "before_training",
+    "after_training",
+    "before_epoch",
+    "after_epoch",
+    "before_step",
+    "after_step",
 )
 # A helper of the user's own may have one of these names, so the parameters must match too.
 PARAMETERS = {
@@ -24,19 +29,23 @@ PARAMETERS = {
     "train": (),
     "eval": (),
 }
-# Those that run alike on every rank, and so may keep state anywhere.
+# These methods of a task run alike on every rank, and so may keep state anywhere.
 TASK_METHODS = (*TRAINING_HOOKS, "batch_loss")
 _EMPTY = inspect.Parameter.empty
 
 
 def optional_method(owner: object, name: str) -> Callable[..., Any] | None:
-    """The method, if `owner` has it and means it for samerun."""
-    # A wrapper may pass unknown names on to its dataset, whose samples lack the wrapper's work.
+    """Return `owner`'s method of this name, or None if it has none that is meant for samerun.
+
+    A method counts as meant for samerun if its signature fits the one in `PARAMETERS`.
+    """
+    # A method that reads samples must be on the class. A wrapper's `__getattr__` may forward it to
+    # the inner dataset, whose samples lack the wrapper's transforms.
     is_reader = name in ("get_sample", "get_batch")
     if not hasattr(type(owner) if is_reader else owner, name):
         return None
     method: Callable[..., Any] = getattr(owner, name)
-    if name == "set_epoch":  # whose name alone is the convention
+    if name == "set_epoch":  # a common convention, with any name for its parameter
         return method if can_take(method, 0) else None
     if name not in PARAMETERS:
         return method
@@ -46,10 +55,10 @@ def optional_method(owner: object, name: str) -> Callable[..., Any] | None:
     if not can_take(method, *expected):
         return None
     parameters = list(inspect.signature(method).parameters.values())
-    if name == "predict":  # which only mode=predict asks for
+    if name == "predict":  # only mode=predict asks for it, so any names will do
         is_ours = True
     elif not is_reader:
-        # One that ignores an argument may call it `_`.
+        # A method that ignores an argument may give it a name that starts with `_`.
         pairs = zip(parameters, expected, strict=False)
         is_ours = all(given.name == ours or given.name.startswith("_") for given, ours in pairs)
     elif not _has_getitem(owner):
@@ -65,32 +74,32 @@ def optional_method(owner: object, name: str) -> Callable[..., Any] | None:
 
 
 def shard_files_of(dataset: object) -> list[Any]:
-    """Empty unless the attribute is a list of paths."""
+    """Return the dataset's `shard_files` if that is a list of paths, and else an empty list."""
     files = getattr(dataset, "shard_files", None)
     are_paths = isinstance(files, list) and all(isinstance(f, str | os.PathLike) for f in files)
     return list(files or []) if are_paths else []
 
 
 def is_lightning_module(value: object) -> bool:
-    """Without importing Lightning, under either of its names."""
+    """Tell whether the value is a LightningModule of either package, without importing one."""
     return any(kind.__name__ == "LightningModule" for kind in type(value).__mro__)
 
 
 def _has_getitem(dataset: object) -> bool:
-    """That of torch's `Dataset` only raises."""
+    """Tell whether the dataset has a `__getitem__`, other than `Dataset`'s, which only raises."""
     getitem = getattr(type(dataset), "__getitem__", None)
     origin = getattr(getitem, "__module__", None), getattr(getitem, "__qualname__", None)
     return getitem is not None and origin != ("torch.utils.data.dataset", "Dataset.__getitem__")
 
 
 def is_passed_over(owner: object, name: str) -> bool:
-    """Whether a method could take samerun's arguments, and only their names speak against it."""
+    """Tell whether a method could take samerun's arguments, but is ignored for their names."""
     could_be = can_take(getattr(type(owner), name, None), owner, *PARAMETERS[name])
     return could_be and optional_method(owner, name) is None
 
 
 def uncalled_methods(task: object) -> Iterator[str]:
-    """Notices for those that may have been meant as hooks."""
+    """Yield a notice for each method of the task that looks like a hook, but is never called."""
     for name in dir(task):
         nearest = difflib.get_close_matches(name, TASK_METHODS, n=1, cutoff=0.85)
         if not nearest or name.startswith("_") or not callable(getattr(task, name)):
@@ -103,6 +112,7 @@ def uncalled_methods(task: object) -> Iterator[str]:
 
 
 def can_take(function: Any, *arguments: object) -> bool:
+    """Tell whether the function's signature accepts these positional arguments."""
     try:
         inspect.signature(function).bind(*arguments)
     except (TypeError, ValueError):
@@ -111,7 +121,7 @@ def can_take(function: Any, *arguments: object) -> bool:
 
 
 def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
-    """Empty for a built-in that does not say."""
+    """Return the function's parameters, or none for a built-in that has no signature."""
     try:
         return dict(inspect.signature(function).parameters)
     except (TypeError, ValueError):
@@ -119,6 +129,6 @@ def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
 
 
 def takes_progress(function: Any, after: int) -> bool:
-    """Whether `progress`, without a default, follows that many other parameters."""
+    """Tell whether a required parameter `progress` follows `after` other required ones."""
     required = [name for name, p in parameters_of(function).items() if p.default is _EMPTY]
     return required[after : after + 1] == ["progress"]

@@ -1,4 +1,4 @@
-"""The files of CAMELS-US: Newman et al. 2015, doi:10.5194/hess-19-209-2015."""
+"""Read the files of CAMELS-US (Newman et al. 2015, doi:10.5194/hess-19-209-2015)."""
 
 import math
 from dataclasses import dataclass
@@ -14,19 +14,20 @@ from app.errors import Refusal, suggest
 WEATHER = ("prcp", "srad", "tmax", "tmin", "vp")
 DAY = np.timedelta64(1, "D")
 _DATE = ("year", "mnth", "day")
-_MILLIMETRES_A_DAY = 0.3048**3 * 86_400 * 1000  # of a cubic foot a second, over a square metre
+# One cubic foot a second, spread over one square metre, in mm a day.
+_MILLIMETRES_A_DAY = 0.3048**3 * 86_400 * 1000
 
 
 @dataclass(frozen=True)
 class Basin:
-    source: Path  # of the weather
+    source: Path  # the weather file
     first_day: np.datetime64
     weather: NDArray[np.float32]  # a row a day
     flow: NDArray[np.float32]  # on the same days, in mm a day; NaN where it is missing
 
 
 class Camels:
-    """A folder in the data set's own layout, whose basins lie in region folders."""
+    """Reads basins from a folder in the data set's own layout, with a subfolder for each region."""
 
     def __init__(self, root: Path, forcing: str) -> None:
         self._folders = root / "basin_mean_forcing" / forcing, root / "usgs_streamflow"
@@ -35,14 +36,15 @@ class Camels:
             raise Refusal(
                 f"data.forcing: there is no {self._folders[0]}. {suggest(forcing, forcings)}"
             )
-        self._weather = _by_basin(self._folders[0], "_forcing_leap.txt")
-        self._flow = _by_basin(self._folders[1], "_streamflow_qc.txt")
+        self._weather = _files_by_basin(self._folders[0], "_forcing_leap.txt")
+        self._flow = _files_by_basin(self._folders[1], "_streamflow_qc.txt")
 
     def basins(self) -> list[str]:
-        """Those with both files."""
+        """Return the ids of the basins that have both a weather file and a flow file."""
         return sorted(self._weather.keys() & self._flow.keys())
 
     def incomplete(self) -> list[str]:
+        """Return the ids of the basins that have only one of the two files."""
         return sorted(self._weather.keys() ^ self._flow.keys())
 
     def read(self, basin: str) -> Basin:
@@ -60,7 +62,7 @@ class Camels:
         return Basin(self._weather[basin], days[0], weather.astype(np.float32), flow)
 
 
-def _by_basin(folder: Path, ending: str) -> dict[str, Path]:
+def _files_by_basin(folder: Path, ending: str) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in sorted(folder.rglob(f"[0-9]*{ending}")):
         if (first := found.setdefault(path.name.partition("_")[0], path)) != path:
@@ -74,46 +76,50 @@ def _by_basin(folder: Path, ending: str) -> dict[str, Path]:
 
 
 def _read_weather(path: Path) -> tuple[float, NDArray[Any], NDArray[np.float64]]:
-    lines = _lines(path)
-    names = [word.partition("(")[0].lower() for word in "".join(t for _, t in lines[3:4]).split()]
-    if names[:1] == ["dayl"]:  # as in three of the data set's own Maurer files
+    """Return the basin's area in square metres, the days, and the weather on each day."""
+    lines = _numbered_lines(path)
+    header = lines[3][1] if len(lines) > 3 else ""
+    names = [word.partition("(")[0].lower() for word in header.split()]
+    if names[:1] == ["dayl"]:  # three of the data set's Maurer files do not name the date columns
         names[:0] = [*_DATE, "hr"]
     if missing := [name for name in (*_DATE, *WEATHER) if name not in names]:
         raise Refusal(
             f"{path} has no column {missing[0]} in its fourth line. It must begin with the "
             "latitude, the height, the area and the names of the columns, a line each."
         )
-    (area,) = _numbers(path, lines[2:3], [0], width=1)[0]
+    (area,) = _parse_columns(path, lines[2:3], [0], width=1)[0]
     if not area > 0:
         raise Refusal(f"{path}, line {lines[2][0]}: the area is {area}. Give it in square metres.")
-    rows = _numbers(path, lines[4:], [names.index(n) for n in (*_DATE, *WEATHER)], len(names))
-    return area, _days(path, lines[4:], rows[:, :3]), rows[:, 3:]
+    rows = _parse_columns(path, lines[4:], [names.index(n) for n in (*_DATE, *WEATHER)], len(names))
+    return area, _consecutive_days(path, lines[4:], rows[:, :3]), rows[:, 3:]
 
 
 def _read_flow(path: Path) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    lines = _lines(path)
-    rows = _numbers(path, lines, [1, 2, 3, 4], width=None)  # a flag may follow
-    return _days(path, lines, rows[:, :3]), rows[:, 3]
+    """Return the days, and the flow on each in cubic feet a second."""
+    lines = _numbered_lines(path)
+    rows = _parse_columns(path, lines, [1, 2, 3, 4], width=None)  # a flag may follow
+    return _consecutive_days(path, lines, rows[:, :3]), rows[:, 3]
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+def _numbered_lines(path: Path) -> list[tuple[int, str]]:
+    """Return the file's lines that are not blank, each with its line number."""
     return [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
 
 
-def _numbers(
+def _parse_columns(
     path: Path, lines: list[tuple[int, str]], columns: list[int], width: int | None
 ) -> NDArray[np.float64]:
+    """Return these columns of the lines as floats. With `width`, a line must have so many words."""
     rows = []
     for number, line in lines:
         words = line.split()
         try:
             rows.append([float(words[column]) for column in columns])
             # With a value left out, the others would move into its column.
-            is_sound = width in (None, len(words)) and math.isfinite(sum(rows[-1]))
+            is_valid = width in (None, len(words)) and math.isfinite(sum(rows[-1]))
         except (ValueError, IndexError):
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             wanted = f"{width} numbers" if width else "a basin, year, month, day and flow"
             raise Refusal(
                 f"{path}, line {number}: expected {wanted} between spaces or tabs, and found "
@@ -124,14 +130,21 @@ def _numbers(
     return np.array(rows)
 
 
-def _days(path: Path, lines: list[tuple[int, str]], dates: NDArray[np.float64]) -> NDArray[Any]:
+def _consecutive_days(
+    path: Path, lines: list[tuple[int, str]], dates: NDArray[np.float64]
+) -> NDArray[Any]:
+    """Convert rows of (year, month, day) to dates, and refuse gaps and dates out of order."""
     year, month, day = dates.astype(int).T
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     days: NDArray[Any] = months.astype("datetime64[D]") + (day - 1) * DAY
-    for place in np.flatnonzero(np.diff(days).astype(int) != 1):
-        fault = "a gap in the dates" if days[place + 1] > days[place] else "dates out of order"
+    breaks = np.flatnonzero(np.diff(days).astype(int) != 1)
+    if len(breaks):
+        position = breaks[0]
+        fault = (
+            "a gap in the dates" if days[position + 1] > days[position] else "dates out of order"
+        )
         raise Refusal(
-            f"{path}, line {lines[place + 1][0]}: {fault}, as {days[place + 1]} follows "
-            f"{days[place]}. Give each day one line; a missing flow is written as -999."
+            f"{path}, line {lines[position + 1][0]}: {fault}, as {days[position + 1]} follows "
+            f"{days[position]}. Give each day one line; a missing flow is written as -999."
         )
     return days

@@ -1,4 +1,4 @@
-"""Any text file, as windows of characters for a language model."""
+"""Serve any text file as windows of characters for a language model."""
 
 import math
 import unicodedata
@@ -14,10 +14,12 @@ from torch import Tensor
 from app.data.text_files import read_text
 from app.errors import Refusal
 
-IGNORED = -100  # by torch's cross-entropy
+IGNORED = -100  # the default ignore_index of torch's cross-entropy
 
 
 class Characters:
+    """Holds the splits of one text, whose last `val_fraction` is for validation."""
+
     def __init__(
         self,
         root: str,
@@ -32,7 +34,7 @@ class Characters:
         # macOS may store é as e and an accent.
         text = unicodedata.normalize("NFC", read_text(Path(root).expanduser()))
         alphabet = "".join(sorted(set(text)))
-        numbered = text.translate({ord(letter): place for place, letter in enumerate(alphabet)})
+        numbered = text.translate({ord(letter): token for token, letter in enumerate(alphabet)})
         tokens = np.frombuffer(numbered.encode("utf-32-le", "surrogatepass"), np.int32)
         kept = int((1 - val_fraction) * len(tokens))
         if kept < 2 * context or (val_fraction and len(tokens) - kept < 2):
@@ -47,10 +49,11 @@ class Characters:
 
 
 class Windows:
-    """Side by side, so that an epoch is one pass over the text.
+    """A dataset of consecutive windows of a text, so that an epoch is one pass over it.
 
-    In training each one shifts by up to its length. Otherwise the last is padded, so that every
-    character after the first is predicted exactly once.
+    With `shifts`, which is for training, each window moves at random by less than its length.
+    Otherwise the last window is padded, so that every character after the first is predicted
+    exactly once.
     """
 
     def __init__(self, tokens: NDArray[Any], alphabet: str, context: int, shifts: bool) -> None:
@@ -63,10 +66,12 @@ class Windows:
         return math.ceil((len(self._tokens) - 1) / self.context)
 
     def get_batch(self, indices: Tensor, seeds: Tensor) -> dict[str, Any]:
-        starts = indices.numpy() * self.context + self._shifts * (seeds.numpy() % self.context)
-        places = starts[:, None] + np.arange(self.context + 1)
-        rows = self._tokens.take(places, mode="clip").astype(np.int64)
-        is_real = places[:, 1:] < len(self._tokens)
+        starts = indices.numpy() * self.context
+        if self._shifts:
+            starts = starts + seeds.numpy() % self.context
+        positions = starts[:, None] + np.arange(self.context + 1)
+        rows = self._tokens.take(positions, mode="clip").astype(np.int64)
+        is_real = positions[:, 1:] < len(self._tokens)
         return {
             "inputs": torch.from_numpy(rows[:, :-1].copy()),
             "targets": torch.from_numpy(np.where(is_real, rows[:, 1:], IGNORED)),

@@ -14,6 +14,8 @@ from app.data.images import GreyImages
 
 
 class Digits:
+    """Holds 1,797 images of 8 by 8 pixels, in a fixed split into `train`, `val` and `test`."""
+
     def __init__(self, on_device: bool = True, sampler: Callable[..., Any] | None = None) -> None:
         rows = np.loadtxt(Path(__file__).with_name("digits.csv.gz"), np.uint8, delimiter=",")
         # RandomState's stream is frozen, so the split is the same for every seed and version.

@@ -1,4 +1,4 @@
-"""Fetching a file once, whole and checked, however many ranks and jobs want it."""
+"""Download a file once, however many ranks and jobs want it."""
 
 import hashlib
 import http.client
@@ -13,6 +13,7 @@ from app.errors import Refusal
 
 
 def download(url: str, path: Path, md5: str) -> None:
+    """Download `url` to `path` unless that exists. The file appears only whole and checked."""
     fix = f"Put the file in {path.parent}, or set data.root to a folder that has it."
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Fashion-MNIST: Xiao, Rasul and Vollgraf 2017."""
+"""The Fashion-MNIST data set (Xiao, Rasul and Vollgraf 2017)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from app.data.images import GreyImages
 from app.errors import Refusal
 
 URL = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com"
-# Of the downloads only: copies from elsewhere, such as Debian's, are compressed anew.
+# Only downloads are checked, since copies from elsewhere, such as Debian's, are recompressed.
 MD5 = {
     "train-images-idx3-ubyte": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
     "train-labels-idx1-ubyte": "25c81989df183df01b3e8a0aad5dffbe",
@@ -23,6 +23,11 @@ MD5 = {
 
 
 class FashionMNIST:
+    """Holds the splits, with the last `val_fraction` of the training images as `val`.
+
+    Training images are shifted at random by up to `pad` pixels, and mirrored at random with `flip`.
+    """
+
     def __init__(
         self,
         root: str,
@@ -48,8 +53,8 @@ class FashionMNIST:
 
 
 def _read(folder: Path, url: str, part: str) -> tuple[Tensor, Tensor]:
-    pixels = read_idx(_find(folder, url, f"{part}-images-idx3-ubyte"), dimensions=3)
-    labels = read_idx(_find(folder, url, f"{part}-labels-idx1-ubyte"), dimensions=1)
+    pixels = read_idx(_find_or_download(folder, url, f"{part}-images-idx3-ubyte"), dimensions=3)
+    labels = read_idx(_find_or_download(folder, url, f"{part}-labels-idx1-ubyte"), dimensions=1)
     if len(pixels) != len(labels) or (labels > 9).any():
         raise Refusal(
             f"the {len(labels)} {part} labels in {folder} are not ten classes for its "
@@ -58,8 +63,8 @@ def _read(folder: Path, url: str, part: str) -> tuple[Tensor, Tensor]:
     return pixels, labels
 
 
-def _find(folder: Path, url: str, name: str) -> Path:
-    """The file as it is downloaded, or as people unpack it."""
+def _find_or_download(folder: Path, url: str, name: str) -> Path:
+    """Return the path of the file, gzipped or unpacked. Download it first if it is missing."""
     packed, unpacked = folder / f"{name}.gz", folder / name
     if not packed.exists() and not unpacked.is_file():
         download(f"{url}/{packed.name}", packed, MD5[name])

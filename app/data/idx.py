@@ -1,4 +1,4 @@
-"""The IDX format of the MNIST family: a header of sizes, then unsigned bytes."""
+"""Read the IDX format of the MNIST family: a header of sizes, then unsigned bytes."""
 
 import gzip
 import math

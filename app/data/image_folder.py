@@ -1,4 +1,4 @@
-"""A folder of class subfolders, decoded one image at a time."""
+"""Read images from a folder that has a subfolder for each class, decoding one at a time."""
 
 import hashlib
 import math
@@ -29,9 +29,9 @@ SUFFIXES = {
     ".ppm",
     ".pgm",
 }
-# ImageNet's, which pretrained weights expect.
+# ImageNet's statistics, which pretrained weights expect.
 _MEAN = 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
-_SPREAD = 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
+_STD = 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
 _SPLITS = ("train", "val", "test")
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 
@@ -39,6 +39,11 @@ ByClass = dict[str, list[Path]]
 
 
 class ImageFolder:
+    """Holds the splits of a folder of classes, or of its train/, val/ and test/ subfolders.
+
+    Without a val/, `val_fraction` of each class is held out of training.
+    """
+
     def __init__(
         self,
         root: str,
@@ -58,18 +63,18 @@ class ImageFolder:
             )
         self.notices: list[str] = []
         splits = self._find(Path(root).expanduser())
-        # Without a train/, a folder of that name is a class.
-        beside: Path | None = Path(root).expanduser() / "predict"
-        beside = beside if beside and beside.is_dir() and "predict" not in splits["train"] else None
+        # <root>/predict has the images to predict. But without a train/, it is one of the classes.
+        predict_folder = Path(root).expanduser() / "predict"
+        has_predict_folder = predict_folder.is_dir() and "predict" not in splits["train"]
         classes = list(splits["train"])
         for name, by_class in splits.items():
-            for stranger in sorted(by_class.keys() - classes):
-                hint = suggest(stranger, classes) if len(classes) < 20 else "Add it there."
+            if unknown := sorted(by_class.keys() - classes):
+                hint = suggest(unknown[0], classes) if len(classes) < 20 else "Add it there."
                 raise Refusal(
-                    f"{root}/{name} has the class '{stranger}', but training has not. {hint}"
+                    f"{root}/{name} has the class '{unknown[0]}', but training has not. {hint}"
                 )
         if "val" not in splits and val_fraction:
-            splits["val"] = _held_out(splits["train"], val_fraction, split_seed)
+            splits["val"] = _hold_out(splits["train"], val_fraction, split_seed)
         self.train = Images(splits["train"], classes, size, least_crop, flip)
         self.val, self.test = (
             Images(splits[name], classes, size, root=Path(root).expanduser())
@@ -78,14 +83,19 @@ class ImageFolder:
             for name in ("val", "test")
         )
         self.sampler = sampler
-        self._size, self._unlabelled = size, Path(predict).expanduser() if predict else beside
+        self._size = size
+        self._unlabelled: Path | None = None
+        if predict:
+            self._unlabelled = Path(predict).expanduser()
+        elif has_predict_folder:
+            self._unlabelled = predict_folder
 
     @property
     def predict(self) -> "Images | None":
-        """Any images beneath a folder. It is read only by mode=predict."""
+        """Return all images beneath the folder to predict, if any. Only mode=predict reads this."""
         if self._unlabelled is None:
             return None
-        files = _files(self._unlabelled) if self._unlabelled.is_dir() else []
+        files = _files_under(self._unlabelled) if self._unlabelled.is_dir() else []
         images = [file for file in files if file.suffix.lower() in SUFFIXES]
         if not images:
             raise Refusal(f"data.predict={self._unlabelled} is no folder with images. Check it.")
@@ -95,6 +105,7 @@ class ImageFolder:
         return Images({classes[0]: images}, classes, self._size, root=self._unlabelled)
 
     def _find(self, root: Path) -> dict[str, ByClass]:
+        """Return the image files of each split by class, and add a notice of what is skipped."""
         if not root.is_dir():
             raise Refusal(f"data.root={root} is not a folder. Name one with a subfolder a class.")
         inside = {path.name: path for path in _entries(root) if path.is_dir()}
@@ -103,32 +114,38 @@ class ImageFolder:
         }
         members = {name: _entries(folder) for name, folder in folders.items()}
         others = [path for path in _entries(root) if path not in folders.values()]
-        passed_over = [] if members.setdefault("train", others) is others else others
-        passed_over = [path for path in passed_over if path.name != "predict"]
+        if "train" in members:
+            skipped = [path for path in others if path.name != "predict"]
+        else:  # the classes' folders are directly in the root
+            members["train"] = others
+            skipped = []
         splits: dict[str, ByClass] = {}
         for split, paths in members.items():
             splits[split] = {}
             for path in paths:
-                files = _files(path)
+                files = _files_under(path)
                 images = [f for f in files if f != path and f.suffix.lower() in SUFFIXES]
-                passed_over += sorted(set(files) - set(images))
+                skipped += sorted(set(files) - set(images))
                 if images:
-                    splits[split][_name(path)] = images
+                    splits[split][_normalised_name(path)] = images
             if not splits[split]:
                 raise Refusal(
                     f"{folders.get(split, root)} has no subfolder with images. Put each class in a "
                     "subfolder of its own, as in cats/1.jpg."
                 )
-        if passed_over:
+        if skipped:
             self.notices.append(
-                f"{len(passed_over)} entries are not images in a class's folder, and are left out, "
-                f"such as {passed_over[0]}"
+                f"{len(skipped)} entries are not images in a class's folder, and are left out, "
+                f"such as {skipped[0]}"
             )
         return splits
 
 
 class Images:
-    """Cropped at random if `least_crop` is given, and otherwise to the central square."""
+    """A dataset of normalised square images and their labels.
+
+    An image is cropped at random if `least_crop` is given, and otherwise to its central square.
+    """
 
     def __init__(
         self,
@@ -140,7 +157,7 @@ class Images:
         root: Path = Path(),
     ) -> None:
         self.classes, self._root = classes, root
-        # Arrays, because each worker would end up with a copy of a list's pages.
+        # These are arrays, since reference counts make each forked worker copy a list's memory.
         self.labels = np.array([classes.index(name) for name in by_class]).repeat(
             [len(paths) for paths in by_class.values()]
         )
@@ -151,6 +168,7 @@ class Images:
         return len(self.labels)
 
     def describe(self, indices: Tensor, predictions: dict[str, Any]) -> dict[str, list[str]]:
+        """Return the columns that mode=predict adds: each image's file, and its predicted class."""
         paths = (
             Path(os.fsdecode(path)).relative_to(self._root) for path in self._paths[indices.numpy()]
         )
@@ -160,30 +178,31 @@ class Images:
         return columns
 
     def get_sample(self, index: int, seed: int) -> tuple[Tensor, int]:
-        chance, shape = random.Random(seed), (self._size, self._size)
+        rng, shape = random.Random(seed), (self._size, self._size)
         image = _decode(Path(os.fsdecode(self._paths[index])), 2 * self._size)
         if self._least_crop is None:
             image = ImageOps.fit(image, shape, Image.Resampling.BILINEAR)
         else:
-            box = _random_box(*image.size, self._least_crop, chance)
+            box = _random_box(*image.size, self._least_crop, rng)
             image = image.resize(shape, Image.Resampling.BILINEAR, box)
-        if self._flip and chance.random() < 0.5:
+        if self._flip and rng.random() < 0.5:
             image = ImageOps.mirror(image)
         pixels = torch.from_numpy(np.array(image).transpose(2, 0, 1).astype(np.float32, order="C"))
-        return pixels.sub_(_MEAN).div_(_SPREAD), int(self.labels[index])
+        return pixels.sub_(_MEAN).div_(_STD), int(self.labels[index])
 
 
-def _decode(path: Path, enough: int) -> Image.Image:
-    """In RGB, as a viewer shows it: upright, and on white where it is transparent."""
+def _decode(path: Path, least_size: int) -> Image.Image:
+    """Return the image in RGB as a viewer shows it: upright, and on white where transparent."""
     try:
         with Image.open(path) as file:
-            file.draft(None, (enough, enough))  # a large JPEG decodes faster at a smaller scale
+            # A large JPEG decodes faster at a smaller scale.
+            file.draft(None, (least_size, least_size))
             image, is_tiff = ImageOps.exif_transpose(file), file.format == "TIFF"
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         reason = "not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise Refusal(f"{path} is damaged ({reason}). Replace or remove it.") from None
     if image.mode == "F" or (image.mode == "I" and is_tiff):
-        image = _from_fractions(image, path)
+        image = _from_floats(image, path)
     elif image.mode.startswith("I"):  # 16 bits of grey, which convert() would clip to white
         image = Image.fromarray((np.array(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
@@ -191,8 +210,11 @@ def _decode(path: Path, enough: int) -> Image.Image:
     return image.convert("RGB")
 
 
-def _from_fractions(image: Image.Image, path: Path) -> Image.Image:
-    """Floats from 0 to 1 are black to white. For other measurements, no file says what white is."""
+def _from_floats(image: Image.Image, path: Path) -> Image.Image:
+    """Convert an image of floats from 0 (black) to 1 (white) to 8 bits.
+
+    Other floats, and signed or 32-bit integers, are refused, since no file says what white is.
+    """
     values = np.array(image)
     if image.mode != "F" or not ((values >= 0) & (values <= 1)).all():
         kind = "floats" if image.mode == "F" else "signed or 32-bit whole numbers"
@@ -204,40 +226,46 @@ def _from_fractions(image: Image.Image, path: Path) -> Image.Image:
 
 
 def _random_box(
-    width: int, height: int, least: float, chance: random.Random
+    width: int, height: int, least: float, rng: random.Random
 ) -> tuple[float, float, float, float]:
-    """About square, with between `least` and all of the largest square's area."""
-    side = min(width, height) * math.sqrt(chance.uniform(least, 1))
-    stretch = (4 / 3) ** chance.uniform(-0.5, 0.5)
+    """Return a nearly square crop, with between `least` and all of the largest square's area."""
+    side = min(width, height) * math.sqrt(rng.uniform(least, 1))
+    stretch = (4 / 3) ** rng.uniform(-0.5, 0.5)
     across, down = min(width, side * stretch), min(height, side / stretch)
-    left, top = chance.uniform(0, width - across), chance.uniform(0, height - down)
+    left, top = rng.uniform(0, width - across), rng.uniform(0, height - down)
     return left, top, min(width, left + across), min(height, top + down)
 
 
-def _held_out(train: ByClass, fraction: float, seed: int) -> ByClass:
-    """Takes the same share out of each class, but never its last image."""
+def _hold_out(train: ByClass, fraction: float, seed: int) -> ByClass:
+    """Remove the same fraction of each class from `train`, and return the removed images.
 
-    def lot(path: Path) -> bytes:
-        return hashlib.sha256(os.fsencode(f"{seed}/{_name(path.parent)}/{_name(path)}")).digest()
+    A class always keeps at least one image for training.
+    """
+
+    def shuffle_key(path: Path) -> bytes:
+        text = f"{seed}/{_normalised_name(path.parent)}/{_normalised_name(path)}"
+        return hashlib.sha256(os.fsencode(text)).digest()
 
     held = {}
     for name, paths in train.items():
         count = min(len(paths) - 1, max(1, round(fraction * len(paths))))
-        chosen = set(sorted(paths, key=lot)[:count])
+        chosen = set(sorted(paths, key=shuffle_key)[:count])
         held[name] = [path for path in paths if path in chosen]
         train[name] = [path for path in paths if path not in chosen]
     return held
 
 
-def _files(path: Path) -> list[Path]:
-    return [file for entry in _entries(path) for file in _files(entry)] if path.is_dir() else [path]
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [file for entry in _entries(path) for file in _files_under(entry)]
 
 
 def _entries(folder: Path) -> list[Path]:
-    """In the same order on every system, and without what the system itself put there."""
+    """List a folder in the same order on every system, without hidden files and system files."""
     paths = (p for p in folder.iterdir() if not p.name.startswith("."))
-    return sorted((p for p in paths if p.name.lower() not in _SYSTEM_FILES), key=_name)
+    return sorted((p for p in paths if p.name.lower() not in _SYSTEM_FILES), key=_normalised_name)
 
 
-def _name(path: Path) -> str:
+def _normalised_name(path: Path) -> str:
     return unicodedata.normalize("NFC", path.name)  # macOS may store é as e and an accent

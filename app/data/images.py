@@ -1,4 +1,4 @@
-"""Grey images in memory, served and augmented a whole batch at a time."""
+"""Keep grey images in memory, and read and augment them a whole batch at a time."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch.nn import functional
 
 
 class GreyImages:
-    read_ahead = 8192
+    read_ahead = 8192  # samples that a loader without workers reads in one call
 
     def __init__(
         self,
@@ -22,7 +22,7 @@ class GreyImages:
         flip: bool = False,
         on_device: bool = False,
     ) -> None:
-        """`pixels` are bytes of [count, height, width]; `mean` and `std` are in their units."""
+        """Take uint8 `pixels` of [count, height, width], and `mean` and `std` in the same units."""
         self.classes = range(10)
         self.on_device = on_device
         padded = functional.pad(pixels, [pad] * 4)
@@ -46,19 +46,26 @@ class GreyImages:
         self._crops = self._pixels.unfold(2, self._height, 1).unfold(3, self._width, 1)
 
     def get_batch(self, indices: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
-        """A sample's crop and flip come from its own seed, whatever batch it is in."""
+        """Return normalised images and their labels.
+
+        A sample's crop and flip come from its own seed, whatever batch it is in.
+        """
         if not self._pixels.is_cpu:
             both = torch.stack([indices, seeds]).to(self._pixels.device, non_blocking=True)
-            crops = self._crops[self._places(*both)].unsqueeze(1)
+            crops = self._crops[self._crop_indices(*both)].unsqueeze(1)
             return crops.float().sub_(self._mean).mul_(1 / self._std), self._labels[both[0]]
-        # NumPy takes a third of torch's time, with each row of pixels as one element.
+        # With each row of pixels viewed as one element, NumPy indexes in a third of torch's time.
         rows = self._crops.numpy().view(f"V{self._width}")
-        chosen = rows[self._places(indices.numpy(), seeds.numpy())].view(np.uint8)
+        chosen = rows[self._crop_indices(indices.numpy(), seeds.numpy())].view(np.uint8)
         images = chosen.astype(np.float32).reshape(-1, 1, self._height, self._width)
         images -= self._mean
         images *= 1 / self._std
         return torch.from_numpy(images), torch.from_numpy(self._labels.numpy()[indices.numpy()])
 
-    def _places(self, indices: Any, seeds: Any) -> tuple[Any, ...]:
-        mirrored, top, left = seeds & self._flip, (seeds >> 1) % self._shifts, seeds >> 32
-        return mirrored, indices, top, abs(mirrored * (self._shifts - 1) - left % self._shifts)
+    def _crop_indices(self, indices: Any, seeds: Any) -> tuple[Any, ...]:
+        """Return the index into `_crops` of each sample. Tensors and NumPy arrays both work."""
+        mirrored = seeds & self._flip
+        top = (seeds >> 1) % self._shifts
+        left = (seeds >> 32) % self._shifts
+        # In the mirrored copy, the same crop begins at `shifts - 1 - left`.
+        return mirrored, indices, top, abs(mirrored * (self._shifts - 1) - left)

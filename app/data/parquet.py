@@ -1,4 +1,4 @@
-"""Parquet files, as rows."""
+"""Read Parquet files as a dataset of rows."""
 
 import re
 import warnings
@@ -16,16 +16,19 @@ from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
 from app.data.shared_cache import SharedCache
 from app.errors import Refusal, suggest
 
-_CACHE_BYTES = 2**30  # for reads at random
-_FEWEST_SLOTS, _MOST_SLOTS = 4, 4096
+_CACHE_BYTES = 2**30  # sizes the cache for random reads, where the run calls no keep_open
+_MIN_SLOTS, _MAX_SLOTS = 4, 4096
 _SHARE_OF_FREE_MEMORY = 0.5
 _MAGIC = b"PAR1"
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
-Column = Callable[[int], Any]  # from a row's number to a copy of its value
+Column = Callable[[int], Any]  # takes a row's number, and returns a copy of its value
 
 
 class Parquet(ShardedDataset):
-    """A sample is a dict by column. Numbers keep their type, and lists of them become tensors."""
+    """A map-style dataset whose samples are the rows of Parquet files, each as a dict by column.
+
+    Numbers keep their type, and lists of numbers become tensors.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class Parquet(ShardedDataset):
         super().__init__(files, (".parquet", ".pq"))
         self._transform = transform
         self.columns = [columns] if isinstance(columns, str) else list(columns or [])
-        self._shards: list[tuple[int, range]] = []  # each one's file and row groups
+        self._shards: list[tuple[int, range]] = []  # each shard's file number and row groups
         sizes, largest = [], 1
         for number in range(len(self.shard_files)):
             metadata = self._metadata(number)
@@ -50,9 +53,10 @@ class Parquet(ShardedDataset):
             if not columns and key not in self.columns:
                 self.notices.append(f"Parquet leaves out '{key}', which is only in folders' names")
         self._reads = 0
-        self.keep_open(min(_MOST_SLOTS, max(_FEWEST_SLOTS, _CACHE_BYTES // largest)))
+        self.keep_open(min(_MAX_SLOTS, max(_MIN_SLOTS, _CACHE_BYTES // largest)))
 
     def keep_open(self, shards: int) -> None:
+        """Replace the cache with one that holds this many decoded shards."""
         self._kept_shards = max(1, min(shards, len(self._shards)))
         self._free_bytes = free_bytes()
         self._cache = SharedCache(self._kept_shards, self._load, _columns_in)
@@ -64,7 +68,7 @@ class Parquet(ShardedDataset):
         return self._transform(sample) if self._transform else sample
 
     def _load(self, shard: int) -> Any:
-        """In Arrow's own format, which every worker can read without a copy."""
+        """Decode a shard into Arrow's IPC format, which every worker can read without a copy."""
         self._warn_of_thrashing()
         number, groups = self._shards[shard]
         path, metadata = self.shard_files[number], self._metadata(number)
@@ -100,7 +104,7 @@ class Parquet(ShardedDataset):
             )
 
     def _metadata(self, number: int) -> Any:
-        """From the footer alone. pyarrow would read 64 kB to find it."""
+        """Read a file's metadata from its footer alone. pyarrow would read 64 kB to find it."""
         path, size = self.shard_files[number], self.file_sizes[number]
         ending = self._read(number, max(0, size - 8), 8)
         length = int.from_bytes(ending[:4], "little") + 8
@@ -114,15 +118,17 @@ class Parquet(ShardedDataset):
             raise unreadable(path, "its footer is damaged") from None
 
     def _check_columns(self, number: int, names: list[str]) -> None:
+        """Refuse a file that lacks a column. By default, the first file decides the columns."""
         self.columns = self.columns or [n for n in names if not n.startswith("__index_level_")]
-        for name in [name for name in self.columns if name not in names]:
+        if missing := [name for name in self.columns if name not in names]:
+            name = missing[0]
             raise Refusal(
                 f"{self.shard_files[number]} has no column '{name}'. {suggest(str(name), names)}"
             )
 
 
 def _runs_of_row_groups(metadata: Any) -> Iterator[tuple[range, int, int]]:
-    """A file's shards, each with its rows and its bytes."""
+    """Group a file's row groups into shards. Yield each shard's groups, row count and bytes."""
     first = rows = size = 0
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
@@ -133,6 +139,7 @@ def _runs_of_row_groups(metadata: Any) -> Iterator[tuple[range, int, int]]:
 
 
 def _columns_in(content: memoryview) -> dict[str, Column]:
+    """Parse a cached shard into one function for each column, which reads a row's value."""
     table = pa.ipc.open_stream(pa.py_buffer(content)).read_all()
     # Arrow keeps more than 2 GB of text or bytes in several chunks.
     return {
@@ -145,8 +152,8 @@ def _column(array: Any) -> Column:
     if not array.null_count:
         return _column_without_nulls(array)
     is_valid = array.is_valid().to_numpy(zero_copy_only=False)
-    at, places = _column_without_nulls(array.drop_null()), np.cumsum(is_valid) - 1
-    return lambda row: at(places[row]) if is_valid[row] else None
+    at, positions = _column_without_nulls(array.drop_null()), np.cumsum(is_valid) - 1
+    return lambda row: at(positions[row]) if is_valid[row] else None
 
 
 def _column_without_nulls(array: Any) -> Column:
@@ -168,11 +175,13 @@ def _column_without_nulls(array: Any) -> Column:
         numbers = items.to_numpy(zero_copy_only=False)
         return lambda row: torch.from_numpy(numbers[offsets[row] : offsets[row + 1]].copy())
     item_at = _column(items)
-    return lambda row: _stacked([item_at(n) for n in range(offsets[row], offsets[row + 1])])
+    return lambda row: _stack_if_possible(
+        [item_at(n) for n in range(offsets[row], offsets[row + 1])]
+    )
 
 
-def _stacked(items: list[Any]) -> Any:
-    """Lists of equally long lists become one tensor."""
+def _stack_if_possible(items: list[Any]) -> Any:
+    """Stack the items if they are tensors of one shape, and otherwise return the list."""
     shapes = {item.shape if isinstance(item, torch.Tensor) else None for item in items}
     return torch.stack(items) if len(shapes) == 1 and None not in shapes else items
 

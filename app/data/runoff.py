@@ -1,4 +1,4 @@
-"""CAMELS-US as windows of weather, each with the streamflow of its last day."""
+"""Serve CAMELS-US as windows of daily weather, each with the streamflow of its last day."""
 
 import datetime
 from collections.abc import Callable, Sequence
@@ -17,6 +17,8 @@ Period = tuple[np.datetime64, np.datetime64]  # its first and last day
 
 
 class Runoff:
+    """Holds one dataset for each given period. `predict_period` defaults to `test_period`."""
+
     def __init__(
         self,
         root: str,
@@ -31,14 +33,16 @@ class Runoff:
     ) -> None:
         if window < 1:
             raise Refusal(f"data.window={window} is out of range. Make it 1 or more.")
-        periods = _periods({"train": train_period, "val": val_period, "test": test_period})
-        if predict_period or test_period:  # which may overlap the others
-            periods |= _periods({"predict": predict_period or test_period})
+        periods = _parse_periods({"train": train_period, "val": val_period, "test": test_period})
+        if predict_period or test_period:  # parsed apart, since it may overlap the others
+            periods |= _parse_periods({"predict": predict_period or test_period})
         camels = Camels(Path(root).expanduser(), forcing)
-        names = _names(basins) if basins else camels.basins()
+        names = _basin_ids(basins) if basins else camels.basins()
         self.notices = []
         if not basins and (left_out := camels.incomplete()):
-            shown = ", ".join(left_out[:5]) + ", ..." * (len(left_out) > 5)
+            shown = ", ".join(left_out[:5])
+            if len(left_out) > 5:
+                shown += ", ..."
             self.notices.append(f"basins with weather or flow alone are left out: {shown}")
         if not names:
             raise Refusal(f"no basin in {root} has both weather and flow. Check data.root.")
@@ -54,7 +58,10 @@ class Runoff:
 
 
 class Series:
-    """All basins on one run of days, held once for all splits."""
+    """The weather and flow of all basins over one range of days, shared by all splits.
+
+    The weather is standardised with the statistics of the training period.
+    """
 
     def __init__(
         self, camels: Camels, names: list[str], periods: dict[str, Period], window: int
@@ -66,7 +73,9 @@ class Series:
         self.weather = np.empty((len(names), days, len(WEATHER)), np.float32)
         self.flow = np.empty((len(names), days), np.float32)
         for number, name in enumerate(names):
-            self.weather[number], self.flow[number] = _cut(camels.read(name), self.first_day, days)
+            self.weather[number], self.flow[number] = _select_days(
+                camels.read(name), self.first_day, days
+            )
 
         training = self.span(periods["train"])
         weather, flow = self.weather[:, training], self.flow[:, training]
@@ -83,12 +92,16 @@ class Series:
         self.flow_mean, self.flow_spread = np.nanmean(flow, axis=1), np.nanstd(flow, axis=1)
 
     def span(self, period: Period) -> slice:
+        """Return the slice of the day axis that the period covers."""
         first, last = (int((day - self.first_day).astype(int)) for day in period)
         return slice(first, last + 1)
 
 
 class Windows:
-    """A sample for each day with an observed flow, so missing days carry no weight."""
+    """A dataset with one sample for each basin and day of a period.
+
+    With `only_observed`, days without an observed flow are left out, so they carry no weight.
+    """
 
     def __init__(self, series: Series, period: Period, only_observed: bool = True) -> None:
         self.basins, self.features = len(series.names), len(WEATHER)
@@ -111,12 +124,15 @@ class Windows:
             "flow_mean": series.flow_mean[basin],
             "flow_spread": series.flow_spread[basin],
             "gauge": self._gauges[basin],
-            "day": (series.first_day + day * DAY).astype(np.int64),  # since 1970
+            "day": (series.first_day + day * DAY).astype(np.int64),  # days since 1970
         }
         return {name: torch.from_numpy(np.ascontiguousarray(a)) for name, a in batch.items()}
 
 
-def _cut(basin: Basin, first_day: np.datetime64, days: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _select_days(
+    basin: Basin, first_day: np.datetime64, days: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the basin's weather and flow for `days` days from `first_day`."""
     start = int((first_day - basin.first_day).astype(int))
     if start < 0 or start + days > len(basin.weather):
         raise Refusal(
@@ -128,8 +144,9 @@ def _cut(basin: Basin, first_day: np.datetime64, days: int) -> tuple[NDArray[Any
     return basin.weather[start : start + days], basin.flow[start : start + days]
 
 
-def _names(basins: Sequence[str | int]) -> list[str]:
-    names = [str(basin) for basin in ([basins] if isinstance(basins, str | int) else basins)]
+def _basin_ids(basins: Sequence[str | int]) -> list[str]:
+    listed = [basins] if isinstance(basins, str | int) else basins
+    names = [str(basin) for basin in listed]
     for name in names:
         if len(name) < 8:
             raise Refusal(
@@ -139,9 +156,10 @@ def _names(basins: Sequence[str | int]) -> list[str]:
     return sorted(set(names))
 
 
-def _periods(typed: dict[str, Sequence[str] | None]) -> dict[str, Period]:
+def _parse_periods(given: dict[str, Sequence[str] | None]) -> dict[str, Period]:
+    """Parse each split's first and last day, and refuse periods that overlap."""
     periods: dict[str, Period] = {}
-    for name, days in typed.items():
+    for name, days in given.items():
         if days is None and name != "train":
             continue
         try:

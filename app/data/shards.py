@@ -1,4 +1,4 @@
-"""What the datasets of large files share: finding the files, and reading them in place."""
+"""Find large data files and read them in place, for the Parquet, tar and token datasets."""
 
 import bisect
 import glob
@@ -14,33 +14,38 @@ from braceexpand import braceexpand
 
 from app.errors import Refusal
 
-# A larger file is read as several shards, so that a window of them fits into memory. The order of
-# stored runs depends on it.
+# A larger file is read as several shards, so that a shuffle window of them fits into memory.
+# Changing this size would change the order of the samples in stored runs.
 SHARD_BYTES = 2**25
 _MOST_OPEN_FILES = 128
-_READ_AHEAD_STEP = 2**17  # Linux heeds no more than this of one request, by default
+_READ_AHEAD_STEP = 2**17  # by default, Linux reads no more than this for one posix_fadvise
 
 Files = str | Path | Sequence[str | Path]
 
 
 class ShardedDataset:
-    """A subclass fills in `shard_sizes`, in the order of the samples."""
+    """The base of map-style datasets whose samples lie in shards of large files.
+
+    A subclass calls `_set_shard_sizes` with each shard's number of samples, in the order of the
+    samples. A `number` is the index of a file in `shard_files`.
+    """
 
     def __init__(self, files: Files, suffixes: tuple[str, ...]) -> None:
         self.shard_files: list[str] = []
         self.notices: list[str] = []
-        for pattern in [files] if isinstance(files, str | Path) else files:
-            found = _expanded(os.path.expanduser(pattern), suffixes)  # noqa: PTH111
+        patterns = [files] if isinstance(files, str | Path) else files
+        for pattern in patterns:
+            found = _expand_pattern(os.path.expanduser(pattern), suffixes)  # noqa: PTH111
             self.shard_files += found
             if missing := _gaps_in(found):
-                more = f" and {len(missing) - 1} more" * (len(missing) > 1)
+                more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
                 self.notices.append(f"the numbered files of {pattern} lack {missing[0]}{more}")
         if not self.shard_files:
             raise Refusal("`files` is empty. Give a file, a folder, a pattern or a list of them.")
         self._versions = [_version(Path(path).stat()) for path in self.shard_files]
         self.file_sizes = [size for size, _ in self._versions]
         self._open: OrderedDict[int, BinaryIO] = OrderedDict()
-        self._requested: OrderedDict[int, None] = OrderedDict()
+        self._prefetched: OrderedDict[int, None] = OrderedDict()
         self._kept_shards = 0
 
     def _set_shard_sizes(self, sizes: list[int]) -> None:
@@ -54,11 +59,11 @@ class ShardedDataset:
         return vars(self) | {"_open": OrderedDict()}
 
     def keep_open(self, shards: int) -> None:
-        """The run reads all of each shard that it begins, and about this many at a time."""
+        """Note that the run reads whole shards, about this many at a time, so prefetching pays."""
         self._kept_shards = shards
 
     def _locate(self, index: int) -> tuple[int, int]:
-        """The shard, and the sample's number within it."""
+        """Return the sample's shard, and its index within that shard."""
         count = self._first_indices[-1]
         if not -count <= index < count:
             raise IndexError(f"there is no sample {index} among {count}")
@@ -67,25 +72,26 @@ class ShardedDataset:
         return shard, index - self._first_indices[shard]
 
     def _read(self, number: int, offset: int, length: int) -> bytes:
-        """From the file of that number. Workers may share it, since this moves no position."""
+        """Read bytes from a file. Workers can share its descriptor, since pread does not seek."""
         descriptor = self._file(number).fileno()
         content = os.pread(descriptor, length, offset)
         self._require_unchanged(number, descriptor)
         return content
 
-    def _request(self, shard: int, number: int, start: int, stop: int) -> None:
-        """Have the system fetch a shard in one go, ahead of its many small reads."""
-        if shard in self._requested:
-            self._requested.move_to_end(shard)
+    def _prefetch(self, shard: int, number: int, start: int, stop: int) -> None:
+        """Ask the operating system to fetch a shard in one go, ahead of its many small reads."""
+        if shard in self._prefetched:
+            self._prefetched.move_to_end(shard)
         elif self._kept_shards and hasattr(os, "posix_fadvise"):  # macOS lacks it
-            self._requested[shard] = None
-            if len(self._requested) > self._kept_shards:
-                self._requested.popitem(last=False)
+            self._prefetched[shard] = None
+            if len(self._prefetched) > self._kept_shards:
+                self._prefetched.popitem(last=False)
             descriptor = self._file(number).fileno()
             for offset in range(start, stop, _READ_AHEAD_STEP):
                 os.posix_fadvise(descriptor, offset, _READ_AHEAD_STEP, os.POSIX_FADV_WILLNEED)
 
     def _file(self, number: int) -> BinaryIO:
+        """Return the open file. The least recently used one is closed if too many are open."""
         if number not in self._open:
             try:
                 self._open[number] = Path(self.shard_files[number]).open("rb", 0)  # noqa: SIM115
@@ -114,12 +120,13 @@ def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _expanded(pattern: str, suffixes: tuple[str, ...]) -> list[str]:
+def _expand_pattern(pattern: str, suffixes: tuple[str, ...]) -> list[str]:
+    """Return the files that a path, a folder, a glob or a pattern such as {0..9}.tar names."""
     if "://" in pattern:
         raise Refusal(f"{pattern} is not on a file system. Download or mount it, and give a path.")
     try:
         names = [pattern] if Path(pattern).exists() else braceexpand(pattern, escape=False)
-    except ValueError:  # a brace by itself
+    except ValueError:  # an unbalanced brace
         names = [pattern]
     return [path for name in names for path in _files_at(name, suffixes)]
 
@@ -129,7 +136,7 @@ def _files_at(name: str, suffixes: tuple[str, ...]) -> list[str]:
         return [name]
     if Path(name).is_dir():
         inside = glob.glob("**", root_dir=name, recursive=True)  # noqa: PTH207
-        # Spark and pyarrow keep their own notes under names that begin with an underscore.
+        # Spark and pyarrow keep their own metadata under names that begin with an underscore.
         found = [f"{name}/{n}" for n in inside if n.endswith(suffixes) and "/_" not in f"/{n}"]
         problem = f"holds no {' or '.join(suffixes)} file"
     else:
@@ -144,17 +151,19 @@ def _files_at(name: str, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def _gaps_in(paths: list[str]) -> list[str]:
-    """Files that a series such as part-00.tar or part-00-of-12.parquet seems to lack."""
+    """Return the files that a series such as part-00.tar or part-00-of-12.parquet seems to lack."""
     series: dict[tuple[str, int, str], set[int]] = {}
     for path in paths:
         if parts := re.fullmatch(r"(.*?)(\d+)((?:-of-\d+)?\.[^\d/]+)", path):
             series.setdefault((parts[1], len(parts[2]), parts[3]), set()).add(int(parts[2]))
-    return [name for key, numbers in series.items() for name in _lacking(*key, numbers)]
+    return [name for key, numbers in series.items() for name in _missing_in_series(*key, numbers)]
 
 
-def _lacking(prefix: str, digits: int, suffix: str, numbers: set[int]) -> Iterator[str]:
+def _missing_in_series(prefix: str, digits: int, suffix: str, numbers: set[int]) -> Iterator[str]:
     total = re.match(r"-of-(\d+)", suffix)
-    last = max(*numbers, int(total[1]) - 1) if total and 0 in numbers else max(numbers)
+    last = max(numbers)
+    if total and 0 in numbers:
+        last = max(last, int(total[1]) - 1)
     expected = range(min(numbers), last + 1)
     if len(expected) <= 2 * len(numbers):  # or else they are dates, or a chosen few
         names = (f"{prefix}{n:0{digits}}{suffix}" for n in expected if n not in numbers)

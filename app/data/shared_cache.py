@@ -1,4 +1,4 @@
-"""A few decoded shards, in memory that a rank shares with the workers that it forks.
+"""Cache a few decoded shards in memory that a rank shares with the workers that it forks.
 
 Each micro-batch mixes all of a rank's open shards, so with caches of their own, the workers would
 each read and decode every shard.
@@ -18,6 +18,8 @@ from app.core.system.machine import file_in_memory
 
 Shard = TypeVar("Shard")
 T = TypeVar("T")
+# A slot has its shard's number, the times at which that was stored and last used, and its region
+# of the content file: the offset, the bytes in use and the bytes reserved.
 _SLOT = np.dtype(
     [(name, np.int64) for name in ("shard", "stored", "used", "start", "size", "room")]
 )
@@ -25,21 +27,28 @@ _EMPTY = -1
 
 
 class SharedCache(Generic[Shard]):
-    """Its files have no names, so nothing is left behind by a kill."""
+    """A cache of shards across forked processes, which evicts the least recently used.
+
+    Its files have no names, so a killed process leaves nothing behind.
+    """
 
     def __init__(
         self, slots: int, load: Callable[[int], Any], parse: Callable[[memoryview], Shard]
     ) -> None:
-        """`load` gives a shard as bytes, and `parse` makes of those what `use` hands out."""
+        """Make room for `slots` shards.
+
+        `load` returns a shard as bytes, and `parse` turns those into the object that `use` gives.
+        """
         self._load, self._parse = load, parse
         self._slots = np.frombuffer(mmap.mmap(-1, slots * _SLOT.itemsize), _SLOT)
         self._slots["shard"] = _EMPTY
         self._stored, self._used = self._slots["stored"], self._slots["used"]
-        # Apart from the content, since closing any map of a file would drop its locks.
+        # The locks have a file of their own, since closing any map of a file would drop its locks.
+        # Byte 0 guards the slots, and byte 1 + n is held by the process that loads shard n.
         self._locks = tempfile.TemporaryFile()  # noqa: SIM115
         self._file = file_in_memory()
         self._content = memoryview(b"")
-        # This process's own: for a shard, its slot, when it was stored there, and its parse.
+        # Private to this process. For each shard: its slot, when it was stored, and its parse.
         self._parsed: dict[int, tuple[int, int, Shard]] = {}
         self.evictions = 0  # by this process
 
@@ -47,7 +56,10 @@ class SharedCache(Generic[Shard]):
         return type(self), (len(self._slots), self._load, self._parse)
 
     def use(self, shard: int, take: Callable[[Shard], T]) -> T:
-        """`take` must copy what it returns, since the shard may be overwritten afterwards."""
+        """Return `take(parsed_shard)`, and load the shard first if it is not cached.
+
+        `take` must copy what it returns, since the shard may be overwritten afterwards.
+        """
         is_loader, content = False, None
         try:
             while True:
@@ -69,6 +81,7 @@ class SharedCache(Generic[Shard]):
                 fcntl.lockf(self._locks, fcntl.LOCK_UN, 1, 1 + shard)
 
     def _find(self, shard: int) -> Shard | None:
+        """Return the parsed shard and mark it as used, or return None if it is not cached."""
         known = self._parsed.get(shard)
         if known is None or self._stored[known[0]] != known[1]:
             if not len(holding := np.flatnonzero(self._slots["shard"] == shard)):
@@ -81,6 +94,7 @@ class SharedCache(Generic[Shard]):
         return known[2]
 
     def _store(self, shard: int, content: memoryview) -> None:
+        """Write the shard into the least recently used slot."""
         slot = self._slots[self._used.argmin()]
         self.evictions += int(slot["shard"] != _EMPTY)
         slot["shard"], slot["stored"] = _EMPTY, time.monotonic_ns()
@@ -94,7 +108,8 @@ class SharedCache(Generic[Shard]):
         slot["shard"], slot["size"] = shard, len(content)
 
     def _view(self, start: int, size: int) -> memoryview:
+        """Return a part of the content file, and map the file again if it has grown."""
         if start + size > len(self._content):
-            self._parsed.clear()  # or the earlier maps would stay, each with a descriptor
+            self._parsed.clear()  # or they would keep old maps open, each with a file descriptor
             self._content = memoryview(mmap.mmap(self._file.fileno(), 0))
         return self._content[start : start + size]

@@ -1,4 +1,4 @@
-"""Tar files in WebDataset's layout, read in place."""
+"""Read tar files in WebDataset's layout, without unpacking them."""
 
 import io
 import json
@@ -16,10 +16,10 @@ from app.data.shards import Files, ShardedDataset
 from app.data.tar_index import indexes_of
 from app.errors import Refusal
 
-_MOST_OPEN_INDEXES = 128
+_MAX_OPEN_INDEXES = 128
 
 
-def _image(content: bytes) -> torch.Tensor:
+def _decode_image(content: bytes) -> torch.Tensor:
     with Image.open(io.BytesIO(content)) as image:
         return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1)
 
@@ -27,14 +27,18 @@ def _image(content: bytes) -> torch.Tensor:
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("cls", "cls2", "index", "id"), int),
     **dict.fromkeys(("txt", "text"), lambda content: content.decode("utf-8-sig")),
-    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "ppm", "pgm", "bmp"), _image),
+    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "ppm", "pgm", "bmp"), _decode_image),
     "json": json.loads,
     "npy": lambda content: torch.from_numpy(np.load(io.BytesIO(content))),
 }
 
 
 class Tar(ShardedDataset):
-    """A sample is a dict: its name under `__key__`, and each file's bytes under its extension."""
+    """A map-style dataset of the samples in uncompressed tar files.
+
+    A sample is a dict with its name under `__key__`, and each file's bytes under its extension.
+    With `decode`, files of known types are decoded.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Tar(ShardedDataset):
         self._decode, self._transform = decode, transform
         self._indexes = indexes_of(self.shard_files)
         self._extensions: list[list[str]] = []
-        # Of each shard: its file, its first sample there, and its first and last byte.
+        # For each shard: its file's number, its first sample in that file, and its byte range.
         self._shards: list[tuple[int, int, int, int]] = []
         sizes = []
         for number, index in enumerate(self._indexes):
@@ -62,17 +66,17 @@ class Tar(ShardedDataset):
     def __getitem__(self, index: int) -> Any:
         shard, row = self._locate(index)
         number, first, start, stop = self._shards[shard]
-        self._request(shard, number, start, stop)
+        self._prefetch(shard, number, start, stop)
         key, spans = self._rows_of(number)[first + row].item()
         sample: dict[str, Any] = {"__key__": os.fsdecode(key)}
         for extension, (offset, size) in zip(self._extensions[number], spans.tolist(), strict=True):
             if offset >= 0:
                 sample[extension] = self._read(number, offset, size)
                 if self._decode:
-                    self._decode_in(sample, extension, number)
+                    self._decode_in_place(sample, extension, number)
         return self._transform(sample) if self._transform else sample
 
-    def _decode_in(self, sample: dict[str, Any], extension: str, number: int) -> None:
+    def _decode_in_place(self, sample: dict[str, Any], extension: str, number: int) -> None:
         decode = _DECODERS.get(extension.rpartition(".")[2], bytes)
         try:
             sample[extension] = decode(sample[extension])
@@ -83,10 +87,11 @@ class Tar(ShardedDataset):
             ) from None
 
     def _rows_of(self, number: int) -> NDArray[Any]:
+        """Return the index rows of a file. Those of the most recently used files stay mapped."""
         if number not in self._rows:
             self._require_unchanged(number, self._file(number).fileno())
             self._rows[number] = self._indexes[number].rows()
-            if len(self._rows) > _MOST_OPEN_INDEXES:
+            if len(self._rows) > _MAX_OPEN_INDEXES:
                 self._rows.popitem(last=False)
         self._rows.move_to_end(number)
         return self._rows[number]

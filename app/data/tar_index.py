@@ -1,4 +1,4 @@
-"""Where each sample lies in a tar file. Finding that reads every header, so it is kept."""
+"""Index where each sample lies in a tar file. That reads every header, so the index is cached."""
 
 import hashlib
 import json
@@ -19,13 +19,16 @@ from app import terminal
 from app.data.shards import SHARD_BYTES, unreadable
 from app.errors import Refusal
 
-_MOST_EXTENSIONS = 64
-_SECONDS_OF_SILENCE = 5
-Spans = dict[str, tuple[int, int]]  # of a sample, by extension: the offset and the size
+_MAX_EXTENSIONS = 64
+_SECONDS_BEFORE_NOTICE = 5
+Spans = dict[str, tuple[int, int]]  # the offset and size of a sample's files, by extension
 
 
 class TarIndex:
-    """Two files in the user's cache folder, under a name that changes when the tar does."""
+    """The index of one tar file, kept as two files in the user's cache folder.
+
+    Their name changes whenever the tar does.
+    """
 
     def __init__(self, tar: str) -> None:
         self._tar, status = tar, Path(tar).stat()
@@ -39,16 +42,23 @@ class TarIndex:
         )
 
     def summary(self) -> dict[str, Any]:
-        """`extensions`, and `shards`: each one's count of samples, and its first and last byte."""
+        """Return the tar's `extensions` and its `shards`.
+
+        Each shard is a list of its number of samples, and the byte offsets of its start and end.
+        """
         summary: dict[str, Any] = json.loads(self._summary.read_bytes())
         return summary
 
     def rows(self) -> NDArray[Any]:
-        """For each sample its key, and for each extension an offset, or -1, and a size."""
+        """Return a row for each sample: its key, and an (offset, size) for each extension.
+
+        The offset is -1 if the sample has no file with that extension.
+        """
         self.make(waits=True)  # someone may have emptied the cache
         return np.asarray(np.load(self._rows, mmap_mode="r"))
 
     def make(self, waits: bool) -> None:
+        """Write the index if it is missing. `waits` says whether to wait for another writer."""
         if self._is_made():
             return
         try:
@@ -67,9 +77,9 @@ class TarIndex:
 
     def _write(self, samples: list[tuple[bytes, Spans]]) -> None:
         extensions = list(dict.fromkeys(name for _, spans in samples for name in spans))
-        if len(extensions) > _MOST_EXTENSIONS:
+        if len(extensions) > _MAX_EXTENSIONS:
             raise Refusal(
-                f"{self._tar} has over {_MOST_EXTENSIONS} kinds of file, such as "
+                f"{self._tar} has over {_MAX_EXTENSIONS} kinds of file, such as "
                 f"{extensions[-1]}. A name's first dot ends its key, so keep dots out of the keys."
             )
         longest = max(len(key) for key, _ in samples)
@@ -92,20 +102,27 @@ class TarIndex:
 
 
 def indexes_of(tars: list[str]) -> list[TarIndex]:
-    """Ranks that start together share the work: each first passes over what another is doing."""
+    """Return the index of each tar file, and make those that are missing.
+
+    Ranks that start together share the work: each first skips the files that another is indexing,
+    and waits for them in a second round.
+    """
     indexes = [TarIndex(tar) for tar in tars]
-    told_at = time.monotonic() + _SECONDS_OF_SILENCE
+    notice_at = time.monotonic() + _SECONDS_BEFORE_NOTICE
     for waits in (False, True):
         for index in indexes:
             index.make(waits)
-            if time.monotonic() > told_at and os.environ.get("RANK", "0") == "0":
-                told_at = float("inf")
+            if time.monotonic() > notice_at and os.environ.get("RANK", "0") == "0":
+                notice_at = float("inf")
                 terminal.notice(f"indexing {len(tars):,} tar files, which later runs need not do")
     return indexes
 
 
 def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
-    """Files whose names are the same up to the first dot are one sample."""
+    """Return the key and the files of each sample in the tar.
+
+    Files whose names are the same up to the first dot are one sample.
+    """
     samples: list[tuple[bytes, Spans]] = []
     latest: dict[str, Spans] = {}
     if tar.endswith((".gz", ".tgz", ".bz2", ".xz", ".zst")):
@@ -117,7 +134,7 @@ def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
     except (tarfile.TarError, OSError) as error:
         raise unreadable(tar, f"it is cut short, compressed or no tar file ({error})") from None
     for member in members:
-        # Not macOS's ._ files, nor WebDataset's own __notes__.
+        # The pattern skips macOS's ._ files, and WebDataset's metadata such as __notes__.
         parts = re.fullmatch(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", member.name)
         if member.isdir() or not parts:
             continue
@@ -139,7 +156,7 @@ def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
 def _members_of(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
     with tarfile.open(fileobj=file, mode="r:") as archive:
         yield from archive
-        # tarfile takes a missing or damaged header for the end.
+        # tarfile takes a missing or damaged header for the end, so check that only zeros follow.
         file.seek(archive.offset)
     rest = file.read(SHARD_BYTES)
     if len(rest) < tarfile.BLOCKSIZE or rest.strip(b"\0"):

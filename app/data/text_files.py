@@ -1,4 +1,4 @@
-"""Reading a text file, however its editor saved it."""
+"""Read a UTF-8 text file, whatever line ends or byte-order mark its editor gave it."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from app.errors import Refusal
 
 
 def read_text(path: Path) -> str:
-    """With \\n for line ends, and with no byte-order mark or blank last lines."""
+    """Return the file's text with \\n for line ends, and no byte-order mark or blank last lines."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

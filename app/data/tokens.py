@@ -1,4 +1,4 @@
-"""Flat files of token numbers, as nanoGPT writes them, in windows for a language model."""
+"""Read flat files of token ids, as nanoGPT writes them, in windows for a language model."""
 
 from typing import Any
 
@@ -10,68 +10,76 @@ from torch import Tensor
 from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
 from app.errors import Refusal
 
-_EXAMINED = 256
-_MOST_IN_A_HIGH_HALF = 3  # of a vocabulary of up to 2**18, read as uint16
+_SAMPLE_SIZE = 256  # how many of the first tokens are checked for a dtype that is too narrow
+_MAX_HIGH_HALF = 3  # the most that the upper 16 bits hold, for a vocabulary of up to 2**18
 
 
 class Tokens(ShardedDataset):
-    """Windows lie side by side. None crosses a file's end, so its last few tokens are left out."""
+    """A dataset of consecutive windows of `context` tokens, with the next tokens as targets.
+
+    No window crosses the end of a file, so the last few tokens of each file are left out.
+    """
 
     def __init__(
         self, files: Files, dtype: str, context: int, vocabulary: int | None = None
     ) -> None:
         super().__init__(files, (".bin", ".npy"))
-        self._dtype = _whole_numbers(dtype)
+        self._dtype = _integer_dtype(dtype)
         if type(context) is not int or context < 1:
             raise Refusal(f"context={context} is out of range. Make it a count of 1 or more.")
         self.context, self._vocabulary = context, vocabulary
         if vocabulary is not None:
             self.vocabulary = vocabulary  # for `from_data`
         self._stride = context * self._dtype.itemsize
-        most = max(1, SHARD_BYTES // self._stride)
+        windows_per_shard = max(1, SHARD_BYTES // self._stride)
         sizes: list[int] = []
         numbers, starts = [], []
         for number in range(len(self.shard_files)):
             start, tokens = self._extent(number)
-            full, rest = divmod(max(0, tokens - 1) // context, most)
-            of_file = [most] * full + [rest] * bool(rest)
-            if not of_file:
+            full, rest = divmod(max(0, tokens - 1) // context, windows_per_shard)
+            sizes_in_file = [windows_per_shard] * full
+            if rest:
+                sizes_in_file.append(rest)
+            if not sizes_in_file:
                 self.notices.append(f"{self.shard_files[number]} is too short for one window")
-            sizes += of_file
-            numbers.append(np.full(len(of_file), number))
-            starts.append(start + np.arange(len(of_file)) * most * self._stride)
+            sizes += sizes_in_file
+            numbers.append(np.full(len(sizes_in_file), number))
+            starts.append(start + np.arange(len(sizes_in_file)) * windows_per_shard * self._stride)
         if not sizes:
             raise Refusal(
                 f"{self.shard_files[0]} is too short for one window. Lower context={context}."
             )
         self._set_shard_sizes(sizes)
-        # Of each shard: its file, and its first byte there.
-        self._numbers, self._starts = np.concatenate(numbers), np.concatenate(starts)
+        # For each shard: the number of its file, and its byte offset in that file.
+        self._file_numbers, self._starts = np.concatenate(numbers), np.concatenate(starts)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        window = torch.from_numpy(self._windows([index])[0])
+        window = torch.from_numpy(self._read_windows([index])[0])
         return {"inputs": window[:-1], "targets": window[1:].clone(), "tokens": self.context}
 
     def get_batch(self, indices: Tensor, seeds: Tensor) -> dict[str, Any]:
-        windows = self._windows(indices.tolist())
+        windows = self._read_windows(indices.tolist())
         return {
             "inputs": torch.from_numpy(windows[:, :-1].copy()),
             "targets": torch.from_numpy(windows[:, 1:].copy()),
             "tokens": len(windows) * self.context,
         }
 
-    def _windows(self, indices: list[int]) -> NDArray[np.int64]:
+    def _read_windows(self, indices: list[int]) -> NDArray[np.int64]:
+        """Return one row of `context + 1` tokens for each index."""
         contents, numbers = [], []
         for shard, row in map(self._locate, indices):
-            number, start = int(self._numbers[shard]), int(self._starts[shard])
-            self._request(shard, number, start, start + self.shard_sizes[shard] * self._stride)
+            number, start = int(self._file_numbers[shard]), int(self._starts[shard])
+            self._prefetch(shard, number, start, start + self.shard_sizes[shard] * self._stride)
             length = self._stride + self._dtype.itemsize
             contents.append(self._read(number, start + row * self._stride, length))
             numbers.append(number)
         windows = np.frombuffer(b"".join(contents), self._dtype).astype(np.int64)
         windows = windows.reshape(len(indices), self.context + 1)
         if self._vocabulary is not None:
-            for row, column in np.argwhere((windows < 0) | (windows >= self._vocabulary))[:1]:
+            out_of_range = np.argwhere((windows < 0) | (windows >= self._vocabulary))
+            if len(out_of_range):
+                row, column = out_of_range[0]
                 raise Refusal(
                     f"{self.shard_files[numbers[row]]} holds the token {windows[row, column]}, "
                     f"and vocabulary={self._vocabulary}. Check that, and dtype={self._dtype}."
@@ -79,9 +87,13 @@ class Tokens(ShardedDataset):
         return windows
 
     def _refuse_halves_of_wider_tokens(self) -> None:
-        """No vocabulary rules those out, and a model would learn them to a fine loss."""
-        first = np.frombuffer(self._read(0, 0, _EXAMINED * self._dtype.itemsize), self._dtype)
-        if len(first) == _EXAMINED and first[1::2].max() <= _MOST_IN_A_HIGH_HALF < first[::2].max():
+        """Refuse the first file if its tokens seem to be twice as wide as `dtype`.
+
+        The halves of such tokens are within any vocabulary, and a model would reach a low loss on
+        them, so nothing else would show the mistake.
+        """
+        first = np.frombuffer(self._read(0, 0, _SAMPLE_SIZE * self._dtype.itemsize), self._dtype)
+        if len(first) == _SAMPLE_SIZE and first[1::2].max() <= _MAX_HIGH_HALF < first[::2].max():
             raise Refusal(
                 f"every second token of {self.shard_files[0]} is about 0, so they seem wider than "
                 f"dtype={self._dtype}. Give their own dtype or, if this one is right, save them as "
@@ -89,7 +101,7 @@ class Tokens(ShardedDataset):
             )
 
     def _extent(self, number: int) -> tuple[int, int]:
-        """Where a file's tokens begin, and how many there are."""
+        """Check a file, and return the byte offset of its first token and its number of tokens."""
         path, size = self.shard_files[number], self.file_sizes[number]
         if not path.endswith(".npy"):
             if size % self._dtype.itemsize:
@@ -110,7 +122,7 @@ class Tokens(ShardedDataset):
         return array.offset, len(array)
 
 
-def _whole_numbers(name: str) -> np.dtype[Any]:
+def _integer_dtype(name: str) -> np.dtype[Any]:
     try:
         dtype = np.dtype(name)
     except TypeError:

@@ -1,1 +1,1 @@
-"""Running steps again to examine them, for mode=verify and mode=replay."""
+"""Runs steps again to examine them, for mode=verify and mode=replay."""

@@ -1,4 +1,4 @@
-"""Watching one step of a run that is made again: its samples, its loss and its gradients."""
+"""Examines one replayed step of a run: its samples, its loss and its gradients."""
 
 import sys
 from bdb import BdbQuit
@@ -25,38 +25,40 @@ from app.training.progress import progress_at
 
 @dataclass
 class Findings:
+    """What the replay of a step found. `indices` and `sample_losses` have one item per sample."""
+
     indices: list[int] = field(default_factory=list)
     sample_losses: list[float | None] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
     grad_norms: dict[str, float] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)
-    error: str | None = None  # that the step itself raised
+    error: str | None = None  # describes the exception, if the step itself raised one
 
 
 class Examiner(Observer):
-    """Give it to the trainer as an observer, and then call `examine`."""
+    """Collects the findings of one step. Give it to the trainer as an observer, then `examine`."""
 
     def __init__(self, step: int, model: WrappedModel, loaders: DataLoaders, anomaly: bool) -> None:
         self.findings = Findings()
         self._step, self._model, self._loaders, self._anomaly = step, model, loaders, anomaly
-        self._is_under_way = False
+        self._in_examined_step = False
 
     def examine(self, trainer: Trainer) -> Findings:
-        """Train up to the step and then run it, but neither check, score nor save its result."""
+        """Train up to the step and run it, without checking, validating or saving afterwards."""
         runtime = self._model.runtime
         with _breakpoints_ignored():
-            if trainer.train(until=self._step - 1):
+            if trainer.train(until=self._step - 1):  # a signal stopped it
                 raise KeyboardInterrupt
             self._score_each_sample(next(self._loaders.epochs.rest_of_epoch(self._step - 1))[:])
-        self._is_under_way = True
-        # Not earlier, since it would stop at an earlier step that the run has skipped.
+        self._in_examined_step = True
+        # Detect anomalies only from here on, or an earlier step that the run skipped would raise.
         torch.set_anomaly_enabled(self._anomaly)
         try:
             metrics = trainer.take_step()
         except BdbQuit:
             raise KeyboardInterrupt from None
         except Exception as error:
-            if runtime.ranks.size > 1:  # the others may not have met it
+            if runtime.ranks.size > 1:  # the other ranks may not have raised it
                 raise
             self.findings.error = describe(error)
             return self.findings
@@ -67,17 +69,19 @@ class Examiner(Observer):
         return self.findings
 
     def before_update(self) -> None:
-        if not self._is_under_way:
+        if not self._in_examined_step:
             return
         runtime = self._model.runtime
         for name, parameter in self._model.inventory.parameters.items():
             if parameter.grad is not None:
                 gradient = runtime.full_tensor(dense_values(parameter.grad))
                 norm = float(gradient.abs().double().norm()) / runtime.precision.scaler.get_scale()
-                # A closure computes the gradient again, at other weights.
+                # Keep the first norm, in case a closure computes the gradient again at other
+                # weights.
                 self.findings.grad_norms.setdefault(name.removeprefix("model."), norm)
 
     def _score_each_sample(self, samples: Samples) -> None:
+        """Record the loss of each sample by itself, in eval mode and before the update."""
         findings, model = self.findings, self._model
         findings.indices = samples.indices.tolist()
         findings.sample_losses = [None] * len(samples)
@@ -99,17 +103,19 @@ class Examiner(Observer):
             findings.notices.append(f"the task cannot score a sample alone: {reason}")
 
     def _loss_of(self, alone: MicroBatch) -> float | None:
+        """Return the loss of a single sample, or None if it cannot be read or has weight 0."""
         inputs = self._loaders.by_split["train"].read_now(alone)
         if isinstance(inputs, BadSample):
-            return None  # the step itself names it
+            return None  # the step itself reports the bad sample
         self._model.buffers.roll_back()
-        # As a filler, of which a task that collects metrics keeps nothing.
+        # Mark it as padding, so that a task that collects metrics ignores it.
         output = self._model.forward(replace(alone, is_padding=True), inputs)
         return None if output.weight == 0 else float(output.loss)
 
 
 @contextmanager
 def _breakpoints_ignored() -> Iterator[None]:
+    """Make `breakpoint()` do nothing inside the block."""
     hook, sys.breakpointhook = sys.breakpointhook, lambda *_, **__: None
     try:
         yield

@@ -1,4 +1,4 @@
-"""A record of all that a few steps saw and made, to find where two runs part."""
+"""Records the batches, losses, gradients and weights of a run, to find where two runs differ."""
 
 import itertools
 import math
@@ -24,27 +24,33 @@ _SAMPLED_PER_TENSOR = 1024
 
 @dataclass(frozen=True)
 class Mark:
+    """The fingerprint of a batch, a loss, a gradient or the weights at one step."""
+
     digest: str
-    # Some of the values, for what may differ by rounding.
+    # A sample of the values, for comparisons that allow for rounding.
     values: NDArray[np.float64] | None = None
 
     def matches(self, other: "Mark", tolerance: float) -> bool:
-        if self.digest == other.digest or not tolerance:
-            return self.digest == other.digest
+        """Return whether the marks are identical, or their values within a relative tolerance."""
+        if self.digest == other.digest:
+            return True
+        if not tolerance:
+            return False
         if self.values is None or other.values is None or self.values.shape != other.values.shape:
             return False
         finite = np.isfinite(self.values).all(), np.isfinite(other.values).all()
         if not all(finite):
-            return not any(finite)  # loss scaling skips the step in both runs
+            return not any(finite)  # they match if loss scaling skips the step in both runs
         distance = np.linalg.norm(self.values - other.values)
         return bool(distance <= tolerance * np.linalg.norm(self.values))
 
 
-# By step and by what was marked, in the order in which it happened.
+# Maps (step, what), such as (3, "loss"), to its mark, in the order in which things happened.
 Trace = dict[tuple[int, str], Mark]
 
 
 def first_difference(a: Trace, b: Trace, tolerance: float = 0) -> tuple[int, str] | None:
+    """Return the first (step, what) that both traces have and disagree on, or None."""
     # Adam turns the rounding of a gradient near 0 into a whole update, so weights can be compared
     # only bit for bit.
     for key in a:
@@ -56,45 +62,50 @@ def first_difference(a: Trace, b: Trace, tolerance: float = 0) -> tuple[int, str
 
 @dataclass
 class Record:
-    """What a short run leaves."""
+    """The trace of a short run, and what else mode=verify needs to know about that run."""
 
     trace: Trace = field(default_factory=dict)
     written: list[str] = field(default_factory=list)  # parameters that a forward pass changes
-    # What is wrong in every run alike, so that no comparison shows it: (step, what, cause).
+    # Faults that every run shares, so that no comparison shows them, as (step, what, cause).
     faults: list[tuple[int, str, str]] = field(default_factory=list)
     execution: dict[str, Any] = field(default_factory=dict)
-    follows_validation: bool = False  # as ReduceLROnPlateau does
+    follows_validation: bool = False  # whether validation affects training, as in ReduceLROnPlateau
 
 
 class Tracer(Observer):
+    """Fills in a `Record` while it observes a training run."""
+
     reads_step_values = True
 
     def __init__(self, model: WrappedModel) -> None:
         self.record = Record()
         self.trace = self.record.trace
         self._model, self._module, self._runtime = model, model.module, model.runtime
-        self._batches: list[str] = []  # of the step's first gradient; the others see the same
-        self._digests: list[str] = []  # of this step's gradients
-        self._samples: list[Tensor] = []
-        self._before_passes: Fingerprints = {}
+        # Only the inputs of a step's first gradient are recorded, since later ones see the same.
+        self._batch_digests: list[str] = []
+        self._gradient_digests: list[str] = []
+        self._gradient_samples: list[Tensor] = []
+        self._parameters_before_passes: Fingerprints = {}
 
     def on_start(self, step: int) -> None:
         if step == 0:
             self.trace[0, "initial weights"] = self._weights()
 
     def before_forward(self, inputs: Any, is_padding: bool) -> None:
-        if not self._before_passes:
-            self._before_passes = self._model.inventory.fingerprints(Kind.PARAMETER)
-        if not is_padding and not self._digests:
-            self._batches.append(digest(inputs))
+        if not self._parameters_before_passes:
+            self._parameters_before_passes = self._model.inventory.fingerprints(Kind.PARAMETER)
+        if not is_padding and not self._gradient_digests:
+            self._batch_digests.append(digest(inputs))
 
     def after_last_backward(self) -> None:
         after = self._model.inventory.fingerprints(Kind.PARAMETER)
-        self.record.written += [entry.path for entry in changed(self._before_passes, after)]
-        self._before_passes = {}
+        self.record.written += [
+            entry.path for entry in changed(self._parameters_before_passes, after)
+        ]
+        self._parameters_before_passes = {}
 
     def before_update(self) -> None:
-        digests, samples = self._digests, self._samples
+        digests, samples = self._gradient_digests, self._gradient_samples
         for parameter in self._module.parameters():
             if parameter.grad is not None:
                 flat = self._runtime.full_tensor(parameter.grad).to_dense().flatten()
@@ -104,21 +115,24 @@ class Tracer(Observer):
 
     def on_step(self, metrics: StepMetrics) -> None:
         step, losses = metrics.step, list(training_losses(metrics.means()).values())
-        of_ranks = self._runtime.ranks.all_gather(self._batches)
+        of_ranks = self._runtime.ranks.all_gather(self._batch_digests)
         if self._runtime.interleaves_micro_batches:
             of_ranks = [list(filter(None, each)) for each in itertools.zip_longest(*of_ranks)]
-        self.trace[step, "batch"] = Mark(digest([each for own in of_ranks for each in own]))
+        in_batch_order = list(itertools.chain.from_iterable(of_ranks))
+        self.trace[step, "batch"] = Mark(digest(in_batch_order))
         self.trace[step, "loss"] = Mark(repr(losses), np.array(losses))
         self.trace[step, "gradient"] = Mark(
-            digest(self._digests), torch.cat([torch.zeros(1), *self._samples]).numpy()
+            digest(self._gradient_digests),
+            torch.cat([torch.zeros(1), *self._gradient_samples]).numpy(),
         )
         self.trace[step, "weights"] = self._weights()
         self.record.faults += [(step, *fault) for fault in self._faults()]
-        self._batches, self._digests, self._samples = [], [], []
+        self._batch_digests, self._gradient_digests, self._gradient_samples = [], [], []
 
     def _faults(self) -> Iterator[tuple[str, str]]:
+        """Yield (what, cause) for each fault that the model shows after a step."""
         for name, parameter in self._module.named_parameters():
-            if parameter.grad is not None:  # those of the optimizer's have been cleared
+            if parameter.grad is not None:  # the optimizers have cleared their own by now
                 yield "gradient", f"{name} gets a gradient, but no optimizer has it"
             if not self._runtime.to_local(parameter).isfinite().all():
                 yield "weights", f"{name} is not finite"

@@ -1,4 +1,4 @@
-"""Short runs of an experiment that should agree, and the usual cause where they do not."""
+"""Compares short runs of an experiment that should agree, and names the usual cause if not."""
 
 import copy
 import itertools
@@ -25,8 +25,8 @@ from app.runs.continuing import Start, find_start
 from app.training.data.data_loaders import DataLoaders
 
 STEPS = 6
-_STEPS_AN_EPOCH = 4  # at most, so that the last steps meet samples again
-TracedRun = Callable[..., Record]  # (job, start, runtime, stop), on each rank
+_STEPS_PER_EPOCH = 4  # at most, so that the last steps read samples a second time
+TracedRun = Callable[..., Record]  # called on each rank with (job, start, runtime, stop)
 
 _UNSEEDED_DATA = (
     "an unseeded generator in a dataset, collate or sampler, such as np.random.default_rng(); "
@@ -50,7 +50,9 @@ _RANK_STATE = f"code that depends on the rank, or {_HIDDEN_STATE}"
 
 @dataclass(frozen=True)
 class Difference:
-    step: int
+    """The first point at which a check failed, and the usual cause of that."""
+
+    step: int  # -1 if a run stopped with an error
     what: str
     cause: str
 
@@ -59,10 +61,13 @@ class Difference:
 
 
 def shorten_epochs(loaders: DataLoaders) -> None:
-    """However large the data is, the run then crosses an epoch's end and reads samples again."""
-    if loaders.splits.is_iterable or loaders.epochs.first_step(1) <= _STEPS_AN_EPOCH:
+    """Cut an epoch down to its first few batches, unless the data is iterable.
+
+    However large the data is, a short run then crosses the end of an epoch and reads samples again.
+    """
+    if loaders.splits.is_iterable or loaders.epochs.first_step(1) <= _STEPS_PER_EPOCH:
         return
-    first = itertools.islice(loaders.epochs.rest_of_epoch(0), _STEPS_AN_EPOCH)
+    first = itertools.islice(loaders.epochs.rest_of_epoch(0), _STEPS_PER_EPOCH)
     batches = [torch.from_numpy(batch[:].indices) for batch in first]
     splits, few = loaders.splits, torch.cat(batches)
 
@@ -77,25 +82,29 @@ def shorten_epochs(loaders: DataLoaders) -> None:
 
 
 class ShortRuns:
+    """Runs the checks of mode=verify, with each short run in a new process under `scratch`."""
+
     def __init__(self, job: Job, scratch: Path, stop: Stop, traced_run: TracedRun) -> None:
         self._job, self._scratch, self._stop, self._traced_run = job, scratch, stop, traced_run
         self.execution: dict[str, Any] = {}
         self._written: list[str] = []
         self._faults: list[tuple[int, str, str]] = []
         self._one_rank: Trace = {}
+        self._follows_validation = False
         self._base = base = copy.deepcopy(job.config)
         base.mode, base.resume, base.debug.eval_batches = "train", None, 1
-        base.callbacks = {}  # a tracker should not hear of these trials
+        base.callbacks = {}  # an experiment tracker should not log these runs
         if job.config.resume:
             base.init, base.init_skip = None, []
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
-        self._rounding = 5e-2 if base.precision.name != "32-true" else 1e-3
+        self._rounding_tolerance = 5e-2 if base.precision.name != "32-true" else 1e-3
         self._two_gpus = base.accelerator != "cpu" and visible_gpus() > 1
 
     def check_all(self) -> dict[str, Difference | None]:
+        """Run every check, and return its first difference by name, or None if it passed."""
         base = self._base
         first = self._run("first", base)
-        # What `auto` found holds for the other trials.
+        # The other runs reuse the numbers that `auto` chose in the first.
         for key in MEASURABLE:
             if getattr(base.dataloader, key) == "auto":
                 setattr(base.dataloader, key, self.execution[key])
@@ -114,11 +123,14 @@ class ShortRuns:
         for check, compare in comparisons.items():
             try:
                 where = compare()
-            except (Refusal, Failure) as error:  # the run's own checks have found it first
+            except (Refusal, Failure) as error:  # the run's own checks found a problem first
                 cause = str(error).removeprefix("error: ").rstrip(".")
                 found[check] = Difference(-1, "run", cause)
             else:
-                found[check] = where and Difference(*where, self._cause(check, where, found))
+                if where is None:
+                    found[check] = None
+                else:
+                    found[check] = Difference(*where, self._cause(check, where, found))
         if self._faults and not found["repeat"]:
             found["repeat"] = Difference(*self._faults[0])
         return found
@@ -126,8 +138,9 @@ class ShortRuns:
     def _cause(
         self, check: str, where: tuple[int, str], found: dict[str, Difference | None]
     ) -> str:
+        """Return the usual cause of a difference, given what the earlier checks have `found`."""
         step, what = where
-        # What differs between two like runs differs in every other check too.
+        # Once two identical runs differ, every other check differs too, for the same reason.
         repeat = found.get("repeat")
         is_random = check == "repeat" or (repeat is not None and step >= repeat.step)
         if what == "initial weights":
@@ -149,8 +162,12 @@ class ShortRuns:
         return _RANK_STATE
 
     @property
-    def _pinned(self) -> int:
-        """Two ranks need two micro-batches, and one rank must cut the batch alike."""
+    def _pinned_micro_batch(self) -> int:
+        """The micro-batch size for comparing one rank with two.
+
+        Two ranks need at least two micro-batches, and one rank must split the batch in the same
+        way.
+        """
         # A batch sampler's batches may be smaller than `batch_size`.
         ran = math.prod(
             self.execution[k] for k in ("world_size", "micro_batch_size", "accumulation")
@@ -159,22 +176,28 @@ class ShortRuns:
         return min(half, self._base.micro_batch_size(self.execution["world_size"]))
 
     def depends_on_micro_batch(self) -> bool | None:
+        """Return whether another micro-batch size changes the first step beyond rounding.
+
+        Call this after `check_all`. It returns None if the run on one rank failed there.
+        """
         if not self._one_rank:
             return None
-        other = self._pinned // 2 if self._pinned > 3 else 2 * self._pinned
-        a, b = self._one_rank, self._run("micro-batch", self._layout(1, other), stop_after=1)
+        pinned = self._pinned_micro_batch
+        other = pinned // 2 if pinned > 3 else 2 * pinned
+        a, b = self._one_rank, self._run("micro-batch", self._config_for(1, other), stop_after=1)
         first_step = {key: b[key] for key in [(1, "loss"), (1, "gradient")]}
-        return first_difference(a, first_step, self._rounding / 10) is not None
+        return first_difference(a, first_step, self._rounding_tolerance / 10) is not None
 
     def _compare_ranks(self) -> tuple[int, str] | None:
         if not self._two_gpus and place(self._base).gpus:
             terminal.notice("two ranks need two GPUs, so that check runs on the CPU")
-        self._one_rank = self._run("one rank", self._layout(1, self._pinned))
-        two_ranks = self._run("two ranks", self._layout(2, self._pinned))
-        tolerance = 0 if self._base.exact else self._rounding
+        self._one_rank = self._run("one rank", self._config_for(1, self._pinned_micro_batch))
+        two_ranks = self._run("two ranks", self._config_for(2, self._pinned_micro_batch))
+        tolerance = 0 if self._base.exact else self._rounding_tolerance
         return first_difference(self._one_rank, two_ranks, tolerance)
 
-    def _layout(self, ranks: int, micro_batch_size: int) -> Config:
+    def _config_for(self, ranks: int, micro_batch_size: int) -> Config:
+        """Return the config for a run on this many ranks, on the CPU unless there are two GPUs."""
         base = self._base
         several = "fsdp" if base.strategy.name == "fsdp" else "ddp"
         listed = self._two_gpus and isinstance(base.devices, list) and len(base.devices) > 1
@@ -187,9 +210,10 @@ class ShortRuns:
         )
 
     def _run(self, name: str, config: Config, stop_after: int | None = None) -> Trace:
+        """Start or resume the short run of this name, and return the trace of the steps it made."""
         config = replace(config, train=replace(config.train, stop_at=stop_after))
         job = replace(self._job, config=config, folder=self._scratch / name, lock_inode=None)
-        # The trial's folder, too, must not hold values from the environment.
+        # Like any run folder, this one must not store values from the environment.
         sections: dict[str, Any] = {
             key: getattr(job.portable, key) for key in (*FREE_FORM, "env_digests")
         }
@@ -198,7 +222,7 @@ class ShortRuns:
         job = replace(job, portable=stored, shown=stored)
         job.folder.mkdir(exist_ok=True)
         work = partial(self._traced_run, job, find_start(job) or Start())
-        # A process of its own, so that no state survives in the user's modules.
+        # Use a new process, so that no state in the user's modules survives from an earlier run.
         record = launch(work, replace(job, isolated=True), self._stop)
         if self._stop.signal:
             raise KeyboardInterrupt

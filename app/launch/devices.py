@@ -1,4 +1,4 @@
-"""What a strategy resolves to on this machine."""
+"""Decides the strategy, the number of ranks and the GPUs that a config gets on this machine."""
 
 from app.config.checks import ranks_asked
 from app.config.schema import Config
@@ -9,14 +9,18 @@ from app.launch.gpus import find_gpus
 
 
 def place(config: Config) -> Placement:
+    """Look at this machine's GPUs, and return the config's placement on them or on the CPU.
+
+    A config that needs a GPU which torch cannot drive is refused.
+    """
     started = allocation()
     if config.accelerator == "cpu":
         return resolve(config, 0, started)
     found = find_gpus()
     if found.why_none and (config.accelerator == "gpu" or isinstance(config.devices, list)):
         raise Refusal(f"this run needs a GPU, but {found.why_none}")
-    is_counted = started or ranks_asked(config)
-    placement = resolve(config, found.count if is_counted else found.by_default, started)
+    is_count_given = started or ranks_asked(config)
+    placement = resolve(config, found.count if is_count_given else found.by_default, started)
     for gpu in placement.gpus:
         if gpu in found.faults:
             raise Refusal(
@@ -37,11 +41,15 @@ def place(config: Config) -> Placement:
 
 
 def visible_gpus() -> int:
-    """How many one run can use together."""
+    """Return how many of the visible GPUs one run can use together."""
     return find_gpus().by_default
 
 
 def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Placement:
+    """Return the config's placement on nodes that have `gpu_count` GPUs each.
+
+    `started` describes the ranks that srun or torchrun has already started, if any.
+    """
     asked, notices = config.strategy.name, []
     if started:
         ranks, nodes = started.ranks_a_node, started.nodes
@@ -74,13 +82,17 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
 
 
 def ranks_by_default(config: Config, gpus_a_node: int) -> int:
-    """What devices=auto means on a node."""
+    """Return the number of ranks that devices=auto gives each node."""
     if config.strategy.name == "none":
         return 1
-    return gpus_a_node or (2 if config.strategy.name != "auto" and config.nodes == 1 else 1)
+    if gpus_a_node:
+        return gpus_a_node
+    # On the CPU of a single node, ddp and fsdp get two ranks, since one would be a plain run.
+    return 2 if config.strategy.name != "auto" and config.nodes == 1 else 1
 
 
 def _choose_gpus(config: Config, ranks: int, gpu_count: int) -> list[int]:
+    """Return the id of the GPU for each rank of a node, or an empty list on the CPU."""
     listed = isinstance(config.devices, list)
     if not gpu_count:
         if config.accelerator == "gpu" or listed:
@@ -101,6 +113,7 @@ def _choose_gpus(config: Config, ranks: int, gpu_count: int) -> list[int]:
 
 
 def _check_allocation(config: Config, started: Allocation) -> None:
+    """Refuse a config that disagrees with the ranks that srun or torchrun has started."""
     world, by = started.ranks_a_node * started.nodes, started.starter
     if config.strategy.name == "none" and world > 1:
         raise Refusal(f"strategy=none is 1 rank, but {by} started {world}. Use strategy=ddp.")
@@ -109,7 +122,7 @@ def _check_allocation(config: Config, started: Allocation) -> None:
             f"devices={config.devices}, but {by} started {started.ranks_a_node} ranks a node. "
             "Make them agree, or use devices=auto."
         )
-    # torchrun's command line has just named the nodes, so the default gives way to it.
+    # torchrun's command line already names the nodes, so the default of nodes=1 gives way to it.
     if config.nodes != started.nodes and (config.nodes > 1 or by != "torchrun"):
         raise Refusal(
             f"nodes={config.nodes}, but {by} started ranks on {started.nodes}. Make them agree."

@@ -1,7 +1,8 @@
-"""What NVIDIA's driver says of the GPUs, whatever the build of torch. CUDA never starts here.
+"""Asks NVIDIA's driver about the GPUs, without torch and without starting CUDA in this process.
 
-NVML answers at once, but of whole cards. Only CUDA knows what CUDA_VISIBLE_DEVICES and MIG leave
-to a process, so this file is also a script that asks it. It imports only the standard library.
+NVML answers at once, but knows only whole cards. Only CUDA knows which devices CUDA_VISIBLE_DEVICES
+and MIG leave to a process, so this file also runs as a script that asks CUDA in a subprocess. It
+must import only the standard library.
 """
 
 import functools
@@ -12,8 +13,8 @@ from ctypes import CDLL, byref, c_int, c_uint, c_void_p, create_string_buffer
 from typing import Any, NamedTuple
 
 _NVML, _CUDA = "libnvidia-ml.so.1", "libcuda.so.1"
-_DRIVER_NOT_LOADED = 9  # nvml.h
-_MAJOR, _MINOR = 75, 76  # of the compute capability, in cuda.h's CUdevice_attribute
+_DRIVER_NOT_LOADED = 9  # an error code from nvml.h
+_MAJOR, _MINOR = 75, 76  # the compute capability's two values in cuda.h's CUdevice_attribute
 
 
 class Device(NamedTuple):
@@ -23,13 +24,13 @@ class Device(NamedTuple):
 
 
 class Driver(NamedTuple):
-    cuda: int  # the newest that it supports: 12040 for 12.4
+    cuda: int  # the newest CUDA version that the driver supports: 12040 for 12.4
     devices: list[Device]
-    error: int = 0
+    error: int = 0  # the error code of NVML or CUDA
 
 
 def ask_nvml() -> Driver:
-    """The machine's cards."""
+    """Return the driver's version and the machine's cards, which are none without a driver."""
     version, count, devices = c_int(), c_uint(), []
     try:
         nvml = CDLL(_NVML)
@@ -41,10 +42,10 @@ def ask_nvml() -> Driver:
             card, name = c_void_p(), create_string_buffer(96)
             major, minor, mig = c_int(), c_int(), c_uint()
             if nvml.nvmlDeviceGetHandleByIndex_v2(index, byref(card)):
-                continue  # another job's
+                continue  # the card belongs to another job
             nvml.nvmlDeviceGetName(card, name, len(name))
             nvml.nvmlDeviceGetCudaComputeCapability(card, byref(major), byref(minor))
-            nvml.nvmlDeviceGetMigMode(card, byref(mig), byref(c_uint()))  # most cards have none
+            nvml.nvmlDeviceGetMigMode(card, byref(mig), byref(c_uint()))  # most cards lack MIG
             devices.append(Device(name.value.decode(), 10 * major.value + minor.value, bool(mig)))
     except (OSError, AttributeError):  # there is no driver, or an ancient one
         return Driver(0, [])
@@ -53,7 +54,10 @@ def ask_nvml() -> Driver:
 
 @functools.cache
 def ask_cuda(visible: str | None) -> Driver | None:
-    """The devices as torch would number them. `visible` is CUDA_VISIBLE_DEVICES, for the cache."""
+    """Return the devices as torch would number them, or None if the subprocess fails.
+
+    `visible` is the value of CUDA_VISIBLE_DEVICES. It serves only as the key of the cache.
+    """
     script = [sys.executable, "-I", "-S", __file__, _CUDA]
     try:
         answer = subprocess.run(script, capture_output=True, check=True, timeout=60)
@@ -63,7 +67,8 @@ def ask_cuda(visible: str | None) -> Driver | None:
     return Driver(version, [Device(*device) for device in devices], error)
 
 
-def _start_cuda(cuda: Any) -> Driver:
+def _query_cuda(cuda: Any) -> Driver:
+    """Initialise the CUDA driver library and list its devices. Only the subprocess runs this."""
     version, count, devices = c_int(), c_int(), []
     cuda.cuDriverGetVersion(byref(version))
     error = cuda.cuInit(0) or cuda.cuDeviceGetCount(byref(count))
@@ -79,4 +84,4 @@ def _start_cuda(cuda: Any) -> Driver:
 
 
 if __name__ == "__main__":
-    print(json.dumps(_start_cuda(CDLL(sys.argv[1]))))
+    print(json.dumps(_query_cuda(CDLL(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""Importing the user's modules, before anything is seeded for building."""
+"""Imports the user's modules, before the generators are seeded to build the model and data."""
 
 import importlib
 import re
@@ -23,7 +23,11 @@ _COMPONENTS = ("task", "data", "model", "optimizer", "optimizers", "parameter_gr
 
 
 def import_targets(config: Config, workdir: Path) -> None:
-    """A module that draws or seeds on import would otherwise do so in a sweep's first job alone."""
+    """Import the modules of `imports`, and the module of every `_target_` that the job uses.
+
+    A module may draw random numbers or set a seed when it is imported. If it were imported while
+    the job is built, that would affect a sweep's first job and none of the others.
+    """
     from app.core.seeding import seed_host
 
     import_modules(config.imports, workdir)
@@ -31,7 +35,9 @@ def import_targets(config: Config, workdir: Path) -> None:
     if str(workdir) not in sys.path:
         sys.path.insert(0, str(workdir))
     seed_host(0)
-    used = [*_COMPONENTS, *["callbacks"] * (config.mode == "train")]
+    used = list(_COMPONENTS)
+    if config.mode == "train":
+        used.append("callbacks")
     components = {name: getattr(config, name) for name in used}
     require_definitions(components)
     for key, target in flatten(components).items():
@@ -40,13 +46,15 @@ def import_targets(config: Config, workdir: Path) -> None:
 
 
 def pickled_definitions(config: Config) -> bytes:
-    """The targets that the caller's script or notebook defines, for its ranks."""
+    """Pickle the targets that the caller's script or notebook defines, for other processes."""
     main = sys.modules["__main__"]
     names = [name for name in names_in_main(untyped(config)) if hasattr(main, name)]
     try:
         return bytes(cloudpickle.dumps({name: getattr(main, name) for name in names}))
     except Exception as error:
-        raise Refusal(_move_it(", ".join(names), f"another process ({error})")) from None
+        raise Refusal(
+            _move_to_file_message(", ".join(names), f"another process ({error})")
+        ) from None
 
 
 def import_as_the_launcher_has(job: Job, definitions: bytes) -> None:
@@ -61,17 +69,19 @@ def import_as_the_launcher_has(job: Job, definitions: bytes) -> None:
 
 
 def require_definitions(components: dict[str, Any]) -> None:
+    """Refuse a config that names something in `__main__` which this process does not have."""
     for name in names_in_main(components):
         if not hasattr(sys.modules["__main__"], name):
-            raise Refusal(_move_it(name, "this process"))
+            raise Refusal(_move_to_file_message(name, "this process"))
 
 
 def refuse_definitions(config: Config, who: str) -> None:
-    for name in names_in_main(untyped(config)):
-        raise Refusal(_move_it(name, who))
+    """Refuse a config that names anything in `__main__`, since `who` could not import it."""
+    if names := names_in_main(untyped(config)):
+        raise Refusal(_move_to_file_message(names[0], who))
 
 
-def _move_it(name: str, who: str) -> str:
+def _move_to_file_message(name: str, who: str) -> str:
     return (
         f"{name} is defined in a script or notebook, and {who} cannot get at it. Move it into a "
         "file, and import it from there."
@@ -79,24 +89,29 @@ def _move_it(name: str, who: str) -> str:
 
 
 def import_modules(names: Iterable[str], workdir: Path) -> None:
-    """Those of the key `imports`, which may register resolvers that the config needs."""
+    """Import the modules of the key `imports`, which may register resolvers for the config."""
     for name in names:
         if name in sys.modules:
             continue
-        from app.core.seeding import seed_host  # not above: a refusal should not wait for torch
+        # This imports torch, which a config without `imports` must not wait for to be refused.
+        from app.core.seeding import seed_host
 
         seed_host(0)
         sys.path.insert(0, str(workdir))
         try:
-            _import_anew(name)
+            _import_replacing_resolvers(name)
         except Exception as error:
             raise explained("imports", error) from None
         finally:
-            sys.path.remove(str(workdir))  # ranks inherit it, and an app.py would shadow this one
+            # Ranks inherit sys.path, and there a user's app.py would shadow the package `app`.
+            sys.path.remove(str(workdir))
 
 
-def _import_anew(name: str) -> None:
-    """A launcher may have handed this process the resolvers that the module goes on to register."""
+def _import_replacing_resolvers(name: str) -> None:
+    """Import a module, and let it register OmegaConf resolvers that already exist.
+
+    A launcher may have handed this process the resolvers that the module goes on to register.
+    """
     cleared: set[str] = set()
     while True:
         try:
@@ -111,10 +126,14 @@ def _import_anew(name: str) -> None:
 
 
 class ImportFirst(Callback):
-    """Hydra resolves the run's folder, and so its `name`, before it calls samerun."""
+    """A Hydra callback that imports the modules of `imports` before the run's folder is named.
+
+    Hydra resolves the folder before it calls samerun, and `name` may use a resolver of theirs.
+    """
 
     def on_run_start(self, config: DictConfig, **_: Any) -> None:
-        with suppress(Exception):  # Hydra would make a warning of it. The job meets it again
+        # Hydra would turn an error into a warning. The job meets the error again, and reports it.
+        with suppress(Exception):
             import_modules(config.imports, Path.cwd())
 
     on_multirun_start = on_run_start

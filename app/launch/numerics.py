@@ -1,4 +1,4 @@
-"""torch's process-wide switches: set in each rank for one job, and put back afterwards."""
+"""Sets torch's process-wide switches in each rank for one job, and restores them afterwards."""
 
 import os
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ from app.core.distributed.placement import Placement
 from app.core.system.machine import cores_a_rank, is_slurm_task
 from app.core.system.memory import keep_freed_memory
 
-_MOST_SHAPES = 128
+_RECOMPILE_LIMIT = 128
 
 
 @contextmanager
 def numerics(config: Config, placement: Placement) -> Iterator[None]:
+    """Apply the config's settings for cuDNN, TF32, determinism, threads and torch.compile."""
     mode = config.cudnn_mode()
     deterministic = config.exact or mode == "deterministic"
     tf32 = config.precision.name == "tf32" and bool(placement.gpus)
@@ -32,34 +33,36 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
         assign(cudnn, "enabled", mode != "disabled")
         assign(cudnn, "benchmark", mode == "fast")
         assign(cudnn, "deterministic", deterministic)
-        # The older TF32 switches: Fabric raises once the `fp32_precision` ones have been set.
+        # These are the older TF32 switches. Fabric raises if the `fp32_precision` ones are set.
         assign(cudnn, "allow_tf32", tf32)
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
         undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
-        was_on = torch.are_deterministic_algorithms_enabled()
-        if deterministic != was_on:  # setting it imports the compiler, which takes a second
-            undo.callback(torch.use_deterministic_algorithms, was_on)
+        was_deterministic = torch.are_deterministic_algorithms_enabled()
+        # Only set it if it changes, since setting it imports the compiler, which takes a second.
+        if deterministic != was_deterministic:
+            undo.callback(torch.use_deterministic_algorithms, was_deterministic)
             torch.use_deterministic_algorithms(deterministic)
         if deterministic:
-            # It costs a write of every new tensor, and only helps code that reads garbage.
+            # Filling writes every new tensor, and only helps code that reads uninitialised memory.
             assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(_threads(config, placement))
         if "OMP_NUM_THREADS" not in os.environ:
-            # Fabric sets it, and the next job in this process would take that for the user's word.
+            # Fabric sets it, and the next job in this process would think that the user had.
             undo.callback(os.environ.pop, "OMP_NUM_THREADS", None)
         undo.enter_context(torch.autograd.set_detect_anomaly(config.debug.anomaly))
         if config.compile:
             undo.callback(torch.compiler.reset)
             # Past its limit torch would run new shapes uncompiled, so the bits of a step would
             # depend on the shapes that came before it.
-            assign(torch.compiler.config, "recompile_limit", _MOST_SHAPES)
+            assign(torch.compiler.config, "recompile_limit", _RECOMPILE_LIMIT)
             assign(torch.compiler.config, "fail_on_recompile_limit_hit", True)
         yield
 
 
 def _threads(config: Config, placement: Placement) -> int:
+    """Return the number of CPU threads for each rank."""
     if config.threads or config.exact:
         return config.threads or 1
     if "OMP_NUM_THREADS" in os.environ:

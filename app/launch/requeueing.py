@@ -1,4 +1,4 @@
-"""Whether a job that a signal has stopped comes back, and who sees to that."""
+"""Decides whether a job that a signal has stopped goes back into SLURM's queue."""
 
 import os
 import signal
@@ -14,18 +14,23 @@ from app.runs.folder import RunFolder
 
 
 class Requeueing:
+    """Ends a stopped job, and requeues it through submitit or scontrol where that is due."""
+
     def __init__(self) -> None:
-        """Before signals are caught: submitit's handler for this one requeues the job."""
+        """Remember submitit's SIGUSR2 handler, which requeues the job.
+
+        Create this object before `catching_signals` replaces that handler.
+        """
         handler = signal.getsignal(signal.SIGUSR2)
         self.by_submitit = handler if callable(handler) else None
 
     def leave(self, number: int) -> NoReturn:
-        """End a stopped job, and have it come back unless it was stopped for good."""
+        """End a job that signal `number` stopped. Requeue it after a timeout or pre-emption."""
         requeue = self.by_submitit if number == signal.SIGUSR2 else None
         is_from_slurm = number != signal.SIGINT and "SLURM_JOB_ID" in os.environ
         if (requeue or is_from_slurm) and is_follower():
             sys.exit(0)  # SLURM may answer a failed task by killing rank 0 before it requeues
-        # SLURM takes a job that exits within its grace time for one that has ended by itself.
+        # SLURM does not requeue a job that exits within its grace time, as it seems to be done.
         is_preempted = is_from_slurm and slurm_job.is_preempted()
         if is_preempted:
             fate = "requeued" if slurm_job.requeue() else "not requeued"
@@ -37,17 +42,25 @@ class Requeueing:
         raise Interrupted(number)
 
     def leave_unsaved(self, job: Job, number: int) -> NoReturn:
-        """One slow start must not end a month's run, nor one that never starts queue for ever."""
-        if self.by_submitit and number == signal.SIGUSR2 and not _may_begin_later(job):
-            # The end of this stream is what its submitter is shown.
+        """End a job that signal `number` stopped before it could save.
+
+        A training job that timed out is requeued a few times only. One slow start must not end a
+        month's run, but a job that can never start in time must not be requeued for ever.
+        """
+        if self.by_submitit and number == signal.SIGUSR2 and not _deserves_another_start(job):
+            # Whoever submitted the job is shown the end of its stderr.
             message = "error: this job timed out before it could save, and is not requeued."
             print(message, "Give it more time.", file=sys.stderr)
             self.by_submitit = None
         self.leave(number)
 
 
-def _may_begin_later(job: Job) -> bool:
+def _deserves_another_start(job: Job) -> bool:
+    """Tell whether this is a training job that has not yet wasted too many starts.
+
+    A start is wasted if it ended before it was recorded as an attempt in the run's folder.
+    """
     attempts = RunFolder(job.folder).result().get("attempts") or []
     begun = sum(each["slurm_job"] == os.environ.get("SLURM_JOB_ID") for each in attempts)
-    starts_in_vain = int(os.environ.get("SLURM_RESTART_COUNT", 0)) - begun
-    return job.config.mode == "train" and starts_in_vain < slurm_job.MOST_REQUEUES
+    wasted_starts = int(os.environ.get("SLURM_RESTART_COUNT", 0)) - begun
+    return job.config.mode == "train" and wasted_starts < slurm_job.MAX_REQUEUES

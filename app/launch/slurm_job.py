@@ -1,4 +1,4 @@
-"""What a running job asks SLURM about itself."""
+"""Asks SLURM, through scontrol, about the job that this process runs in, and requeues that job."""
 
 import os
 import re
@@ -13,35 +13,35 @@ from app.core.system.signals import signals_held
 from app.errors import Refusal
 from app.launch.devices import place
 
-GPUS_ASKED = "SAMERUN_GPUS_ASKED"  # the launcher sets this in its jobs
-MOST_REQUEUES = 3  # for a fault that may well come back
-_DEFAULT_SIGNAL_DELAY = 60  # sbatch's
+GPUS_ASKED = "SAMERUN_GPUS_ASKED"  # the SLURM launcher sets this variable in its jobs
+MAX_REQUEUES = 3  # after a fault that is likely to happen again, such as a hang
+_DEFAULT_SIGNAL_DELAY = 60  # the seconds that sbatch uses if --signal gives none
 _SECONDS_TO_ANSWER = 30
 
 
 def requeue() -> bool:
-    """Whether SLURM has now put this batch job, or array task, back in the queue.
+    """Put this batch job, or array task, back in the queue, and tell whether that worked.
 
-    It then sends SIGTERM to the job's processes. A job that was cancelled stays so.
+    SLURM then sends SIGTERM to the job's processes. A job that was cancelled stays cancelled.
     """
-    # Whoever has a terminal has attached to the job, and would lose their shell.
+    # A process with a terminal belongs to a user who attached to the job and would lose the shell.
     if psutil.Process().terminal():
         return False
-    before = _job()
+    before = _job_fields()
     if before.get("BatchFlag") != "1" or before["JobState"] != "RUNNING":
         return False
     # Without `Incomplete`, this would revive a job that was cancelled a moment ago. With it,
     # scontrol succeeds even if it does nothing, so the count of restarts has to tell.
     _scontrol("requeue", "Incomplete", _job_id())
-    return int(_job().get("Restarts", 0)) > int(before["Restarts"])
+    return int(_job_fields().get("Restarts", 0)) > int(before["Restarts"])
 
 
 def is_preempted(most_seconds: float = _SECONDS_TO_ANSWER) -> bool | None:
-    """Whether this job is in its grace time, or None if SLURM does not say.
+    """Tell whether this job is in its grace time after pre-emption, or None if SLURM is silent.
 
-    `scancel` sends the same signal.
+    The signal alone does not tell, because `scancel` sends the same one.
     """
-    if not (job := _job(most_seconds)):
+    if not (job := _job_fields(most_seconds)):
         return None
     return job.get("JobState") == "RUNNING" and job.get("PreemptTime", "None") != "None"
 
@@ -50,18 +50,18 @@ def will_requeue_after(signal_number: int) -> bool:
     """Tell whether SLURM waits for this job to stop after that signal, and will run it again."""
     if signal_number == signal.SIGUSR2 and "SLURM_JOB_ID" in os.environ:
         return True
-    # The job has yet to save, so a busy controller is not waited for.
+    # The job still has to save, so do not wait long for a busy controller.
     return bool(is_preempted(most_seconds=2))
 
 
 def is_ending() -> bool:
-    """Whether this job has been cancelled or requeued already."""
-    return _job().get("JobState", "RUNNING") != "RUNNING"
+    """Tell whether this job has already been cancelled or requeued."""
+    return _job_fields().get("JobState", "RUNNING") != "RUNNING"
 
 
 def warning_seconds() -> int | None:
-    """The shortest time from a warning to this job's end, or None if none is known."""
-    job = _job()
+    """Return the fewest seconds between a warning signal and this job's end, if that is known."""
+    job = _job_fields()
     if not job:
         return None
     grace = fields_of(_scontrol("show", "partition", job["Partition"])).get("GraceTime", 0)
@@ -73,7 +73,10 @@ def warning_seconds() -> int | None:
 
 
 def require_granted_gpus(config: Config) -> None:
-    """accelerator=auto would train on the CPUs of a node whose GPUs are out of order."""
+    """Refuse to run if this SLURM job should have GPUs and torch sees none.
+
+    Otherwise accelerator=auto would train on the CPUs of a node whose GPUs are out of order.
+    """
     env = os.environ
     # SLURM never leaves this empty, so the user has hidden the GPUs on purpose.
     are_hidden = env.get("CUDA_VISIBLE_DEVICES") == ""
@@ -86,17 +89,22 @@ def require_granted_gpus(config: Config) -> None:
 
 
 def fields_of(record: str) -> dict[str, str]:
-    """Of what `scontrol show` prints. A name's first value counts, as free text comes later."""
+    """Parse the `Name=value` fields that `scontrol show` prints.
+
+    A name's first value counts, because free text, which may look like a field, comes later.
+    """
     return dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", record)))
 
 
-def _job(most_seconds: float = _SECONDS_TO_ANSWER) -> dict[str, str]:
+def _job_fields(most_seconds: float = _SECONDS_TO_ANSWER) -> dict[str, str]:
+    """Return the fields of `scontrol show job` for this job, or none if there is no answer."""
     if not _job_id():
         return {}
     return fields_of(_scontrol("show", "job", _job_id(), most_seconds=most_seconds))
 
 
 def _job_id() -> str:
+    """Return the id by which scontrol knows this job or array task, or "" outside SLURM."""
     env = os.environ
     # One task of an array has the array's own id, which would name all of them.
     if env.get("SLURM_JOB_ID") == env.get("SLURM_ARRAY_JOB_ID", ""):
@@ -105,9 +113,9 @@ def _job_id() -> str:
 
 
 def _scontrol(*words: str, most_seconds: float = _SECONDS_TO_ANSWER) -> str:
-    """Its answer, or nothing if it has none."""
+    """Run scontrol and return its output, or "" if it is missing, fails or takes too long."""
     try:
-        # SLURM signals every process of the job, and so this one too.
+        # SLURM signals every process of the job, which would include scontrol.
         with signals_held():
             return subprocess.check_output(
                 ["scontrol", "--all", *words],

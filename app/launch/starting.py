@@ -1,7 +1,7 @@
-"""Running a function on every rank of a job.
+"""Starts the ranks of a job, and runs a function on each of them.
 
-Ranks are handed the finished config. Launchers that repeat the command line would replay a
-whole sweep in each rank.
+The ranks are handed the finished config. A launcher that repeats the command line in each rank
+would repeat a whole sweep there.
 """
 
 import atexit
@@ -46,12 +46,13 @@ _ENVIRONMENT = {
     "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever it finds no unused parameters
     "KINETO_LOG_LEVEL": "6",  # the profiler announces each start and stop
 }
+# The fork server imports these once, so that the ranks that it forks do not have to.
 _PRELOADED = ["hydra.utils", "rich.progress", "torch._dynamo", "torch.utils.tensorboard"]
-_FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]
+_PRELOADED_FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]
 
 
 def started_ranks(config: Config) -> Ranks:
-    """The processes that run this command side by side: their starter's, or this one."""
+    """Return the ranks that srun or torchrun started for this command, or this process alone."""
     _set_environment()
     _spare_cores_for_workers([config])
     started = allocation()
@@ -65,24 +66,39 @@ def started_ranks(config: Config) -> Ranks:
 
 
 def launch(work: Work[T], job: Job, stop: Stop) -> T:
-    """Return rank 0's result. A plain run stays in this process unless the job is isolated."""
+    """Run `work` on every rank of the job, and return rank 0's result.
+
+    It runs in this process if srun or torchrun has started the ranks, or under strategy=none unless
+    the job is isolated. Otherwise this process starts the ranks and waits for them.
+    """
     warm_up([job])
     config, placement = job.config, place(job.config)
     if allocation() or (placement.strategy == "none" and not job.isolated):
-        return _work_here(work, config, placement, started_ranks(config), stop)
+        return _run_in_this_process(work, config, placement, started_ranks(config), stop)
     if not placement.gpus:
         _start_fork_server(placement.backend == "fabric")
     ranks: dict[Connection, BaseProcess] = {}
     definitions = pickled_definitions(config)
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
-    with tempfile.TemporaryDirectory(prefix="samerun-") as meeting:
+    with tempfile.TemporaryDirectory(prefix="samerun-") as rendezvous:
         try:
             for rank in range(placement.world_size):
                 reports, writer = multiprocessing.Pipe(duplex=False)
                 own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
                 environment = dict(os.environ)
-                arguments = (work, job, definitions, placement, own, environment, meeting, writer)
-                ranks[reports] = start_process(_rank, arguments, f"rank {rank}", placement.gpus)
+                arguments = (
+                    work,
+                    job,
+                    definitions,
+                    placement,
+                    own,
+                    environment,
+                    rendezvous,
+                    writer,
+                )
+                ranks[reports] = start_process(
+                    _rank_main, arguments, f"rank {rank}", placement.gpus
+                )
                 writer.close()
             result: T = _supervise(ranks, stop)
             return result
@@ -95,11 +111,14 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
 
 
 def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> BaseProcess:
-    """It is deaf to signals until it calls `release_signals`."""
+    """Start a process that runs `target(*arguments)`.
+
+    The signals that stop a run are blocked in that process until it calls `release_signals`.
+    """
     # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
     context: Any = multiprocessing.get_context("spawn" if gpus else "forkserver")
     if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
-        # joblib's workers have a default of their own, which a rank would inherit and not know.
+        # joblib's workers have their own start method, which a rank would inherit and not know.
         multiprocessing.set_start_method("spawn", force=True)
     process: BaseProcess = context.Process(target=target, args=arguments, name=name)
     _start_resource_tracker()
@@ -110,7 +129,10 @@ def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> Ba
 
 @contextmanager
 def _without_main_script() -> Iterator[None]:
-    """multiprocessing would run it again in each rank, and with it any call of samerun.run."""
+    """Hide the main script from multiprocessing while a process is started.
+
+    multiprocessing would run the script again in each rank, and with it any call of samerun.run.
+    """
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
         yield
@@ -119,7 +141,10 @@ def _without_main_script() -> Iterator[None]:
 
 
 def warm_up(jobs: list[Job]) -> None:
-    """Let a fork server that these jobs may need import torch while this process does."""
+    """Start the fork server early if these jobs may need it.
+
+    The server then imports torch at the same time as this process does.
+    """
     _spare_cores_for_workers([job.config for job in jobs])
     if allocation():
         return
@@ -132,20 +157,26 @@ def warm_up(jobs: list[Job]) -> None:
 
 
 def _start_fork_server(with_fabric: bool) -> None:
-    """Unless it is running."""
-    multiprocessing.set_forkserver_preload(_PRELOADED + (_FOR_FABRIC if with_fabric else []))
+    """Start multiprocessing's fork server with torch preloaded, unless it is already running."""
+    multiprocessing.set_forkserver_preload(
+        _PRELOADED + (_PRELOADED_FOR_FABRIC if with_fabric else [])
+    )
     _set_environment()
     _start_resource_tracker()
     others = psutil.Process().children()
-    # The server holds the signals for good, so one sent to the process group does not kill it.
+    # The server keeps the signals blocked, so one sent to the process group does not kill it.
     with signals.signals_held():
         forkserver.ensure_running()
     for server in set(psutil.Process().children()) - set(others):
-        atexit.register(_end, server)  # by itself it would linger to unload torch
+        atexit.register(_kill_and_wait, server)  # or it would linger while it unloads torch
 
 
 def _start_resource_tracker() -> None:
-    """By itself, since its start releases some of the held signals."""
+    """Start multiprocessing's resource tracker ahead of the process that needs it.
+
+    Starting the tracker unblocks some signals, so that must not happen in the `signals_held` block
+    that starts the other process.
+    """
     with signals.signals_held():
         resource_tracker.ensure_running()
 
@@ -156,24 +187,33 @@ def _set_environment() -> None:
 
 
 def _spare_cores_for_workers(configs: list[Config]) -> None:
-    """torch's idle threads would spin on the cores that workers need. Its import reads this."""
+    """Make torch's idle threads sleep, or they would spin on the cores that data workers need.
+
+    This must come before torch is imported, which is when the setting is read.
+    """
     if any(config.dataloader.num_workers or config.mode == "tune" for config in configs):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
-def _end(process: psutil.Process) -> None:
+def _kill_and_wait(process: psutil.Process) -> None:
     with suppress(psutil.NoSuchProcess):
         process.kill()
         process.wait()
 
 
 def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
+    """Wait for all ranks and return rank 0's result, or raise as soon as one fails or dies.
+
+    `ranks` maps the pipe on which each rank reports to its process. A stop signal is forwarded to
+    the ranks.
+    """
     results: dict[Connection, Any] = {}
-    passed_on = False
+    signal_forwarded = False
     while pending := [reports for reports in ranks if reports not in results]:
-        if stop.signal and not passed_on:
-            passed_on = True
-            # Never SIGINT: a rank that had the terminal's too would take this for a second one.
+        if stop.signal and not signal_forwarded:
+            signal_forwarded = True
+            # Always send SIGTERM. A rank that also got the terminal's SIGINT would take another
+            # SIGINT for a second Ctrl-C.
             for reports in pending:
                 ranks[reports].terminate()
         wait(pending, timeout=0.1)
@@ -193,6 +233,7 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
 
 
 def _receive(reports: Connection) -> tuple[Any] | None:
+    """Return a rank's report in a tuple, since it may be None, or None if the pipe is closed."""
     try:
         return (reports.recv(),)
     except EOFError:
@@ -200,6 +241,7 @@ def _receive(reports: Connection) -> tuple[Any] | None:
 
 
 def death_of(rank: BaseProcess) -> Failure:
+    """Return the error for a process that ended without a report, from its exit code."""
     rank.join()
     code = rank.exitcode or 0
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
@@ -207,19 +249,20 @@ def death_of(rank: BaseProcess) -> Failure:
     return Failure(f"error: {rank.name} {how}.{hint}")
 
 
-def _rank(
+def _rank_main(
     work: Work[Any],
     job: Job,
     definitions: bytes,
     placement: Placement,
     own: Allocation,
     environment: dict[str, str],
-    meeting: str,
+    rendezvous: str,
     reports: Connection,
 ) -> None:
+    """Run `work` in a rank that `launch` started, and send its result or error to `reports`."""
     signals.exit_with_parent()
     launcher = cast(int, cast(BaseProcess, multiprocessing.parent_process()).pid)
-    os.environ.clear()  # a fork server's is that of the sweep's first job
+    os.environ.clear()  # a fork server still has the environment of the sweep's first job
     os.environ.update(environment)
     with catching_signals(announce=False) as stop, surviving_closed_output():
         signals.release_signals()
@@ -228,10 +271,10 @@ def _rank(
             if placement.strategy != "none":
                 from app.core.distributed.process_group import ProcessGroup
 
-                ranks = ProcessGroup(placement, own, f"{meeting}/store")
+                ranks = ProcessGroup(placement, own, f"{rendezvous}/store")
             ranks.started_by = tuple({launcher, os.getppid()})
             import_as_the_launcher_has(job, definitions)
-            outcome = _work_here(work, job.config, placement, ranks, stop)
+            outcome = _run_in_this_process(work, job.config, placement, ranks, stop)
         except (Refusal, KeyboardInterrupt) as error:
             outcome = error
         except Exception as error:
@@ -243,7 +286,10 @@ def _rank(
             signal.pause()
 
 
-def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop) -> T:
+def _run_in_this_process(
+    work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop
+) -> T:
+    """Set torch's switches, build this rank's runtime, and call `work` with it."""
     from app.core.distributed.create import runtime_class
     from app.core.system.memory import release_memory
     from app.launch.numerics import numerics
@@ -252,13 +298,13 @@ def _work_here(work: Work[T], config: Config, placement: Placement, ranks: Ranks
     # Lightning is imported here, before the switches that its import might change are set.
     make_runtime = runtime_class(placement, options)
     ranks.note_outcome(has_failed=False)
-    gc.freeze()  # collections then pass over the million objects that the imports made
+    gc.freeze()  # garbage collection then skips the million objects that the imports made
     try:
         with numerics(config, placement):
             runtime = make_runtime(placement, ranks, options)
             if config.cudnn_mode() != config.cudnn.name:
                 runtime.notices.add("exact=true implies cudnn=deterministic")
-            stop.act_at_once()  # until there is something to save
+            stop.act_at_once()  # a signal interrupts the work until there is something to save
             return work(runtime, stop)
     except Exception:
         ranks.note_outcome(has_failed=True)

@@ -1,4 +1,4 @@
-"""Turning a signal into a request to stop, which a run obeys once its work is saved."""
+"""Turns a signal into a request to stop, which a run obeys once its work is saved."""
 
 import math
 import os
@@ -18,27 +18,32 @@ _SECONDS_OF_GRACE = 2
 
 @dataclass
 class Stop:
-    """The first signal that came, or 0. The loop looks at it between steps."""
+    """A request to stop, which a signal handler fills in and the loop checks between steps."""
 
-    signal: int = 0
-    came_at: float = math.inf
-    is_immediate: bool = False  # while there is nothing to save
+    signal: int = 0  # the first signal that came, or 0
+    came_at: float = math.inf  # when it came, by time.monotonic()
+    is_immediate: bool = False  # whether a signal raises at once, as there is nothing to save
 
     def overdue_signal(self) -> int:
+        """Return the signal if it came long enough ago to cut a validation short, or else 0."""
         return self.signal if time.monotonic() > self.came_at + _SECONDS_OF_GRACE else 0
 
     def act_at_once(self) -> None:
+        """Make signals raise `KeyboardInterrupt` from now on, and raise it if one has come."""
         self.is_immediate = True
         if self.signal:
             raise KeyboardInterrupt
 
 
 class CutShort(KeyboardInterrupt):
-    """Raised on all ranks between two passes of a validation, so that they can still save."""
+    """Stops a validation on all ranks between two passes, so that they can still save."""
 
 
 def raise_if_stopped(stop: Stop, ranks: Ranks) -> None:
-    """For work that has nothing to save. Every rank must ask, and all stop if one was told to."""
+    """Raise `KeyboardInterrupt` on all ranks if any of them got a stop signal.
+
+    This is a collective call, for work that has nothing to save.
+    """
     if number := ranks.all_reduce_max([stop.signal])[0]:
         stop.signal = number
         raise KeyboardInterrupt
@@ -46,6 +51,10 @@ def raise_if_stopped(stop: Stop, ranks: Ranks) -> None:
 
 @contextmanager
 def catching_signals(announce: bool) -> Iterator[Stop]:
+    """Record stop signals in the `Stop` that is yielded, instead of letting them end the process.
+
+    A second Ctrl-C raises `KeyboardInterrupt` at once. With `announce`, the first one says so.
+    """
     stop = Stop()
     pressed_before = False
 
@@ -54,15 +63,14 @@ def catching_signals(announce: bool) -> Iterator[Stop]:
         if not stop.signal:
             stop.signal, stop.came_at = number, time.monotonic()
         if stop.is_immediate or (number == signal.SIGINT and pressed_before):
-            stop.is_immediate = False  # what cleans up must not be interrupted in turn
+            stop.is_immediate = False  # the cleanup that follows must not be interrupted too
             raise KeyboardInterrupt
         if number == signal.SIGINT:
             pressed_before = True
-            # print() may be what the signal interrupted, and its reader may have gone.
-            with suppress(OSError):
-                os.write(
-                    2, b"\nStopping once it is saved. Ctrl-C again stops at once.\n" * announce
-                )
+            if announce:
+                # The signal may have interrupted a print(), and the reader of stderr may be gone.
+                with suppress(OSError):
+                    os.write(2, b"\nStopping once it is saved. Ctrl-C again stops at once.\n")
 
     # Python gives signals to the main thread alone.
     caught = set(STOPPING if threading.current_thread() is threading.main_thread() else ())

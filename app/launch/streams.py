@@ -1,4 +1,4 @@
-"""Output that outlives its reader: Ctrl-C ends `tee` too, and a login may drop."""
+"""Keeps a run alive when the reader of its output is gone: Ctrl-C ends `tee`, or a login drops."""
 
 import errno
 import os
@@ -10,17 +10,19 @@ from typing import Any, TextIO
 
 @contextmanager
 def surviving_closed_output() -> Iterator[None]:
-    """Within, what is printed to a pipe or a terminal that has gone is dropped."""
-    output, errors = _Surviving(sys.stdout), _Surviving(sys.stderr)
+    """Drop what is printed to a closed pipe or terminal, instead of raising an error."""
+    output, errors = _SurvivingStream(sys.stdout), _SurvivingStream(sys.stderr)
     with redirect_stdout(output), redirect_stderr(errors):
         try:
             yield
         finally:
-            output.flush()  # or Python would fail at it on exit
+            output.flush()  # otherwise Python's own flush at exit would fail
             errors.flush()
 
 
-class _Surviving:
+class _SurvivingStream:
+    """Wraps a stream, and points it at /dev/null once its reader is gone."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 

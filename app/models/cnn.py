@@ -7,7 +7,10 @@ from app.errors import Refusal
 
 
 class CNN(nn.Sequential):
-    """It has no adaptive pooling, whose backward pass on a GPU is not deterministic."""
+    """Blocks of convolution, batch norm, ReLU and max pooling, followed by a linear layer.
+
+    It avoids adaptive pooling, whose backward pass on a GPU is not deterministic.
+    """
 
     def __init__(
         self,
@@ -24,16 +27,16 @@ class CNN(nn.Sequential):
             )
         depth, height, width = input_shape
         widths = [depth, *channels]
-        blocks = [_block(before, after) for before, after in itertools.pairwise(widths)]
+        blocks = [_block(*pair) for pair in itertools.pairwise(widths)]
         features = widths[-1] * (height // shrink) * (width // shrink)
         super().__init__(*blocks, nn.Flatten(), nn.Dropout(dropout), nn.Linear(features, outputs))
 
 
-def _block(before: int, after: int) -> nn.Sequential:
+def _block(in_channels: int, out_channels: int) -> nn.Sequential:
     return nn.Sequential(
         # Batch norm would cancel a bias.
-        nn.Conv2d(before, after, kernel_size=3, padding=1, bias=False),
-        nn.BatchNorm2d(after),
+        nn.Conv2d(in_channels, out_channels, kernel_size=3, padding=1, bias=False),
+        nn.BatchNorm2d(out_channels),
         nn.ReLU(inplace=True),
         nn.MaxPool2d(2),
     )

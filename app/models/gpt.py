@@ -29,12 +29,13 @@ class GPT(nn.Module):
         self.norm = nn.LayerNorm(width, bias=False)
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
-                # Smaller where a block writes, so that the sum over all blocks keeps its size.
-                writers = 2 * layers if name.endswith("_out.weight") else 1
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(writers))
+                # Layers that add to the residual stream start smaller, so that the variance of
+                # their sum does not grow with the depth.
+                residual_layers = 2 * layers if name.endswith("_out.weight") else 1
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(residual_layers))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        """The logits of the token after each one. The embedding is the output layer too."""
+        """Return the next token's logits at each position. The output layer is the embedding."""
         stream = self.dropout(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]])
         return functional.linear(self.norm(self.blocks(stream)), self.tokens.weight)
 
@@ -56,8 +57,9 @@ class Block(nn.Module):
         query, key, value = (
             part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected.chunk(3, 2)
         )
+        dropout_p = self.dropout.p if self.training else 0.0
         attended = functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=self.dropout.p * self.training, is_causal=True
+            query, key, value, dropout_p=dropout_p, is_causal=True
         )
         stream = stream + self.dropout(self.attention_out(attended.transpose(1, 2).flatten(2)))
         widened = functional.gelu(self.mlp_in(self.mlp_norm(stream)))

@@ -8,7 +8,7 @@ from app.errors import Refusal
 
 
 class BasinLSTM(nn.Module):
-    """One model for all basins, which it tells apart by a one-hot input."""
+    """Predicts streamflow from weather for many river basins, told apart by a one-hot input."""
 
     def __init__(
         self,
@@ -27,7 +27,10 @@ class BasinLSTM(nn.Module):
             self.lstm.get_parameter("bias_hh_l0")[hidden : 2 * hidden] = forget_bias
 
     def forward(self, weather: Tensor, basin: Tensor) -> Tensor:
-        """The standardised flow on the last day of each window of [samples, days, features]."""
+        """Return the standardised flow on the last day of each window of weather.
+
+        `weather` has the shape [samples, days, features], and `basin` has each sample's basin.
+        """
         identity = functional.one_hot(basin, self.basins).to(weather.dtype)
         inputs = torch.cat([weather, identity.unsqueeze(1).expand(-1, weather.shape[1], -1)], 2)
         _, (last, _) = self.lstm(inputs)
@@ -36,18 +39,24 @@ class BasinLSTM(nn.Module):
 
 
 class BasinEnsemble(nn.Module):
-    """LSTMs that each learn by themselves, and are scored by their mean."""
+    """Several `BasinLSTM`s that learn independently, and whose mean prediction is evaluated."""
 
-    def __init__(self, members: int = 3, noise: float = 0.0, **of_a_member: Any) -> None:
+    def __init__(self, members: int = 3, noise: float = 0.0, **member_arguments: Any) -> None:
         super().__init__()
         if members < 1:
             raise Refusal(f"model.members={members} is out of range. Make it 1 or more.")
         self.noise = noise
-        self.members = nn.ModuleList(BasinLSTM(**of_a_member) for _ in range(members))
+        self.members = nn.ModuleList(BasinLSTM(**member_arguments) for _ in range(members))
 
     def forward(self, weather: Tensor, basin: Tensor) -> Tensor:
-        """In training it has a row for each member, over which the loss is a mean too."""
+        """Return the members' mean flow in eval mode, and [members, samples] in training mode.
+
+        In training, each member gets its own input noise, and the loss is a mean over members too.
+        """
         if not self.training:
             return torch.stack([member(weather, basin) for member in self.members]).mean(0)
-        noisy = (weather + self.noise * torch.randn_like(weather) for _ in self.members)
-        return torch.stack([m(own, basin) for m, own in zip(self.members, noisy, strict=True)])
+        flows = []
+        for member in self.members:
+            noisy = weather + self.noise * torch.randn_like(weather)
+            flows.append(member(noisy, basin))
+        return torch.stack(flows)

@@ -6,6 +6,8 @@ from torch import nn
 
 
 class MLP(nn.Sequential):
+    """Flattens its input, and applies linear layers with ReLU and dropout between them."""
+
     def __init__(
         self,
         input_shape: Sequence[int],
@@ -15,6 +17,6 @@ class MLP(nn.Sequential):
     ) -> None:
         widths = [math.prod(input_shape), *hidden]
         layers: list[nn.Module] = [nn.Flatten()]
-        for before, after in itertools.pairwise(widths):
-            layers += [nn.Linear(before, after), nn.ReLU(), nn.Dropout(dropout)]
+        for in_features, out_features in itertools.pairwise(widths):
+            layers += [nn.Linear(in_features, out_features), nn.ReLU(), nn.Dropout(dropout)]
         super().__init__(*layers, nn.Linear(widths[-1], outputs))

@@ -24,12 +24,16 @@ class ResNet18(nn.Module):
 
 
 class Residual(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        stride = after // before  # a map is halved where its channels double
-        self.conv1, self.bn1 = _convolution(before, after, 3, stride), nn.BatchNorm2d(after)
-        self.conv2, self.bn2 = _convolution(after, after, 3, 1), nn.BatchNorm2d(after)
-        shortcut = [_convolution(before, after, 1, 2), nn.BatchNorm2d(after)] if stride > 1 else []
+        stride = out_channels // in_channels  # the resolution halves where channels double
+        self.conv1 = _convolution(in_channels, out_channels, 3, stride)
+        self.bn1 = nn.BatchNorm2d(out_channels)
+        self.conv2 = _convolution(out_channels, out_channels, 3, 1)
+        self.bn2 = nn.BatchNorm2d(out_channels)
+        shortcut: list[nn.Module] = []
+        if stride > 1:
+            shortcut = [_convolution(in_channels, out_channels, 1, 2), nn.BatchNorm2d(out_channels)]
         self.downsample = nn.Sequential(*shortcut)
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -37,11 +41,11 @@ class Residual(nn.Module):
         return functional.relu(change + self.downsample(maps), inplace=True)
 
 
-def _stage(before: int, after: int) -> nn.Sequential:
-    return nn.Sequential(Residual(before, after), Residual(after, after))
+def _stage(in_channels: int, out_channels: int) -> nn.Sequential:
+    return nn.Sequential(Residual(in_channels, out_channels), Residual(out_channels, out_channels))
 
 
-def _convolution(before: int, after: int, size: int, stride: int) -> nn.Conv2d:
-    layer = nn.Conv2d(before, after, size, stride, padding=size // 2, bias=False)
+def _convolution(in_channels: int, out_channels: int, size: int, stride: int) -> nn.Conv2d:
+    layer = nn.Conv2d(in_channels, out_channels, size, stride, padding=size // 2, bias=False)
     nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
     return layer

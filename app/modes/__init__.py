@@ -1,4 +1,7 @@
-"""One file a mode. Each has a `run(job, ranks, stop)` that returns the stored result."""
+"""Runs a job in its mode.
+
+Each mode is a module here, with a `run(job, ranks, stop)` that returns the stored result.
+"""
 
 import importlib
 import signal
@@ -24,7 +27,7 @@ def run(job: Job) -> float | None:
             result = attempt(job, stop)
         except KeyboardInterrupt:
             requeueing.leave_unsaved(job, stop.signal or signal.SIGINT)
-        # A signal that came too late for this job is not too late for a sweep's next.
+        # A signal that came too late to stop this job must still stop the sweep's next job.
         has_next = job.in_sweep and not requeueing.by_submitit
         if result["status"] == "interrupted" or (stop.signal and has_next):
             # Signals are still caught here, since SLURM answers a requeue with more of them.
@@ -35,7 +38,10 @@ def run(job: Job) -> float | None:
 
 
 def attempt(job: Job, stop: Stop) -> dict[str, Any]:
-    """Returns the stored result. What follows from a signal is the caller's to decide."""
+    """Lock the job's folder, run its mode, and return the stored result.
+
+    The caller decides what happens after a signal, such as whether the job is requeued.
+    """
     slurm_job.require_granted_gpus(job.config)
     ranks = started_ranks(job.config)
     mode = importlib.import_module(f"app.modes.{job.config.mode}")

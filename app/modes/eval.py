@@ -1,4 +1,4 @@
-"""mode=eval: score a stored run's weights on `val` and `test`."""
+"""mode=eval scores a stored run's weights on `val` and `test`."""
 
 from functools import partial
 from typing import Any

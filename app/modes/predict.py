@@ -1,4 +1,4 @@
-"""mode=predict: a stored run's predictions for each sample, in predictions.parquet."""
+"""mode=predict writes a stored run's prediction for each sample to predictions.parquet."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -48,12 +48,13 @@ def _predict(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         memory, path = MemoryGauge(runtime), job.folder / "predictions.parquet"
         begin_run(job, runtime, loaders.config, loaders.splits.origin)
         with watched(job, runtime.ranks), scoring(model, loaders, "predict", step):
-            parts = _of_all_ranks(model, loaders, key, stop)
+            parts = _gathered_predictions(model, loaders, key, stop)
             if runtime.ranks.is_main:
-                path.unlink(missing_ok=True)  # an earlier attempt's would pass for this one's
+                path.unlink(missing_ok=True)  # or an old file could pass for this attempt's
                 write_predictions(path, parts)
                 terminal.say(f"Predictions: {terminal.short(path)}")
             else:
+                # The generator does the predicting, so every rank must run through it.
                 for _ in parts:
                     pass
         return update_result(
@@ -68,6 +69,7 @@ def _predict(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
 
 
 def _choose_split(loaders: DataLoaders) -> str:
+    """Return the key of the dataset to predict: `predict` if the data has it, or else `test`."""
     for split in ("predict", "test"):
         keys = [key for key in loaders.by_split if key.partition("/")[0] == split]
         if len(keys) > 1:
@@ -83,10 +85,14 @@ def _choose_split(loaders: DataLoaders) -> str:
 
 
 def _check_classes(job: Job, loaders: DataLoaders) -> None:
-    """A dataset names the predicted classes by their numbers."""
+    """Refuse data whose classes are numbered differently than they were in training.
+
+    A dataset turns predicted class numbers into names, which would then be wrong.
+    """
     path = Path(job.config.resume or ".").expanduser()
     run = RunFolder(path.parent if path.is_file() else path)
-    trained, now = job.config.resume and run.result().get("classes"), loaders.splits.class_names()
+    trained = run.result().get("classes") if job.config.resume else None
+    now = loaders.splits.class_names()
     for number, (old, new) in enumerate(zip(trained or [], now or [], strict=False)):
         if old != new:
             raise Refusal(
@@ -95,10 +101,10 @@ def _check_classes(job: Job, loaders: DataLoaders) -> None:
             )
 
 
-def _of_all_ranks(
+def _gathered_predictions(
     model: WrappedModel, loaders: DataLoaders, key: str, stop: Stop
 ) -> Iterator[Columns]:
-    """Each micro-batch's, in order. The ranks hold consecutive ones."""
+    """Predict each micro-batch, and yield the columns of all ranks in the order of the samples."""
     ranks, dataset = model.runtime.ranks, loaders.splits.readers[key].dataset
     describe = optional_method(dataset, "describe")
     for batch in loaders.predicted_batches(key):
@@ -111,12 +117,15 @@ def _of_all_ranks(
             model.runtime.synchronize()
             if not micro_batch.is_padding:
                 indices = torch.from_numpy(micro_batch.samples.indices)
-                columns = _checked(returned, len(indices), "the task's predict")
+                columns = _checked_columns(returned, len(indices), "the task's predict")
                 if describe:
                     described = describe(indices, columns)
-                    columns |= _checked(described, len(indices), "describe")
-                own.append({name: _plain(v) for name, v in ({"index": indices} | columns).items()})
-        yield from (columns for of_rank in ranks.all_gather(own) for columns in of_rank)
+                    columns |= _checked_columns(described, len(indices), "describe")
+                columns = {"index": indices} | columns
+                own.append({name: _without_tensors(column) for name, column in columns.items()})
+        # The ranks hold consecutive micro-batches, so rank order is sample order.
+        for of_rank in ranks.all_gather(own):
+            yield from of_rank
 
 
 def _call_task(model: WrappedModel, micro_batch: MicroBatch, inputs: Any) -> Any:
@@ -126,8 +135,9 @@ def _call_task(model: WrappedModel, micro_batch: MicroBatch, inputs: Any) -> Any
     return predict(module.model, inputs, *progress)
 
 
-def _checked(returned: Any, count: int, source: str) -> dict[str, Any]:
-    # A dataset that is part of another may give the indices within that one.
+def _checked_columns(returned: Any, count: int, source: str) -> dict[str, Any]:
+    """Check that `source` returned columns of `count` rows, and move their tensors to the CPU."""
+    # Only `describe` may return "index": a subset gives the indices within its whole dataset.
     if not isinstance(returned, Mapping) or ("index" in returned and source != "describe"):
         raise Refusal(f"{source} must return a dict of columns, none of which is called 'index'.")
     for name, column in returned.items():
@@ -142,7 +152,8 @@ def _checked(returned: Any, count: int, source: str) -> dict[str, Any]:
     return {str(name): column for name, column in (dict(returned) | tensors).items()}
 
 
-def _plain(column: Any) -> Any:
+def _without_tensors(column: Any) -> Any:
+    """Turn a tensor column into a NumPy array, and rows that are tensors into lists."""
     if isinstance(column, Tensor):
         return column.detach().numpy()
     if isinstance(column, list | tuple):

@@ -1,4 +1,4 @@
-"""mode=profile: where a step's time goes, a trace of it, and what to try."""
+"""mode=profile shows where a step's time goes, writes a trace, and suggests what to try."""
 
 from contextlib import closing
 from functools import partial
@@ -17,10 +17,10 @@ from app.runs.results import begin_run, update_result
 from app.tuning import advice
 from app.tuning.auto import measure_workers
 from app.tuning.memory import allocator_history, write_snapshot
-from app.tuning.profiling import PhaseBounds, record, time_phases
+from app.tuning.profiling import PhaseMarker, record_trace, time_phases
 from app.tuning.timing import Timer, dry_run
 
-_COMPUTE = ("forward", "backward", "optimizer")
+_COMPUTE_PHASES = ("forward", "backward", "optimizer")
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
@@ -28,39 +28,42 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
-    ranks, bounds = runtime.ranks, PhaseBounds(runtime)
+    ranks, marker = runtime.ranks, PhaseMarker(runtime)
     with open_data(job, runtime, stop) as loaders:
         config, splits = loaders.config, loaders.splits
-        with closing(Timer(config, runtime, splits, ranks, bounds, folder=job.folder)) as timer:
+        with closing(Timer(config, runtime, splits, ranks, marker, folder=job.folder)) as timer:
             begin_run(job, runtime, config, splits.origin)
             gauge, steps = MemoryGauge(runtime), timer.train_steps()
-            seconds = time_phases(timer, steps, bounds, stop)
+            seconds = time_phases(timer, steps, marker, stop)
             with allocator_history(runtime):
                 trace = job.folder / f"trace-rank{ranks.rank}.json"
-                operators = record(steps, config.profile.steps, bounds, trace)
+                operators = record_trace(steps, config.profile.steps, marker, trace)
                 snapshot = write_snapshot(runtime, job.folder)
             memory = gauge.read()
     has_images = any(parameter.ndim == 4 for parameter in timer.model.module.parameters())
+    # A batch sampler's batches vary in size, so take their mean.
     samples = timer.loaders.epochs.length / timer.loaders.epochs.first_step(1)
-    samples = samples if splits.sampled_epochs else timer.loaders.config.dataloader.batch_size
-    del timer, steps  # the next ones need their memory
+    if not splits.sampled_epochs:
+        samples = timer.loaders.config.dataloader.batch_size
+    del timer, steps  # free their memory for the models that are timed next
 
     if ranks.size > 1:
-        # DDP and FSDP communicate within the passes. It costs what they take longer than alone.
-        with dry_run(config.with_dataloader(num_workers=0), runtime, splits, bounds) as timer:
-            alone = time_phases(timer, timer.train_steps(), bounds, stop)
+        # DDP and FSDP communicate within the forward and backward passes. So time each rank alone,
+        # and count the difference as communication.
+        with dry_run(config.with_dataloader(num_workers=0), runtime, splits, marker) as timer:
+            alone = time_phases(timer, timer.train_steps(), marker, stop)
         del timer
-        for name in _COMPUTE:
+        for name in _COMPUTE_PHASES:
             seconds["communication"] += max(0, seconds[name] - alone[name])
             seconds[name] = min(seconds[name], alone[name])
     else:
-        # All that one process does between the passes and the update is to finish its gradients.
+        # A single process communicates nothing: in that phase it only finishes its gradients.
         seconds["optimizer"] += seconds["communication"]
         seconds["communication"] = 0.0
     total = sum(seconds.values())
     shares = {
         "data": seconds["data"] / total,
-        "compute": sum(seconds[name] for name in _COMPUTE) / total,
+        "compute": sum(seconds[name] for name in _COMPUTE_PHASES) / total,
         "communication": seconds["communication"] / total,
     }
     bound = ranks.broadcast(max(shares, key=shares.__getitem__))
@@ -95,16 +98,16 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
 
 
 def _show(seconds: dict[str, float], operators: dict[str, float], verdict: str) -> None:
-    for title, parts, total in [
-        ("A step", seconds, sum(seconds.values())),
-        ("The costliest operators, under the profiler", operators, None),
-    ]:
-        terminal.say("")
-        terminal.table(
-            [title, "ms", "share" if total else ""],
-            [
-                [f"  {name}", f"{1000 * taken:.2f}", f"{taken / total:.0%}" if total else ""]
-                for name, taken in parts.items()
-            ],
-        )
+    _show_table("A step", seconds, sum(seconds.values()))
+    _show_table("The costliest operators, under the profiler", operators, None)
     terminal.say(f"\n{verdict}.", "bold")
+
+
+def _show_table(title: str, seconds: dict[str, float], total: float | None) -> None:
+    """Print the milliseconds of each part, and its share if there is a `total`."""
+    rows = []
+    for name, taken in seconds.items():
+        share = f"{taken / total:.0%}" if total else ""
+        rows.append([f"  {name}", f"{1000 * taken:.2f}", share])
+    terminal.say("")
+    terminal.table([title, "ms", "share" if total else ""], rows)

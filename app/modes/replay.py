@@ -1,4 +1,4 @@
-"""mode=replay: make one step of a stored run again, and write what it saw to replay.json."""
+"""mode=replay runs one step of a stored run again, and writes what it finds to replay.json."""
 
 import math
 import tempfile
@@ -26,27 +26,31 @@ from app.runs.replaying import attempt_at, reasons_to_differ, require_same_size,
 from app.runs.sources import run_holding
 from app.training.model.wrapped import WrappedModel
 
-_NEVER = 10**12
-_SHOWN = 3
+_NEVER = 10**12  # an interval, in steps, that no run reaches
+_WORST_SHOWN = 3
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     named = Path(str(job.config.resume)).expanduser()
     examined, step = RunFolder(run_holding(named)), job.config.replay.step or 0
     start = start_before(step, job, named)
-    # The steps on the way are a run like any other, in a folder that is thrown away.
+    # The steps up to the replayed one are an ordinary training run, in a temporary folder.
     scratch = partial(tempfile.TemporaryDirectory, dir=job.folder, prefix=".steps-")
     with scratch() if ranks.is_main else nullcontext("") as path:
-        on_the_way = _as_training(job, examined, Path(ranks.broadcast(path)))
-        work = partial(_examine, on_the_way, examined, start, step, job.config.debug.anomaly)
-        findings = launch(work, on_the_way, stop)
+        training_job = _as_training_job(job, examined, Path(ranks.broadcast(path)))
+        work = partial(_examine, training_job, examined, start, step, job.config.debug.anomaly)
+        findings = launch(work, training_job, stop)
         result = {}
         if ranks.is_main:
-            result = _record(job, examined, RunFolder(on_the_way.folder), findings)
+            result = _report(job, examined, RunFolder(training_job.folder), findings)
     return ranks.broadcast(result)
 
 
-def _as_training(job: Job, examined: RunFolder, folder: Path) -> Job:
+def _as_training_job(job: Job, examined: RunFolder, folder: Path) -> Job:
+    """Return a job that trains in `folder` as the examined run did, without periodic checkpoints.
+
+    It skips validation too, if the run's training did not depend on that.
+    """
     config, result = job.config, examined.result()
     settings = replace(config.train, patience=None, stop_at=None, keep_every=None)
     settings.checkpoint_every = _NEVER
@@ -56,10 +60,10 @@ def _as_training(job: Job, examined: RunFolder, folder: Path) -> Job:
         config,
         mode="train",
         train=settings,
-        callbacks={},  # a tracker should not hear of these steps
+        callbacks={},  # an experiment tracker should not log these steps
         debug=replace(config.debug, anomaly=False),
     )
-    # Batch norm and dropout must see the micro-batches that the run's ranks had.
+    # Batch norm and dropout must see the same micro-batches as in the original run.
     size = attempt_at(config.replay.step or 0, result)["layout"].get("micro_batch_size")
     if size and not config.pins_micro_batch():
         config = config.with_dataloader(micro_batch_size=size)
@@ -75,6 +79,7 @@ def _examine(
     runtime: Runtime,
     stop: Stop,
 ) -> Findings:
+    """Train up to the step and examine it. This runs on every rank."""
     with open_data(job, runtime, stop, start) as loaders:
         require_same_size(examined, loaders.splits.train_size)
         if step > loaders.total_steps:
@@ -85,24 +90,24 @@ def _examine(
             return examiner.examine(trainer)
 
 
-def _record(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) -> dict[str, Any]:
-    folder, made, step = RunFolder(job.folder), scratch.result(), job.config.replay.step or 0
+def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) -> dict[str, Any]:
+    """Print the findings, write replay.json, and return the replay's stored result."""
+    folder, scratch_result = RunFolder(job.folder), scratch.result()
+    step = job.config.replay.step or 0
     terminal.copy_to(folder.log)
     for text in found.notices:
         terminal.notice(text)
-    attempt = made["attempts"][-1] | {"last_step": step}
+    attempt = scratch_result["attempts"][-1] | {"last_step": step}
     if copy := code_copies.copy_of(scratch.path):
         attempt["code"] = None
         code_copies.link(folder.path, copy)
     losses = training_losses(found.metrics)
-    row = next(
-        (r for r in read_metrics(examined.path) if r["step"] == step and losses.keys() & r), {}
-    )
+    logged_row = _logged_row(examined, step, losses)
     replayed: dict[str, Any] = {
         "step": step,
         "indices": found.indices,
         "loss": next(iter(storable(losses).values()), None),
-        "logged_loss": row.get(next(iter(losses), "")),
+        "logged_loss": logged_row.get(next(iter(losses), "")),
         "metrics": storable(found.metrics),
         "sample_losses": [
             v if v is None or math.isfinite(v) else None for v in found.sample_losses
@@ -112,37 +117,55 @@ def _record(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
     write_json(folder.path / "replay.json", replayed)
     _show(step, found)
     reasons = "; ".join(dict.fromkeys(reasons_to_differ(job, examined, attempt)))
-    _compare(replayed["loss"], replayed["logged_loss"], reasons, has_ended=not found.error)
+    _compare_losses(
+        replayed["loss"], replayed["logged_loss"], reasons, step_finished=not found.error
+    )
     terminal.say(f"Replay: {terminal.short(folder.path / 'replay.json')}")
 
-    kept = {key: made[key] for key in ("execution", "data_sizes", "code_sha256", "data_sha256")}
+    kept = {
+        key: scratch_result[key]
+        for key in ("execution", "data_sizes", "code_sha256", "data_sha256")
+    }
     folder.begin(job, scratch.environment(), attempts=[attempt], **kept)
     return folder.update_result(
         status="failed" if found.error else "finished",
         error=found.error,
         step=step,
         metrics=storable(found.metrics),
-        notices=made["notices"] + found.notices,
+        notices=scratch_result["notices"] + found.notices,
     )
+
+
+def _logged_row(examined: RunFolder, step: int, losses: dict[str, float]) -> dict[str, Any]:
+    """Return the row in which the run logged any of these losses at the step, or an empty one."""
+    for row in read_metrics(examined.path):
+        if row["step"] == step and losses.keys() & row:
+            return row
+    return {}
 
 
 def _show(step: int, found: Findings) -> None:
     def worst(values: list[tuple[Any, float]]) -> str:
+        # NaN comes first, and then the largest values.
         ranked = sorted(values, key=lambda pair: -math.inf if math.isnan(pair[1]) else -pair[1])
-        return ", ".join(f"{name} ({value:.4g})" for name, value in ranked[:_SHOWN]) or "none"
+        return ", ".join(f"{name} ({value:.4g})" for name, value in ranked[:_WORST_SHOWN]) or "none"
 
     pairs = zip(found.indices, found.sample_losses, strict=True)
+    losses = [(index, loss) for index, loss in pairs if loss is not None]
     terminal.say(f"step {step}: {len(found.indices)} samples", "bold")
-    terminal.say(f"  highest losses: samples {worst([(i, v) for i, v in pairs if v is not None])}")
+    terminal.say(f"  highest losses: samples {worst(losses)}")
     terminal.say(f"  largest gradients: {worst(list(found.grad_norms.items()))}")
 
 
-def _compare(loss: float | None, logged: float | None, reasons: str, has_ended: bool) -> None:
+def _compare_losses(
+    loss: float | None, logged: float | None, reasons: str, step_finished: bool
+) -> None:
+    """Say whether the replayed loss equals the logged one, and why it may differ."""
     if logged is not None and loss == logged:
         terminal.say(f"  its loss, {loss!r}, is the logged one to the bit")
     elif logged is not None:
         cause = reasons or "mode=verify looks for the cause"
         terminal.notice(f"its loss is {loss!r}, and the run logged {logged!r}: {cause}")
     elif reasons:
-        why = "the run logged no loss" if has_ended else "the step gave no loss"
+        why = "the run logged no loss" if step_finished else "the step gave no loss"
         terminal.notice(f"{why} to compare with, and it may differ: {reasons}")

@@ -1,4 +1,4 @@
-"""mode=train."""
+"""mode=train starts a run or continues it. A run that has already ended is left as it is."""
 
 import shlex
 from dataclasses import replace
@@ -30,7 +30,8 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
         if ranks.is_main:
             terminal.copy_to(folder.log)  # rank 0 may have been another process
             if result["status"] == "interrupted" and stop.signal not in (0, result["signal"]):
-                result = folder.update_result(signal=stop.signal)  # ranks are told by SIGTERM
+                # The ranks were stopped with SIGTERM, so store the signal that really arrived.
+                result = folder.update_result(signal=stop.signal)
         return result
     if ranks.is_main:
         terminal.notice(f"this run has already {folder.result()['status']}, and is left as it is")
@@ -40,31 +41,37 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _find_start_together(job: Job, ranks: Ranks) -> Start | None:
-    """Rank 0 decides, and all share the work of checking a checkpoint's files."""
+    """Return where training starts, or None if the run has ended. Every rank must call this.
 
-    def of_all_ranks(paths: list[Path]) -> list[str | None]:
+    Rank 0 decides, and all ranks share the work of checksumming a checkpoint's files.
+    """
+
+    def shared_checksums(paths: list[Path]) -> list[str | None]:
         own = paths[ranks.rank :: ranks.size]
         found = ranks.gather(dict(zip(own, checksums(own), strict=True)))
-        return [found[n % ranks.size][path] for n, path in enumerate(paths)] if found else []
+        if not found:  # only rank 0 receives them
+            return []
+        return [found[n % ranks.size][path] for n, path in enumerate(paths)]
 
     if ranks.is_main:
-        start = find_start(job, lambda paths: of_all_ranks(ranks.broadcast(paths)))
+        start = find_start(job, lambda paths: shared_checksums(ranks.broadcast(paths)))
         return ranks.broadcast(start)
+    # Rank 0 broadcasts lists of files to checksum, and at last its decision.
     message: Start | list[Path] | None = None
     while isinstance(message := ranks.broadcast(message), list):
-        of_all_ranks(message)
+        shared_checksums(message)
     return message
 
 
 def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:
-    # Imported in the rank: reporting a finished run needs no torch.
+    # These import torch, which is not needed to report a run that has already finished.
     from app.assembly import open_data, open_trainer
     from app.training.bad_steps import NotFinite
     from app.training.model.wrapped import WrappedModel
 
     with open_data(job, runtime, stop, start) as loaders:
         model = WrappedModel(loaders, runtime, job.folder)
-        if job.rung:
+        if job.rung:  # a halving sweep pauses the run there, to compare it with the others
             pausing = replace(job.config.train, stop_at=step_of(job.rung, loaders.total_steps))
             job = replace(job, config=replace(job.config, train=pausing))
         with open_trainer(job, start, model, loaders, stop) as trainer:

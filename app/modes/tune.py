@@ -1,4 +1,4 @@
-"""mode=tune: time real steps under other settings, and recommend those that are faster."""
+"""mode=tune times real steps under other settings, and recommends those that are faster."""
 
 from contextlib import closing
 from dataclasses import asdict
@@ -34,13 +34,13 @@ def _tune(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         config, splits = loaders.config, loaders.splits
     with closing(Trials(runtime, splits, stop, config.tune.seconds)) as trials:
         search = Search(config, trials, runtime)
-        search.begin()
+        search.ensure_it_runs()
         runtime.notices.add(*trials.notices())
         begin_run(job, runtime, search.config, splits.origin)
         trials.show_progress()
-        search.execution()
-        search.evaluation()
-        search.other_choices()
+        search.tune_training()
+        search.tune_evaluation()
+        search.time_other_choices()
     if runtime.ranks.is_main:
         _show(search, job.config)
     return update_result(

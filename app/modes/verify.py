@@ -1,4 +1,8 @@
-"""mode=verify: try the promises on the user's own experiment, for a few steps each."""
+"""mode=verify checks that the user's own experiment is reproducible, in runs of a few steps.
+
+The result must not change when the run is repeated, has other workers, is stopped and resumed, or
+has two ranks in place of one.
+"""
 
 import tempfile
 from pathlib import Path
@@ -50,6 +54,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 
 
 def _traced_run(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Record:
+    """Train one short run on this rank, and return the record of its steps."""
     terminal.console.quiet = True
     with open_data(job, runtime, stop, start) as loaders:
         model = WrappedModel(loaders, runtime, job.folder)
@@ -63,15 +68,14 @@ def _traced_run(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Record:
 
 
 def _show(differences: dict[str, Difference | None], depends: bool | None, is_pinned: bool) -> None:
-    terminal.table(
-        ["check", "", "result", "first difference"],
-        [
-            [name, _TITLES[name], "FAILED", found.where()]
-            if found
-            else [name, _TITLES[name], "passed", ""]
-            for name, found in differences.items()
-        ],
-    )
+    """Print each check's result, and whether the result `depends` on the micro-batch size."""
+    rows = []
+    for name, found in differences.items():
+        if found:
+            rows.append([name, _TITLES[name], "FAILED", found.where()])
+        else:
+            rows.append([name, _TITLES[name], "passed", ""])
+    terminal.table(["check", "", "result", "first difference"], rows)
     for cause in dict.fromkeys(found.cause for found in differences.values() if found):
         terminal.say(f"Usual cause: {cause}.")
     if depends:

@@ -1,1 +1,1 @@
-"""Comparing stored runs: `report`, `diff` and the page. None of it needs torch."""
+"""Compare stored runs for the `report` and `diff` commands. Nothing here needs torch."""

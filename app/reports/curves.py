@@ -1,4 +1,4 @@
-"""A run's logged metrics, with few enough points to keep those of a thousand runs."""
+"""Read a run's logged metrics as curves, thinned so that a thousand runs fit in memory."""
 
 import math
 from array import array
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from app.runs.logs import read_metrics
 
-MOST_POINTS = 300
+MAX_POINTS = 300
 
 
 @dataclass
@@ -16,14 +16,14 @@ class Curve:
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     values: "array[float]" = field(default_factory=lambda: array("d"))  # NaN where not finite
 
-    def thinned(self, most: int) -> "Curve":
-        """Keeps the first and the last point.
+    def thinned(self, max_points: int) -> "Curve":
+        """Return the curve with at most `max_points` points, keeping the first and the last.
 
-        The stride is a power of two, so that runs of other lengths still share their steps.
+        The stride is a power of two, so that runs of different lengths still share their steps.
         """
-        if len(self.steps) <= most:
+        if len(self.steps) <= max_points:
             return self
-        stride = 2 ** math.ceil(math.log2((len(self.steps) - 1) / (most - 1)))
+        stride = 2 ** math.ceil(math.log2((len(self.steps) - 1) / (max_points - 1)))
         return Curve(
             self.steps[:-1:stride] + self.steps[-1:], self.values[:-1:stride] + self.values[-1:]
         )
@@ -38,4 +38,4 @@ def read_curves(folder: Path) -> dict[str, Curve]:
                 curve = curves[name]
                 curve.steps.append(step)
                 curve.values.append(math.nan if value is None else value)
-    return {name: curve.thinned(MOST_POINTS) for name, curve in curves.items()}
+    return {name: curve.thinned(MAX_POINTS) for name, curve in curves.items()}

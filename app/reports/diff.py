@@ -1,4 +1,4 @@
-"""`python -m app diff A B`: whether two runs ended alike and, if not, the likely reason."""
+"""The `diff` command, which says whether two runs have the same weights and, if not, why."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from app.config.kinds import Change, Kind, changes
 from app.config.schema import Config, flatten
 from app.errors import Refusal
 from app.reports.runs import read_run
-from app.reports.versions import differences
+from app.reports.versions import code_and_data_differences
 from app.runs.folder import RunFolder
 from app.runs.logs import read_metrics, training_losses
 
@@ -16,7 +16,7 @@ _USAGE = "python -m app diff RUN_A RUN_B"
 
 
 def diff(arguments: list[str]) -> int:
-    """Print the comparison. The exit status is 0 for the same weights, and otherwise 1."""
+    """Print the comparison, and return the exit status: 0 for the same weights, otherwise 1."""
     if arguments in (["--help"], ["-h"]):
         terminal.say(f"usage: {_USAGE}\nExits with 0 if both ended with the same weights, else 1.")
         return 0
@@ -27,7 +27,7 @@ def diff(arguments: list[str]) -> int:
     hashes = [result["weights_sha256"] for result in results]
     same = hashes[0] is not None and hashes[0] == hashes[1]
     changed = [c for c in changes(a.config(), b.config()) if c.key != "name"]
-    surroundings = _differences(a.environment(), b.environment())
+    environment = _changed_values(a.environment(), b.environment())
 
     terminal.say("The weights are the same." if same else "The weights differ.", "bold")
     for label, run, result in zip("AB", (a, b), results, strict=True):
@@ -40,18 +40,18 @@ def diff(arguments: list[str]) -> int:
         if origin and Path(origin).expanduser().resolve().is_relative_to(earlier.path.resolve()):
             terminal.say(f"  {words}")
     sections = {kind.value: [c for c in changed if c.kind is kind] for kind in Kind}
-    for title, entries in (sections | {"environment": surroundings}).items():
+    for title, entries in (sections | {"environment": environment}).items():
         terminal.say(f"{title.capitalize()}:{'' if entries else ' the same'}", "bold")
         for change in entries:
             terminal.say(f"  {change}")
-    made_with = differences(read_run(a.path, "A"), read_run(b.path, "B"))
-    for what, names in made_with.items():
+    code_and_data = code_and_data_differences(read_run(a.path, "A"), read_run(b.path, "B"))
+    for what, names in code_and_data.items():
         terminal.say(f"The {what} differs: {names}", "bold")
-    terminal.say(_where_losses_part(a, b))
+    terminal.say(_compare_losses(a, b))
     if same:
         terminal.say("Nothing that differs between these runs changed what they learned.")
     else:
-        cause = _likely_cause(a.config(), results, changed, made_with, surroundings)
+        cause = _likely_cause(a.config(), results, changed, code_and_data, environment)
         terminal.say(f"Likely cause: {cause}.")
     return 0 if same else 1
 
@@ -63,16 +63,23 @@ def _run_at(path: Path) -> RunFolder:
     return run
 
 
-def _differences(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
+def _changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
+    """Return the values that differ between two nested dicts. The changes' kind is not used."""
     a, b = flatten(a), flatten(b)
     return [Change(k, Kind.ROUNDING, a.get(k), b.get(k)) for k in a | b if a.get(k) != b.get(k)]
 
 
-def _where_losses_part(a: RunFolder, b: RunFolder) -> str:
-    first, second = (
-        {row["step"]: losses for row in read_metrics(run.path) if (losses := training_losses(row))}
-        for run in (a, b)
-    )
+def _losses_by_step(run: RunFolder) -> dict[int, dict[str, Any]]:
+    by_step = {}
+    for row in read_metrics(run.path):
+        if losses := training_losses(row):
+            by_step[row["step"]] = losses
+    return by_step
+
+
+def _compare_losses(a: RunFolder, b: RunFolder) -> str:
+    """Return a sentence that names the first step at which the logged losses differ, if any."""
+    first, second = _losses_by_step(a), _losses_by_step(b)
     shared = sorted(first.keys() & second.keys())
     for step in shared:
         for one, other in zip(first[step].values(), second[step].values(), strict=False):
@@ -87,19 +94,21 @@ def _likely_cause(
     config: Config,
     results: tuple[dict[str, Any], dict[str, Any]],
     changed: list[Change],
-    made_with: dict[str, str],
-    surroundings: list[Change],
+    code_and_data: dict[str, str],
+    environment: list[Change],
 ) -> str:
-    """The first explanation that fits, from the one with the largest effect down."""
+    """Return the likeliest reason why the weights differ, trying the largest effects first."""
     a, b = results
-    ran = {c.key for c in _differences(a["execution"], b["execution"])}
+    execution_keys = {c.key for c in _changed_values(a["execution"], b["execution"])}
     for label, result in zip("AB", results, strict=True):
         if result["weights_sha256"] is None:
             return f"run {label} has saved no weights"
     if experiment := [c.key for c in changed if c.kind is Kind.EXPERIMENT]:
         return f"these are different experiments ({', '.join(experiment)})"
-    if made_with:
-        return " and ".join(f"the {what} differs ({names})" for what, names in made_with.items())
+    if code_and_data:
+        return " and ".join(
+            f"the {what} differs ({names})" for what, names in code_and_data.items()
+        )
     if a["step"] != b["step"]:
         return f"the runs stopped at different steps ({a['step']} and {b['step']})"
     if a.get("data_sizes") != b.get("data_sizes"):
@@ -107,25 +116,25 @@ def _likely_cause(
     if rounding := [c.key.removesuffix(".name") for c in changed if c.kind is Kind.ROUNDING]:
         return f"other rounding, from {', '.join(rounding)}"
     written = a.get("changed_by_forward") or b.get("changed_by_forward")
-    if written and ran & {"micro_batch_size", "world_size", "strategy"}:
+    if written and execution_keys & {"micro_batch_size", "world_size", "strategy"}:
         return (
             f"the forward pass changes {written[0]}, as for a momentum copy, so the result follows "
             "the passes that each rank runs"
         )
-    if "micro_batch_size" in ran:
+    if "micro_batch_size" in execution_keys:
         sizes = " and ".join(str(result["execution"]["micro_batch_size"]) for result in results)
         return (
             f"the micro-batch size differs ({sizes}), which changes rounding, batch norm and "
             "dropout; exact=true gives the same bits on any layout"
         )
-    if ran & {"world_size", "strategy"} and not config.exact:
+    if execution_keys & {"world_size", "strategy"} and not config.exact:
         return "the ranks add gradients in another order, which exact=true prevents"
     has_code_hashes = all("code_sha256" in result for result in results)
-    has_other_commit = any(c.is_under("git") for c in surroundings)
+    has_other_commit = any(c.is_under("git") for c in environment)
     if has_other_commit and not has_code_hashes:
         return "the code differs (git)"
-    if surroundings := [c for c in surroundings if not c.is_under("git")]:
-        return f"other rounding, from the environment ({', '.join(c.key for c in surroundings)})"
+    if environment := [c for c in environment if not c.is_under("git")]:
+        return f"other rounding, from the environment ({', '.join(c.key for c in environment)})"
     if any(c.is_under("resume") for c in changed):
         return "the runs started from different checkpoints"
     if any(c.is_under("paths", "data.root") for c in changed):

@@ -1,4 +1,4 @@
-"""The keys that vary among runs, and those that an average is taken over."""
+"""Find the config keys that vary among runs, and check those that are averaged over."""
 
 import re
 from collections.abc import Sequence
@@ -8,36 +8,41 @@ from app.errors import Refusal
 from app.reports.runs import Run
 from app.runs.provenance.origin import listed
 
-# A sweeper sets it for each job that it drops. It says how far a job got, and not what it is.
+# A sweeper sets this key for each job that it drops. It only says how far the job got, and so
+# never counts as swept.
 STOP_AT = "train.stop_at"
 
 
 def setting(run: Run, key: str) -> Any:
-    """A key's value, or the option that was chosen in a group."""
+    """Return a key's value in the run. For a config group, return the option that was chosen."""
     for name in (key, f"{key}.name"):
         if name in run.settings:
             return run.settings[name]
     return run.overrides.get(key, "")
 
 
-def text(value: Any) -> str:
-    """A value as it is typed in an override."""
+def as_text(value: Any) -> str:
+    """Format a value as it would be typed in an override."""
     if value is None or isinstance(value, bool):
         return {None: "null", True: "true", False: "false"}[value]
     return str(value)
 
 
-def texts(run: Run, keys: Sequence[str]) -> tuple[str, ...]:
-    return tuple(text(setting(run, key)) for key in keys)
+def setting_texts(run: Run, keys: Sequence[str]) -> tuple[str, ...]:
+    return tuple(as_text(setting(run, key)) for key in keys)
 
 
-def natural(label: str) -> list[tuple[float, str]]:
-    """A sort key under which 32 comes before 128, and 0.003 before 0.01."""
+def natural_sort_key(label: str) -> list[tuple[float, str]]:
+    """Return a sort key under which 32 comes before 128, and 0.003 before 0.01."""
     parts = re.split(r"([0-9]+\.?[0-9]*(?:e-?[0-9]+)?)", label)
     return [(float(part), "") if place % 2 else (0, part) for place, part in enumerate(parts)]
 
 
 def varying_keys(runs: list[Run]) -> list[str]:
+    """Return the config groups and the keys that differ among the runs.
+
+    A key is left out if its value only follows from the option chosen in a group.
+    """
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     typed = dict.fromkeys(key for run in runs for key in run.overrides)
     groups = [
@@ -50,7 +55,7 @@ def varying_keys(runs: list[Run]) -> list[str]:
     ]
 
     def follows_from(group: str, key: str) -> bool:
-        """Choosing another option changes many keys, and the option's name says it all."""
+        """Return whether the option chosen in `group` alone decides the value of `key`."""
         sets_it = key.startswith(f"{group}.") or group in ("experiment", "debug")
         pairs = set(zip(_column(runs, group), _column(runs, key), strict=True))
         return sets_it and key not in typed and len(pairs) == len(set(_column(runs, group)))
@@ -66,13 +71,16 @@ def varying_keys(runs: list[Run]) -> list[str]:
 
 
 def swept_keys(runs: list[Run], varying: list[str], over: Sequence[str]) -> list[str]:
-    """Without those that only repeat another, as `data.val.fold: ${data.fold}` does."""
+    """Return the varying keys, without `train.stop_at` and those that only repeat another.
+
+    For example, `data.val.fold: ${data.fold}` only repeats `data.fold`.
+    """
     typed = {key for run in runs for key in run.overrides}
     sources = [key for key in varying if key in typed or key in over]
 
     def repeats(key: str, source: str) -> bool:
-        # A stored config is resolved, so a reference can be told only by its value.
-        pairs = {(text(setting(run, source)), text(setting(run, key))) for run in runs}
+        # A stored config is resolved, so a reference can be recognised only by its value.
+        pairs = {(as_text(setting(run, source)), as_text(setting(run, key))) for run in runs}
         is_text = all(isinstance(setting(run, key), str) for run in runs)
         is_within = all(a == b or (is_text and a and a in b) for a, b in pairs)
         return is_within and len(pairs) == len(dict(pairs))
@@ -85,17 +93,22 @@ def swept_keys(runs: list[Run], varying: list[str], over: Sequence[str]) -> list
 
 
 def check_over(over: Sequence[str], runs: list[Run], swept: list[str]) -> None:
+    """Refuse to average over a key that is not swept, and say why."""
+    unswept = [key for key in over if key not in swept]
+    if not unswept:
+        return
+    key = unswept[0]
+    values = set(_column(runs, key))
+    if values <= {""}:
+        problem = "no run has this key"
+    elif len(values) == 1:
+        problem = f"it does not vary, and is {values.pop()} in every run"
+    else:
+        problem = "it is not one of the swept keys"
     choice = f"These keys vary: {listed(swept)}." if swept else "No key varies among these runs."
-    for key in (key for key in over if key not in swept):
-        values = set(_column(runs, key))
-        if values <= {""}:
-            problem = "no run has this key"
-        elif len(values) == 1:
-            problem = f"it does not vary, and is {values.pop()} in every run"
-        else:
-            problem = "it is not one of the swept keys"
-        raise Refusal(f"cannot average over {key}: {problem}. {choice}")
+    raise Refusal(f"cannot average over {key}: {problem}. {choice}")
 
 
 def _column(runs: list[Run], key: str) -> list[str]:
-    return [text(setting(run, key)) for run in runs]
+    """Return the key's value in each run, as text."""
+    return [as_text(setting(run, key)) for run in runs]

@@ -1,4 +1,4 @@
-"""report.html: the files of web/ and a comparison's data, in one file that opens offline."""
+"""Build report.html, one file that opens offline, from web/ and a comparison's data."""
 
 import json
 from importlib import resources
@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 from app.reports.comparison import Comparison
 from app.reports.page_data import page_data
 
-# They become one module, so each sees what the others define.
+# These are joined into one module, so each sees what the others define.
 _SCRIPTS = ["report.js", "filter.js", "means.js", "tables.js", "plots.js", "charts.js", "main.js"]
 
 
@@ -22,7 +22,7 @@ def page(comparison: Comparison, title: str) -> str:
     data = json.dumps(page_data(comparison, title), separators=(",", ":"), allow_nan=False)
     return Template(read("page.html")).substitute(
         style=read("page.css"),
-        # All that users wrote is in here, and without a < it cannot end its element.
+        # The data holds text that users wrote. With < escaped, it cannot close its <script> tag.
         data=data.replace("<", r"\u003c"),
         plotly=get_plotlyjs(),
         script="\n".join(map(read, _SCRIPTS)),

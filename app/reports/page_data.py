@@ -1,18 +1,18 @@
-"""A comparison as the JSON that the page's scripts read."""
+"""Turn a comparison into the JSON that the scripts of report.html read."""
 
 import math
 from typing import Any
 
 from app.reports.comparison import Comparison
-from app.reports.curves import MOST_POINTS, Curve
-from app.reports.keys import natural, setting, text, texts
+from app.reports.curves import MAX_POINTS, Curve
+from app.reports.keys import as_text, natural_sort_key, setting, setting_texts
 from app.reports.labels import short_keys, short_values
 from app.reports.runs import Run
 from app.runs.logs import training_losses
 
-# In all curves together, at about eight bytes each.
-_POINTS_A_PAGE = 400_000
-_FEWEST_POINTS = 25
+# This limits all curves together. A point takes about eight bytes.
+_POINTS_PER_PAGE = 400_000
+_MIN_POINTS = 25
 
 
 def page_data(comparison: Comparison, title: str) -> dict[str, Any]:
@@ -20,32 +20,34 @@ def page_data(comparison: Comparison, title: str) -> dict[str, Any]:
     objectives = [run.objective for run in scored] or [comparison.objective]
     losses = list(training_losses(dict.fromkeys(comparison.metrics)))
     metrics = list(dict.fromkeys([*objectives, *losses, *comparison.metrics]))
-    keys = _keys(comparison)
+    keys = _describe_keys(comparison)
     curves = _Curves(comparison.runs, metrics)
     ranks = {run.label: rank for rank, run in enumerate(comparison.ranked)}
     groups = {run.label: n for n, group in enumerate(comparison.groups()) for run in group}
-    places = [{value["text"]: n for n, value in enumerate(key["values"])} for key in keys]
-    jobs = [
-        _figures(run, metrics)
-        | {
+    # A job names its value of a key by the index into that key's list of values.
+    indices = [{value["text"]: n for n, value in enumerate(key["values"])} for key in keys]
+    jobs = []
+    for run in comparison.runs:
+        job = _figures(run, metrics) | {
             "values": [
-                place[value] if run.settings else None
-                for place, value in zip(places, texts(run, comparison.swept), strict=True)
+                index_of[value] if run.settings else None
+                for index_of, value in zip(
+                    indices, setting_texts(run, comparison.swept), strict=True
+                )
             ],
             "rank": ranks.get(run.label),
             "group": groups.get(run.label),
             "marks": comparison.marks(run),
             "version": comparison.version(run),
             "stale": comparison.stale.get(run.label, ""),
-            "curves": curves.of(run),
+            "curves": curves.for_run(run),
         }
-        for run in comparison.runs
-    ]
-    settings = {texts(run, comparison.swept) for run in comparison.readable}
+        jobs.append(job)
+    settings = {setting_texts(run, comparison.swept) for run in comparison.readable}
     names = {run.settings["name"] for run in comparison.readable}
     return {
         "title": title,
-        "halving": _of_halving(comparison),
+        "halving": _halving_summary(comparison),
         "metrics": metrics,  # the objective is the first
         "goal": scored[0].goal if len({(run.objective, run.goal) for run in scored}) == 1 else None,
         "losses": losses,
@@ -53,14 +55,14 @@ def page_data(comparison: Comparison, title: str) -> dict[str, Any]:
         "keys": keys,
         # The jobs of a sweep are known by their values, and other runs by their folders.
         "showsFolders": len(names) > 1 or len(settings) < len(comparison.readable) or not keys,
-        "showsBest": comparison.has_other_best(),
+        "showsBest": comparison.has_earlier_best(),
         "notes": comparison.version_notes,
         "steps": list(curves.steps),
         "jobs": jobs,
     }
 
 
-def _of_halving(comparison: Comparison) -> str:
+def _halving_summary(comparison: Comparison) -> str:
     halving = comparison.halving
     if not halving or not any(run.status == "paused" for run in comparison.runs):
         return ""
@@ -71,13 +73,15 @@ def _of_halving(comparison: Comparison) -> str:
     )
 
 
-def _keys(comparison: Comparison) -> list[dict[str, Any]]:
+def _describe_keys(comparison: Comparison) -> list[dict[str, Any]]:
+    """Return each swept key with its short name and its distinct values, sorted."""
     keys = []
     for key, short in zip(comparison.swept, short_keys(comparison.swept), strict=True):
-        found = {text(value): value for value in (setting(r, key) for r in comparison.readable)}
-        values = sorted(found.values(), key=_order)
+        found = [setting(run, key) for run in comparison.readable]
+        distinct = {as_text(value): value for value in found}
+        values = sorted(distinct.values(), key=_sort_key)
         shown = [
-            {"text": text(value), "short": label, "number": value if _is_number(value) else None}
+            {"text": as_text(value), "short": label, "number": value if _is_number(value) else None}
             for value, label in zip(values, short_values(values), strict=True)
         ]
         keys.append(
@@ -86,8 +90,8 @@ def _keys(comparison: Comparison) -> list[dict[str, Any]]:
     return keys
 
 
-def _order(value: Any) -> tuple[float, list[tuple[float, str]]]:
-    return (value, []) if _is_number(value) else (math.inf, natural(text(value)))
+def _sort_key(value: Any) -> tuple[float, list[tuple[float, str]]]:
+    return (value, []) if _is_number(value) else (math.inf, natural_sort_key(as_text(value)))
 
 
 def _is_number(value: Any) -> bool:
@@ -112,29 +116,37 @@ def _figures(run: Run, metrics: list[str]) -> dict[str, Any]:
 
 
 class _Curves:
-    """Shares out the page's points. If they do not go round, the last metrics get no curves."""
+    """Divides the page's budget of points among the curves.
+
+    If there are not enough points for all of them, the last metrics get no curves.
+    """
 
     def __init__(self, runs: list[Run], metrics: list[str]) -> None:
         self.metrics: list[str] = []
-        self.steps: dict[tuple[int, ...], int] = {}  # most curves have the steps of another
+        # Most curves have the same steps, so each list of steps is stored once, with an index.
+        self.steps: dict[tuple[int, ...], int] = {}
         lengths: list[int] = []
         for name in metrics:
             lengths_with = lengths + [len(r.curves[name].steps) for r in runs if name in r.curves]
-            if self.metrics and not _fits(lengths_with, _FEWEST_POINTS):
+            if self.metrics and not _fits(lengths_with, _MIN_POINTS):
                 break
             lengths = lengths_with
             self.metrics.append(name)
-        choices = range(MOST_POINTS, 0, -_FEWEST_POINTS)
-        self._points = next((most for most in choices if _fits(lengths, most)), _FEWEST_POINTS)
+        choices = range(MAX_POINTS, 0, -_MIN_POINTS)
+        self._points = next(
+            (max_points for max_points in choices if _fits(lengths, max_points)), _MIN_POINTS
+        )
 
-    def of(self, run: Run) -> list[Any]:
+    def for_run(self, run: Run) -> list[Any]:
         return [self._packed(run.curves[n]) if n in run.curves else None for n in self.metrics]
 
     def _packed(self, curve: Curve) -> tuple[int, list[float | None]]:
+        """Thin a curve, and return the index of its steps with its values, rounded."""
         curve = curve.thinned(self._points)
         values = [float(f"{v:.6g}") if math.isfinite(v) else None for v in curve.values]
         return self.steps.setdefault(tuple(curve.steps), len(self.steps)), values
 
 
-def _fits(lengths: list[int], most: int) -> bool:
-    return sum(min(length, most) for length in lengths) <= _POINTS_A_PAGE
+def _fits(lengths: list[int], max_points: int) -> bool:
+    """Return whether curves of these lengths fit on the page, if each is cut to `max_points`."""
+    return sum(min(length, max_points) for length in lengths) <= _POINTS_PER_PAGE

@@ -1,4 +1,4 @@
-"""`python -m app report PATH...`: a table in the terminal, with a page and a CSV file."""
+"""The `report` command, which prints tables of runs and writes report.html and report.csv."""
 
 import argparse
 from collections import Counter
@@ -17,6 +17,7 @@ from app.runs.halving import read_halving
 
 
 def report_command(arguments: list[str]) -> None:
+    """Run `python -m app report PATH...` with the given command-line arguments."""
     parser = argparse.ArgumentParser(
         prog="python -m app report",
         description="Compare runs. A sweep's folder also gets report.html and report.csv.",
@@ -26,7 +27,7 @@ def report_command(arguments: list[str]) -> None:
     parser.add_argument(
         "--over",
         action="extend",
-        type=_keys,
+        type=_parse_keys,
         default=[],
         metavar="KEY[,KEY]",
         help="average over these keys, such as data.fold or data.fold,seed (default: seed)",
@@ -41,44 +42,47 @@ def report_command(arguments: list[str]) -> None:
         if not found[path]:
             problem = "holds no runs" if path.exists() else "does not exist"
             raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
+    # A run that lies beneath several of the paths counts once.
+    distinct = {run.path.resolve(): run for runs in found.values() for run in runs}
     everything = Comparison(
-        list({r.path.resolve(): r for runs in found.values() for r in runs}.values()),
+        list(distinct.values()),
         over,
         read_halving(options.paths[0]) if len(found) == 1 else None,
     )
     check_over(options.over, everything.readable, everything.swept)
-    _show(everything)
+    _print_tables(everything)
     if options.over and not means_table(everything).rows:
         terminal.notice(
             "nothing is averaged: no two finished jobs of the same code and data differ in "
             f"{', '.join(over)} alone"
         )
     if options.out:
-        _write(everything, options.out)
+        _write_files(everything, options.out)
+        return
     for path, runs in found.items():
-        if not options.out and runs[0].path != path:
-            _write(
-                everything if len(found) == 1 else Comparison(runs, over, read_halving(path)), path
-            )
+        if runs[0].path != path:  # a single run's folder gets no report
+            own = everything if len(found) == 1 else Comparison(runs, over, read_halving(path))
+            _write_files(own, path)
 
 
 def report_sweep(folder: Path) -> None:
+    """Print the tables of a sweep, and write the report's files into its folder."""
     comparison = Comparison(
         list(find_runs(folder, shown_from=folder)), halving=read_halving(folder)
     )
     terminal.say("")
-    _show(comparison)
-    _write(comparison, folder)
+    _print_tables(comparison)
+    _write_files(comparison, folder)
 
 
-def _keys(argument: str) -> list[str]:
+def _parse_keys(argument: str) -> list[str]:
     keys = [key.strip() for key in argument.split(",")]
     if not all(keys):
         raise argparse.ArgumentTypeError("name a key, or several with commas between them")
     return keys
 
 
-def _show(comparison: Comparison) -> None:
+def _print_tables(comparison: Comparison) -> None:
     jobs, means = jobs_table(comparison), means_table(comparison)
     terminal.table(jobs.header, jobs.rows)
     if means.rows:
@@ -90,7 +94,7 @@ def _show(comparison: Comparison) -> None:
         terminal.say(f"{count} stale: {reason}", "yellow")
 
 
-def _write(comparison: Comparison, folder: Path) -> None:
+def _write_files(comparison: Comparison, folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "report.csv", spreadsheet(comparison))

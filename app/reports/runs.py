@@ -1,4 +1,4 @@
-"""Run folders found beneath a path, and read for a report. None of them can stop it."""
+"""Find the run folders beneath a path and read them. A damaged one does not stop the report."""
 
 import math
 import os
@@ -14,12 +14,15 @@ from app.runs.attempt import is_live
 from app.runs.folder import RunFolder
 from app.runs.provenance.origin import Origin, versions_in
 
-_MARKS_OF_A_RUN = {"result.json", "portable.yaml", "config.yaml"}
-ENDED = ("finished", "paused")  # where it was told to, with all its scores in result.json
+_RUN_FILES = {"result.json", "portable.yaml", "config.yaml"}
+# A run with one of these statuses stopped where it was told to, and result.json has all its scores.
+ENDED = ("finished", "paused")
 
 
 @dataclass
 class Run:
+    """What a report knows about one run folder."""
+
     path: Path
     label: str
     status: str
@@ -30,7 +33,7 @@ class Run:
     total_steps: int | None = None
     objective: str = ""
     goal: str = "min"
-    value: float | None = None  # of the last weights
+    value: float | None = None  # the objective, for the last weights
     metrics: dict[str, float | None] = field(default_factory=dict)  # the last value of each
     curves: dict[str, Curve] = field(default_factory=dict)
     best_step: int | None = None
@@ -39,8 +42,9 @@ class Run:
     samples_per_second: float | None = None
     data_wait_fraction: float | None = None
     peak_bytes: float | None = None
-    weights: str | None = None
-    # The hashes of all that went into its weights. Empty if the run has stored none.
+    weights: str | None = None  # the SHA-256 of a finished run's weights
+    # The hashes of the code and the data that went into the weights, the oldest first. There are
+    # several if it changed during training, and none if the run has stored none.
     code: tuple[str, ...] = ()
     data: tuple[str, ...] = ()
     origin: Origin | None = None
@@ -48,24 +52,26 @@ class Run:
 
 
 def find_runs(root: Path, shown_from: Path) -> Iterator[Run]:
+    """Yield every run at or beneath `root`, labelled by its path relative to `shown_from`."""
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        if _MARKS_OF_A_RUN & set(files):
+        if _RUN_FILES & set(files):
             subfolders[:] = [name for name in subfolders if name not in ("checkpoints", "code")]
             yield read_run(Path(folder), os.path.relpath(folder, shown_from))
 
 
 def read_run(path: Path, label: str) -> Run:
+    """Read a run folder. If that fails, return a run with the status "damaged" and the reason."""
     folder = RunFolder(path)
     try:
-        return _run(folder, label, folder.config(), folder.result(), folder.ticket())
+        return _build_run(folder, label, folder.config(), folder.result(), folder.ticket())
     except Refusal as error:
         return Run(path, label, "damaged", problem=str(error))
     except (OSError, TypeError, ValueError, AttributeError, KeyError, OverflowError) as error:
         return Run(path, label, "damaged", problem=f"its files are not as written: {error!r}")
 
 
-def _run(
+def _build_run(
     folder: RunFolder, label: str, config: Config, result: dict[str, Any], ticket: dict[str, Any]
 ) -> Run:
     if not result and (not ticket or folder.checkpoints.exists()):
@@ -85,25 +91,30 @@ def _run(
     if run.status == "running" and not is_live(folder.path):
         run.status = "killed"
     error = str(result["error"] or "").partition("\nhint: ")[0]
-    run.problem = error.strip().rpartition("\n")[2]  # of a traceback, the last line says what
+    run.problem = error.strip().rpartition("\n")[2]  # a traceback's last line names the error
     run.step, run.total_steps = int(result["step"]), result.get("total_steps")
-    _add_metrics(run, {name: _number(value) for name, value in result["metrics"].items()})
+    _add_metrics(run, {name: _finite_or_none(value) for name, value in result["metrics"].items()})
     if best := result.get("best"):
-        run.best_step, run.best_value = int(best["step"]), _number(best["value"])
-        run.best_metrics = {name: _number(value) for name, value in best.get("metrics", {}).items()}
+        run.best_step, run.best_value = int(best["step"]), _finite_or_none(best["value"])
+        run.best_metrics = {
+            name: _finite_or_none(value) for name, value in best.get("metrics", {}).items()
+        }
     run.code, run.data = versions_in(result, "code_sha256"), versions_in(result, "data_sha256")
     run.origin, run.started = Origin.of(folder.path), float(result.get("started") or 0)
-    run.samples_per_second = _number(result["speed"].get("samples_per_second"))
-    run.data_wait_fraction = _number(result["speed"].get("data_wait_fraction"))
+    run.samples_per_second = _finite_or_none(result["speed"].get("samples_per_second"))
+    run.data_wait_fraction = _finite_or_none(result["speed"].get("data_wait_fraction"))
     memory = result["memory"]
-    run.peak_bytes = _number(memory.get("allocated_peak_bytes") or memory.get("host_peak_bytes"))
+    run.peak_bytes = _finite_or_none(
+        memory.get("allocated_peak_bytes") or memory.get("host_peak_bytes")
+    )
     run.weights = str(result["weights_sha256"]) if run.status == "finished" else None
     return run
 
 
 def _add_metrics(run: Run, stored: dict[str, float | None]) -> None:
+    """Fill in the run's curves, metrics and objective from its log and its `stored` metrics."""
     run.curves = read_curves(run.path)
-    logged = {name: _number(curve.values[-1]) for name, curve in run.curves.items()}
+    logged = {name: _finite_or_none(curve.values[-1]) for name, curve in run.curves.items()}
     if run.status in ENDED:
         run.metrics = stored | {name: logged[name] for name in logged if name not in stored}
     else:
@@ -113,5 +124,5 @@ def _add_metrics(run: Run, stored: dict[str, float | None]) -> None:
     run.value = run.metrics.get(run.objective)
 
 
-def _number(value: Any) -> float | None:
+def _finite_or_none(value: Any) -> float | None:
     return float(value) if value is not None and math.isfinite(value) else None

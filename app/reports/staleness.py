@@ -1,4 +1,4 @@
-"""Runs whose code or data is no longer what a new run would get."""
+"""Find stale runs: those whose code or data differs from what a new run would get."""
 
 import functools
 import hashlib
@@ -11,9 +11,14 @@ from app.runs.provenance.origin import listed
 
 
 def stale_runs(runs: list[Run], versions: dict[str, int]) -> dict[str, str]:
-    """The reason for each stale run, by its label."""
-    today = functools.cache(_today)  # the jobs of a sweep use the same files
-    reasons = {run.label: reason for run in runs if (reason := _changes(run, today))}
+    """Return the reason why each stale run is stale, by its label.
+
+    `versions` gives each run's version of the code and data, as `assign_versions` numbers them.
+    """
+    current_sha256 = functools.cache(_current_sha256)  # the jobs of a sweep use the same files
+    reasons = {
+        run.label: reason for run in runs if (reason := _reason_from_files(run, current_sha256))
+    }
     # Files do not tell everything: the samples may differ, or the runs come from another machine.
     others = [run for run in runs if run.label in versions and run.label not in reasons]
     if others:
@@ -24,27 +29,30 @@ def stale_runs(runs: list[Run], versions: dict[str, int]) -> dict[str, str]:
     return reasons
 
 
-def _changes(run: Run, today: Callable[[str], str | None]) -> str:
+def _reason_from_files(run: Run, current_sha256: Callable[[str], str | None]) -> str:
+    """Say how the run's code or data changed during training or since, or "" if neither did."""
     if run.origin is None:
         return ""
     origin = run.origin
-    # Of a script or notebook, only the definitions were hashed, and the file says nothing of them.
+    # The hash of a script or notebook covers only its definitions, so the file's cannot match it.
     modules = [name for name in origin.code if name != "__main__.py"]
-    edited = {
-        "code": [n for n in modules if today(origin.paths[n]) not in (None, origin.code[n])],
-        "data": edited_files(origin.data),
-    }
+    edited_modules = [
+        name
+        for name in modules
+        if current_sha256(origin.paths[name]) not in (None, origin.code[name])
+    ]
+    edited = {"code": edited_modules, "data": edited_files(origin.data)}
     reasons = []
     for what, names in edited.items():
         if names:
             reasons.append(f"the {what} has changed since ({listed(names)})")
-        elif getattr(run, what)[1:]:
+        elif len(getattr(run, what)) > 1:
             reasons.append(f"the {what} changed during training")
     return " and ".join(reasons)
 
 
-def _today(path: str) -> str | None:
-    """A module's entry as origin.json would now have it. None if this machine lacks the file."""
+def _current_sha256(path: str) -> str | None:
+    """Hash a module's file as origin.json does. Return None if this machine cannot read it."""
     try:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()
     except OSError:

@@ -1,11 +1,11 @@
-"""The terminal's tables: one of the jobs, and one of their means."""
+"""Build the report's two tables for the terminal: one of the jobs, and one of their means."""
 
 import statistics
 from dataclasses import dataclass
 
 from app import terminal
 from app.reports.comparison import SEED, Comparison
-from app.reports.keys import text, texts
+from app.reports.keys import as_text, setting_texts
 from app.reports.runs import Run
 
 
@@ -16,59 +16,69 @@ class Table:
 
 
 def jobs_table(comparison: Comparison) -> Table:
-    has_both = comparison.has_other_best()
-    figures = ["status", "step", comparison.objective, *["best.pt"] * has_both]
-    figures += ["samples/s", "data wait", "peak memory", ""]
-    rows = [
-        [
-            run.label,
-            *map(text, comparison.values(run)),
-            run.status,
-            _progress(run),
-            _shown("{:.4g}", run.value),
-            *[_best(run)] * has_both,
+    shows_best = comparison.has_earlier_best()
+    header = ["job", *comparison.keys, "status", "step", comparison.objective]
+    if shows_best:
+        header.append("best.pt")
+    header += ["samples/s", "data wait", "peak memory", ""]
+    rows = []
+    for run in comparison.runs:
+        row = [run.label, *map(as_text, comparison.values(run))]
+        row += [run.status, _step_cell(run), _formatted("{:.4g}", run.value)]
+        if shows_best:
+            row.append(_best_cell(run))
+        row += [
             "" if run.samples_per_second is None else terminal.speed(run.samples_per_second),
-            _shown("{:.0%}", run.data_wait_fraction),
-            _shown("{:,.0f} MB", run.peak_bytes and run.peak_bytes / 1e6),
+            _formatted("{:.0%}", run.data_wait_fraction),
+            _formatted("{:,.0f} MB", None if run.peak_bytes is None else run.peak_bytes / 1e6),
             ", ".join(comparison.marks(run)),
         ]
-        for run in comparison.runs
-    ]
-    return Table(["job", *comparison.keys, *figures], rows)
-
-
-def means_table(comparison: Comparison) -> Table:
-    """Mean and sample standard deviation of the jobs that differ only in what is averaged over."""
-    has_both, has_versions = comparison.has_other_best(), bool(comparison.versions)
-    rows = [
-        [
-            *texts(group[0], comparison.apart),
-            *[comparison.version(group[0])] * has_versions,
-            str(len(group)),
-            _spread([run.value for run in group]),
-            *[_spread([run.best_value for run in group])] * has_both,
-        ]
-        for group in comparison.groups()
-        if len(group) > 1
-    ]
-    count = "seeds" if comparison.over == SEED else f"over {', '.join(comparison.over)}"
-    header = [*comparison.apart, *["made with"] * has_versions, count]
-    header += [f"{comparison.objective}, mean ± std", *["of best.pt"] * has_both]
+        rows.append(row)
     return Table(header, rows)
 
 
-def _progress(run: Run) -> str:
+def means_table(comparison: Comparison) -> Table:
+    """Tabulate the mean and sample standard deviation of each group of two or more jobs.
+
+    The jobs of a group differ only in the keys that are averaged over.
+    """
+    shows_best, has_versions = comparison.has_earlier_best(), bool(comparison.versions)
+    count = "seeds" if comparison.over == SEED else f"over {', '.join(comparison.over)}"
+    header = list(comparison.group_keys)
+    if has_versions:
+        header.append("made with")
+    header += [count, f"{comparison.objective}, mean ± std"]
+    if shows_best:
+        header.append("of best.pt")
+    rows = []
+    for group in comparison.groups():
+        if len(group) < 2:
+            continue
+        row = list(setting_texts(group[0], comparison.group_keys))
+        if has_versions:
+            row.append(comparison.version(group[0]))
+        row += [str(len(group)), _mean_and_std([run.value for run in group])]
+        if shows_best:
+            row.append(_mean_and_std([run.best_value for run in group]))
+        rows.append(row)
+    return Table(header, rows)
+
+
+def _step_cell(run: Run) -> str:
     if run.step is None:
         return ""
     return str(run.step) if run.total_steps in (None, run.step) else f"{run.step}/{run.total_steps}"
 
 
-def _spread(values: list[float | None]) -> str:
+def _mean_and_std(values: list[float | None]) -> str:
     known = [value for value in values if value is not None]
-    return f"{statistics.mean(known):.4g} ± {statistics.stdev(known):.2g}" if known[1:] else ""
+    if len(known) < 2:
+        return ""
+    return f"{statistics.mean(known):.4g} ± {statistics.stdev(known):.2g}"
 
 
-def _best(run: Run) -> str:
+def _best_cell(run: Run) -> str:
+    """Format the run's best objective and its step, with the test score there if it has one."""
     if run.best_value is None:
         return ""
     tested = run.best_metrics.get(run.objective.replace("val/", "test/", 1))
@@ -76,5 +86,5 @@ def _best(run: Run) -> str:
     return f"{run.best_value:.4g} at {run.best_step}" + (f", test {tested:.4g}" if has_test else "")
 
 
-def _shown(form: str, value: float | None) -> str:
+def _formatted(form: str, value: float | None) -> str:
     return "" if value is None else form.format(value)

@@ -1,4 +1,4 @@
-"""Runs that were made with other code or data."""
+"""Sort runs into versions, so that runs made with different code or data are not averaged."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
@@ -9,11 +9,14 @@ from app.reports.runs import Run
 from app.runs.provenance.origin import differing, listed
 
 
-def differences(a: Run, b: Run, alike: Collection[str] = ("code", "data")) -> dict[str, str]:
-    """What differs, under "code" and "data". A run that has stored no hashes differs from none.
+def code_and_data_differences(
+    a: Run, b: Run, alike: Collection[str] = ("code", "data")
+) -> dict[str, str]:
+    """Return the names of what differs between two runs, under the keys "code" and "data".
 
-    What is not meant to be `alike` may well use other modules or other samples, as another model
-    or another fold does. Of that, only the files that both runs use are compared.
+    `alike` says which of the two should be the same. The other may well use different modules or
+    samples, as another model or another fold does, so only the files that both runs use are
+    compared there. A run that has stored no hashes differs from no other run.
     """
     if a.origin is None or b.origin is None:
         return {}
@@ -27,7 +30,7 @@ def differences(a: Run, b: Run, alike: Collection[str] = ("code", "data")) -> di
         has_same_seed = a.settings["seed"] == b.settings["seed"]
         found["data"] = a.origin.data.changes_to(b.origin.data, has_same_seed)
     for what, names in found.items():
-        mixed = [run.label for run in (a, b) if getattr(run, what)[1:]]
+        mixed = [run.label for run in (a, b) if len(getattr(run, what)) > 1]
         is_same_mix = getattr(a, what) == getattr(b, what) if what in alike else len(mixed) == 2
         if mixed and not is_same_mix:
             names.append(f"it changed during {' and '.join(mixed)}")
@@ -36,7 +39,7 @@ def differences(a: Run, b: Run, alike: Collection[str] = ("code", "data")) -> di
 
 @dataclass
 class _Member:
-    """A run in its group: the runs that would be averaged, if nothing was edited among them."""
+    """A run and the number of its group, whose runs are averaged unless code or data was edited."""
 
     run: Run
     group: int
@@ -49,39 +52,50 @@ class _Member:
         data = [(k, v) for k, v in settings if is_under(k, ("data", "paths"))]
         self.recipes = {"code": repr((self.group, code)), "data": repr((self.group, data))}
 
-    def ties(self) -> list[Hashable]:
-        """What it may have in common with another, from the closest tie to the loosest."""
+    def similarity_keys(self) -> list[Hashable]:
+        """Return the keys that this run may share with others, the closest match first."""
         origin = self.run.origin
         files = [*origin.code, *origin.data.files] if origin else []
-        split = (self.recipes["data"], self.run.settings["seed"])  # a random one follows the seed
+        # A random split of the data depends on the seed.
+        split = (self.recipes["data"], self.run.settings["seed"])
         return [split, *self.recipes.items(), self.group, *files]
 
 
 @dataclass
 class _Version:
-    """Runs between which nothing was edited. The first with each tie stands for the later ones."""
+    """A set of runs between which nothing was edited.
+
+    For each similarity key, the first run that has it stands for all the later ones.
+    """
 
     first: dict[Hashable, _Member] = field(default_factory=dict)
 
     def add(self, member: _Member) -> None:
-        for tie in member.ties():
-            self.first.setdefault(tie, member)
+        for key in member.similarity_keys():
+            self.first.setdefault(key, member)
 
-    def objections_to(self, new: _Member) -> list[str]:
-        peers = (self.first[tie] for tie in new.ties() if tie in self.first)
+    def conflicts_with(self, new: _Member) -> list[str]:
+        """Return notes on why `new` does not belong to this version, or [] if it does."""
+        peers = (self.first[key] for key in new.similarity_keys() if key in self.first)
         for old in {peer.run.label: peer for peer in peers}.values():
             alike = [what for what, recipe in new.recipes.items() if old.recipes[what] == recipe]
-            if found := differences(old.run, new.run, alike):
-                so = "they are not averaged" if old.group == new.group else "they may not compare"
+            if found := code_and_data_differences(old.run, new.run, alike):
+                consequence = (
+                    "they are not averaged" if old.group == new.group else "they may not compare"
+                )
                 both = f"{old.run.label} and {new.run.label}"
-                return [f"{both} were made with other {w} ({n}), so {so}" for w, n in found.items()]
+                return [
+                    f"{both} were made with other {what} ({names}), so {consequence}"
+                    for what, names in found.items()
+                ]
         return []
 
 
-def tell_apart(groups: list[list[Run]]) -> tuple[dict[str, int], list[str]]:
-    """If there are several versions, each run's by its label, and a note on each version.
+def assign_versions(groups: list[list[Run]]) -> tuple[dict[str, int], list[str]]:
+    """Return each run's version number by its label, and notes on how the versions differ.
 
-    The runs of a group differ only in what is averaged over. The oldest version is number 1.
+    The runs of a group differ only in the keys that are averaged over. The oldest version is number
+    1. If there is only one version, no run gets a number.
     """
     members = [_Member(run, number) for number, group in enumerate(groups) for run in group]
     members.sort(key=lambda member: member.run.started)
@@ -89,19 +103,25 @@ def tell_apart(groups: list[list[Run]]) -> tuple[dict[str, int], list[str]]:
     numbers, notes = {}, []
 
     def place(member: _Member, fitting: list[int]) -> None:
+        """Add the run to the first version in `fitting`, or to a new one if that is empty."""
         if not fitting:
             versions.append(_Version())
         index = fitting[0] if fitting else len(versions) - 1
         versions[index].add(member)
         numbers[member.run.label] = index + 1
 
-    for member in (member for member in members if member.run.origin):
-        objections = [version.objections_to(member) for version in versions]
-        if objections and all(objections):
-            notes += objections[-1]
-        place(member, [index for index, found in enumerate(objections) if not found])
+    for member in members:
+        if not member.run.origin:
+            continue
+        conflicts = [version.conflicts_with(member) for version in versions]
+        if conflicts and all(conflicts):
+            notes += conflicts[-1]
+        place(member, [index for index, found in enumerate(conflicts) if not found])
     # A run that has stored no hashes joins the rest of its group, if that has just one version.
-    for member in (member for member in members if not member.run.origin):
-        if homes := [index for index, each in enumerate(versions) if member.group in each.first]:
-            place(member, homes if len(homes) == 1 else [])
+    for member in members:
+        if member.run.origin:
+            continue
+        group_versions = [i for i, version in enumerate(versions) if member.group in version.first]
+        if group_versions:
+            place(member, group_versions if len(group_versions) == 1 else [])
     return (numbers if len(versions) > 1 else {}), notes

@@ -1,1 +1,1 @@
-"""A run's folder and all that is written to it. Reading one needs no torch."""
+"""Writes and reads a run's folder. Reading one does not need torch."""

@@ -1,4 +1,7 @@
-"""One process's turn in a run folder, and the word that it leaves there if it fails."""
+"""Locks a run's folder for one attempt, and records the error there if the attempt fails.
+
+An attempt is one execution of a job. A run that is stopped and continued has several.
+"""
 
 import errno
 import os
@@ -21,7 +24,11 @@ _FIRST_FAILURE = ".failure"
 
 @contextmanager
 def locked(folder: Path) -> Iterator[int]:
-    """Keep other processes out, and yield the lock's inode. It is dropped when this one dies."""
+    """Lock a folder against other processes, and yield the inode of its lock file.
+
+    The operating system releases the lock if this process dies. The lock file is removed afterwards
+    if the folder holds nothing else.
+    """
     with refusing_unwritable():
         file = (folder / _LOCK).open("a")
     with file:
@@ -44,7 +51,10 @@ def locked(folder: Path) -> Iterator[int]:
 
 
 def own_folder(job: Job, should_check: bool = True) -> RunFolder:
-    """The job's folder, for writing. Another process may have made a new one of that name."""
+    """Return the job's folder for writing, or fail if it is no longer the one that was locked.
+
+    It may have been deleted or moved, and another process may have made a new one of that name.
+    """
     if should_check and not _is_still_own(job):
         raise Failure(
             f"error: {job.folder} was deleted or moved while this run was in it. The run stops, "
@@ -65,6 +75,7 @@ def _lock_inode(folder: Path) -> int:
 
 
 def is_live(folder: Path) -> bool:
+    """Return whether another process holds the folder's lock. If in doubt, return True."""
     try:
         with (folder / _LOCK).open() as file:
             os.lockf(file.fileno(), os.F_TEST, 0)
@@ -75,10 +86,12 @@ def is_live(folder: Path) -> bool:
 
 @contextmanager
 def holding(job: Job) -> Iterator[Job]:
+    """Check and lock the job's folder, and yield the job with its `lock_inode` filled in."""
     RunFolder(job.folder).check_usable(job.config.mode)
     with locked(job.folder) as inode:
         with refusing_unwritable():
-            (job.folder / _FIRST_FAILURE).touch()  # the lock file may be all that can be written
+            # Test that files can be made: the lock file may be the only writable thing here.
+            (job.folder / _FIRST_FAILURE).touch()
             (job.folder / _FIRST_FAILURE).unlink()
         stalls.clear(job.folder)
         try:
@@ -89,7 +102,11 @@ def holding(job: Job) -> Iterator[Job]:
 
 @contextmanager
 def recording_failure(job: Job, shared: bool, signal_number: Callable[[], int]) -> Iterator[None]:
-    """`shared` is for ranks that no process of ours watches over: the first to fail speaks."""
+    """Record an error or a Ctrl-C from the block in the run's folder, and raise it again.
+
+    An error is raised as a `Failure`, except for a `Refusal` in a run of one rank. `shared` says
+    that several ranks run the job. Only the first of them to fail then reports its error.
+    """
     folder = RunFolder(job.folder)
     before = folder.result()
     try:
@@ -102,19 +119,19 @@ def recording_failure(job: Job, shared: bool, signal_number: Callable[[], int]) 
         raise
     except Exception as error:
         terminal.console.show_cursor()
-        own_folder(job)
+        own_folder(job)  # raises if the folder has been deleted or moved
         if shared and not _is_first_to_fail(job.folder):
-            raise Failure("") from error  # this rank only lost its connection
-        # Whatever a rank meets while a stalled run is taken down is only a consequence.
+            raise Failure("") from error  # this rank only lost its connection to the first
+        # If the run has stalled, report that: this error only comes from shutting the run down.
         now, message = folder.result(), stalls.verdict_in(job.folder) or describe(error)
         has_begun = now != before
         # A refused single run leaves the folder as it was. A sweep's report needs the cause.
         if has_begun or job.in_sweep or not isinstance(error, Refusal):
             checkpoint_folders.discard_staged(folder.checkpoints)
-            # A single attempt that never began has not undone what an earlier one reached. In a
-            # sweep, that result would pass for the result of the job that was asked for.
+            # An attempt that never began keeps the status that an earlier one reached. Not so in
+            # a sweep, where the old result would be mistaken for that of the requested job.
             status = "failed" if has_begun or job.in_sweep else now.get("status", "failed")
-            with suppress(OSError):  # a full disk may be the very error
+            with suppress(OSError):  # the error itself may be a full disk
                 folder.update_result(status=status, error=message)
                 with folder.log.open("a", encoding="utf-8") as log:
                     print(message, file=log)
@@ -124,6 +141,7 @@ def recording_failure(job: Job, shared: bool, signal_number: Callable[[], int]) 
 
 
 def _is_first_to_fail(folder: Path) -> bool:
+    """Try to create the failure marker, and return False if another rank has done so already."""
     try:
         (folder / _FIRST_FAILURE).touch(exist_ok=False)
     except OSError as error:

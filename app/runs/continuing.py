@@ -1,4 +1,4 @@
-"""Where a training job starts: afresh, where its folder left off, or from another run."""
+"""Decides whether a training job starts afresh, continues in its folder, or resumes another run."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,23 +17,25 @@ from app.runs.sources import checkpoint_at, initial_weights, stored_config
 
 @dataclass(frozen=True)
 class Start:
+    """What a training job starts from. With no checkpoint and no weights, it starts afresh."""
+
     checkpoint: Path | None = None
-    weights: Path | None = None  # of `init`, for a run that has no checkpoint yet
-    # Whether the checkpoint is the job's own, so that its logs go on.
+    weights: Path | None = None  # the file that `init=` names, if there is no checkpoint yet
+    # Whether the checkpoint is in the job's own folder, so that its logs are continued.
     in_place: bool = False
-    # From the checkpoint's config to the job's.
+    # How the job's config differs from the checkpoint's.
     changes: list[Change] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     def changed(self, *names: str) -> bool:
-        """Whether the experiment differs from the checkpoint's under any of these keys."""
+        """Return whether the experiment differs from the checkpoint's under any of these keys."""
         return any(c.kind is Kind.EXPERIMENT and c.is_under(*names) for c in self.changes)
 
 
 def is_finished(job: Job) -> bool:
-    """Whether the job's folder holds this very run, finished or paused where the job asks.
+    """Return whether the job's folder already holds this run, finished or paused at `stop_at`.
 
-    Refuses if it holds another.
+    Raise a `Refusal` if the folder holds a different run.
     """
     folder = RunFolder(job.folder)
     folder.check_usable(job.config.mode)
@@ -48,7 +50,7 @@ def is_finished(job: Job) -> bool:
 
 
 def find_start(job: Job, checksums: Checksums = checkpoint_folders.checksums) -> Start | None:
-    """None if the run has finished. Writes nothing."""
+    """Return what the job starts from, or None if its run has finished. Nothing is written."""
     folder = RunFolder(job.folder)
     if is_finished(job):
         return None
@@ -66,17 +68,22 @@ def find_start(job: Job, checksums: Checksums = checkpoint_folders.checksums) ->
 
 
 def _has_saved(folder: RunFolder) -> bool:
+    """Return whether the run has ever saved a checkpoint, even if that is gone by now."""
     return bool(
         checkpoint_folders.newest_first(folder.checkpoints) or folder.result().get("checkpoint")
     )
 
 
 def holds_work(folder: RunFolder) -> bool:
-    """A run that failed before it logged a step leaves its folder free for a corrected one."""
+    """Return whether the run in the folder has saved a checkpoint or logged a step.
+
+    A run that failed before either leaves its folder free for a corrected command.
+    """
     return _has_saved(folder) or (folder.has_begun() and any(read_metrics(folder.path)))
 
 
 def _first_start(job: Job, notices: list[str], checksums: Checksums) -> Start:
+    """Return the start of a job without a checkpoint of its own: `resume=`, `init=` or afresh."""
     if job.config.resume is None:
         if job.config.init is None:
             return Start(notices=notices)
@@ -93,12 +100,15 @@ def _first_start(job: Job, notices: list[str], checksums: Checksums) -> Start:
 
 
 def _check_same_origin(job: Job, began_from: str | None) -> None:
-    """A folder goes on from its own checkpoints, so another `resume=` would have no effect."""
+    """Refuse a `resume=` that names neither the job's folder nor the run that it began from.
+
+    A folder continues from its own checkpoints, so another `resume=` would have no effect.
+    """
     if job.config.resume is None:
         return
     asked = Path(job.config.resume).expanduser()
     origin = job.workdir / Path(began_from or job.folder).expanduser()
-    # An origin that is gone may only have moved.
+    # A path that no longer exists is accepted, since that run may only have been moved.
     if (
         origin.exists()
         and asked.exists()
@@ -110,7 +120,7 @@ def _check_same_origin(job: Job, began_from: str | None) -> None:
 
 
 def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> bool:
-    """Refuse any change but a greater length, and say whether there is that one."""
+    """Refuse any change to the experiment but a greater length. Return whether it is longer."""
     changed, gain = changes(stored, job.portable), 0
     if "total_steps" in result:
         gain = _steps_gained(stored.train, job.config.train, result)
@@ -127,10 +137,14 @@ def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> 
 
 
 def _steps_gained(before: Train, after: Train, result: dict[str, Any]) -> int:
-    """The sign is what counts: a batch sampler's later epochs may have other numbers of steps."""
-    total, an_epoch = int(result["total_steps"]), result["steps_per_epoch"]
+    """Return how many more steps the new config asks for than the stored run has in all.
+
+    Only the sign is reliable, since a batch sampler's later epochs may have other numbers of steps.
+    """
+    total, epoch_steps = int(result["total_steps"]), result["steps_per_epoch"]
     if after.max_steps:
         return after.max_steps - total
-    if an_epoch is None:  # an IterableDataset that was not counted
+    if epoch_steps is None:  # an IterableDataset that was not counted
         return -1
-    return int(after.epochs * an_epoch - (total if before.max_steps else before.epochs * an_epoch))
+    steps_before = total if before.max_steps else before.epochs * epoch_steps
+    return int(after.epochs * epoch_steps - steps_before)

@@ -1,4 +1,4 @@
-"""One run's folder: its config, environment and result."""
+"""Reads and writes the config, environment and result files in a run's folder."""
 
 import copy
 import functools
@@ -33,6 +33,8 @@ _BLANK_RESULT: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths and small files of one run's folder, which need not exist yet."""
+
     path: Path
 
     @property
@@ -52,17 +54,18 @@ class RunFolder:
         return self.path / "run.log"
 
     def has_begun(self) -> bool:
+        """Return whether a run has written its config here, which marks the folder as a run's."""
         return (self.path / "portable.yaml").exists()
 
     def config(self) -> Config:
-        """The stored config, with its references to places unresolved."""
+        """Return the stored config, with its references to `paths` and `data.root` unresolved."""
         return read_config(self.path / "portable.yaml")
 
     def environment(self) -> dict[str, Any]:
         return read_json(self.path / "environment.json")
 
     def result(self) -> dict[str, Any]:
-        """The stored result, or an empty dict before there is one."""
+        """Return the content of result.json, or an empty dict if there is none yet."""
         path = self.path / "result.json"
         if not path.exists():
             return {}
@@ -71,10 +74,11 @@ class RunFolder:
         return _BLANK_RESULT | result
 
     def check_usable(self, mode: str) -> None:
-        """Refuse a folder in which a run would overwrite what is not its own."""
+        """Refuse the folder if a run in `mode` would overwrite files that are not its own."""
         if not self.has_begun():
             written = ["config.yaml", "*.pt", "metrics.jsonl", "tensorboard", "*/portable.yaml"]
-            for found in (path for pattern in written for path in self.path.glob(pattern)):
+            matches = (path for pattern in written for path in self.path.glob(pattern))
+            if found := next(matches, None):
                 raise Refusal(
                     f"{self.path} is not a run's folder, and already holds "
                     f"{found.relative_to(self.path)}. Choose another name."
@@ -86,7 +90,7 @@ class RunFolder:
             )
 
     def ticket(self) -> dict[str, Any]:
-        """What a sweep noted when it last gave this job a turn."""
+        """Return job.json, where a sweep notes this job's overrides, SLURM job and scores."""
         path = self.path / "job.json"
         return read_json(path) if path.exists() else {}
 
@@ -94,12 +98,17 @@ class RunFolder:
         write_json(self.path / "job.json", self.ticket() | fields)
 
     def begin(self, job: Job, environment: dict[str, Any], **result: Any) -> None:
+        """Write the configs and the environment, and mark the result as running."""
         self.write_configs(job)
         write_json(self.path / "environment.json", environment)
         fresh = {"status": "running", "error": None, "signal": None, "started": time.time()}
         self.update_result(**fresh, overrides=job.overrides, **result)
 
     def update_result(self, **fields: Any) -> dict[str, Any]:
+        """Merge `fields` into result.json, and return its new content.
+
+        A `step` among them also becomes the last step of the latest attempt.
+        """
         result = (self.result() or _BLANK_RESULT) | fields
         if "step" in fields and result.get("attempts"):
             result["attempts"][-1]["last_step"] = fields["step"]
@@ -107,6 +116,7 @@ class RunFolder:
         return result
 
     def write_configs(self, job: Job) -> None:
+        """Write portable.yaml, by which runs are compared, and config.yaml, for people to read."""
         portable = as_yaml(job.portable)
         write_text(self.path / "portable.yaml", portable)  # first, as it marks a run's folder
         shown = portable if repr(job.shown) == repr(job.portable) else as_yaml(job.shown)
@@ -122,7 +132,7 @@ def read_config(path: Path) -> Config:
     return typed(copy.deepcopy(_read(path, _parse_yaml)))
 
 
-@functools.lru_cache(maxsize=2000)  # a repeated sweep asks for each job's several times
+@functools.lru_cache(maxsize=2000)  # a repeated sweep reads each job's config several times
 def _parse_yaml(text: bytes) -> Any:
     # OmegaConf would take twenty times as long, and a report reads a thousand of these.
     return yaml.load(text, yaml.CSafeLoader)
@@ -133,6 +143,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _read(path: Path, parse: Callable[[bytes], Any]) -> dict[str, Any]:
+    """Parse a file that holds a dict, and raise a `Refusal` if it is missing or damaged."""
     try:
         content = parse(path.read_bytes())
     except (OSError, ValueError, yaml.YAMLError) as error:

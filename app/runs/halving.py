@@ -1,4 +1,4 @@
-"""What a halving sweep has left in its folder, as far as a report tells of it."""
+"""Reads what a report needs from the halving.json of a successive-halving sweep."""
 
 import json
 from contextlib import suppress
@@ -9,15 +9,22 @@ HALVING = "halving.json"
 
 
 class Halving(NamedTuple):
-    over: list[str]  # the keys within a setting
-    rungs: list[str]
-    winner: str | None
+    """The rounds and the outcome of a successive-halving sweep."""
+
+    over: list[str]  # the keys in which the jobs of one setting differ, such as the seed
+    rungs: list[str]  # the points in training at which the settings were compared
+    winner: str | None  # the overrides of the best setting, once there is one
 
 
 def read_halving(sweep: Path) -> Halving | None:
-    """None for any other sweep, and if the file is damaged, which a repeat mends."""
+    """Return the sweep's record of its halving, or None if it is another kind of sweep.
+
+    A damaged file gives None too. Repeating the sweep writes it again.
+    """
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((sweep / HALVING).read_bytes())
-        winner = stored["winner"] and " ".join(stored["winner"]["overrides"])
+        winner = stored["winner"]
+        if winner:
+            winner = " ".join(winner["overrides"])
         return Halving(list(stored["over"]), [each["rung"] for each in stored["rounds"]], winner)
     return None

@@ -1,4 +1,4 @@
-"""metrics.jsonl and TensorBoard's event files."""
+"""Writes a run's metrics.jsonl and TensorBoard event files, and reads metrics.jsonl back."""
 
 import json
 import math
@@ -16,9 +16,10 @@ _METRICS = "metrics.jsonl"
 
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield each valid row of a run's metrics.jsonl: a dict of a step and its metrics."""
     with suppress(FileNotFoundError), (folder / _METRICS).open("rb") as lines:
         for line in lines:
-            # A kill can tear the last line.
+            # A process that was killed may have left half a line.
             with suppress(ValueError):
                 row = json.loads(line)
                 if isinstance(row, dict) and isinstance(row.get("step"), int):
@@ -41,49 +42,52 @@ class Logs:
                 (folder / name).unlink()
             elif size > sizes[name]:
                 os.truncate(folder / name, sizes[name])
-        self._lines = (folder / _METRICS).open("ab", buffering=0)
-        # `purge_step` tells a TensorBoard that has already read the cut events.
-        self._board = SummaryWriter(folder / "tensorboard", purge_step=step + 1, flush_secs=10)
+        self._metrics_file = (folder / _METRICS).open("ab", buffering=0)
+        # `purge_step` makes a running TensorBoard drop the events that were just cut off.
+        self._tensorboard = SummaryWriter(
+            folder / "tensorboard", purge_step=step + 1, flush_secs=10
+        )
         settings = {
             key: value if isinstance(value, bool | int | float | str) else str(value)
             for key, value in flatten(untyped(config)).items()
         }
-        # add_hparams would log each metric a second time, in a run of its own.
-        assert self._board.file_writer is not None
-        self._events: Any = self._board.file_writer
+        # The file writer is used directly, because `add_hparams` would log each metric a second
+        # time, in a TensorBoard run of its own.
+        assert self._tensorboard.file_writer is not None
+        self._events: Any = self._tensorboard.file_writer
         for part in summary.hparams(settings, dict.fromkeys([config.objective, "train/loss"], 0)):
             self._events.add_summary(part)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
-        """Numbers go to both logs, and text and matplotlib figures to TensorBoard."""
+        """Log numbers to both logs, and text and matplotlib figures to TensorBoard only."""
         if scalars := numbers(values):
             line = json.dumps({"step": step} | storable(scalars)) + "\n"
-            self._lines.write(line.encode())
+            self._metrics_file.write(line.encode())
         self.chart(step, values)
 
     def chart(self, step: int, values: dict[str, Any]) -> None:
-        """To TensorBoard alone."""
+        """Log numbers, text and matplotlib figures to TensorBoard, and not to metrics.jsonl."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         for name, value in values.items():
             if isinstance(value, str):
-                # TensorBoard reads Markdown, in which what is indented stays as it is.
-                self._board.add_text(name, "    " + "\n    ".join(value.splitlines()), step)
+                # TensorBoard renders text as Markdown, which leaves indented lines as they are.
+                self._tensorboard.add_text(name, "    " + "\n    ".join(value.splitlines()), step)
             elif hasattr(value, "savefig"):
-                self._board.add_figure(name, value, step)
+                self._tensorboard.add_figure(name, value, step)
         # One event for all numbers, since each event costs a tenth of a millisecond to write.
         if scalars := [Summary.Value(tag=n, simple_value=v) for n, v in numbers(values).items()]:
             self._events.add_summary(Summary(value=scalars), step)
 
-    def settle(self) -> dict[str, int]:
-        """Put all that was logged on disk, and return each file's size."""
-        self._board.flush()
-        os.fsync(self._lines.fileno())
+    def flush(self) -> dict[str, int]:
+        """Flush both logs, and return each file's size by its path within the run's folder."""
+        self._tensorboard.flush()
+        os.fsync(self._metrics_file.fileno())
         return self._sizes()
 
     def close(self) -> None:
-        self._lines.close()
-        self._board.close()
+        self._metrics_file.close()
+        self._tensorboard.close()
 
     def _sizes(self) -> dict[str, int]:
         files = [*self._folder.glob(_METRICS), *self._folder.glob("tensorboard/events.out.*")]
@@ -91,7 +95,10 @@ class Logs:
 
 
 def loggable(values: object, source: str) -> dict[str, Any]:
-    """What the user's code wants logged, with its numbers as floats."""
+    """Check the values that the user's code wants logged, and convert its numbers to floats.
+
+    `source` names that code in error messages.
+    """
     if not isinstance(values, Mapping) or "step" in values:
         raise Refusal(f"{source} must give a dict of names and values, with no name 'step'.")
     checked = {}
@@ -108,16 +115,17 @@ def loggable(values: object, source: str) -> dict[str, Any]:
 
 
 def training_losses(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`train/loss`, or else that of each update."""
+    """Pick out `train/loss`, or else the `train/NAME/loss` of each of `train.updates`."""
     if "train/loss" in values:
         return {"train/loss": values["train/loss"]}
     return {name: v for name, v in values.items() if re.fullmatch(r"train/[^/]+/loss", name)}
 
 
 def numbers(values: dict[str, Any]) -> dict[str, float]:
+    """Pick out the values that are numbers, and leave out text and figures."""
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
 def storable(scalars: dict[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN and no infinity."""
+    """Replace NaN and infinity with None, since JSON has neither."""
     return {name: value if math.isfinite(value) else None for name, value in scalars.items()}

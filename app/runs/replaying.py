@@ -1,4 +1,4 @@
-"""Where the replay of a step starts, and what may keep it from being the step that was."""
+"""Finds where the replay of a step starts, and why it may differ from the original step."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +15,10 @@ from app.runs.sources import checkpoint_at, initial_weights, run_holding, stored
 
 
 def start_before(step: int, job: Job, named: Path) -> Start:
-    """The nearest whole checkpoint, or else what the run itself began from."""
+    """Return the latest undamaged checkpoint before `step`, or else what the run began from.
+
+    `named` is the path in `resume=`. If it is a checkpoint, that one is used.
+    """
     run = RunFolder(run_holding(named))
     if (named / checkpoint_folders.MANIFEST).exists():
         if checkpoint_folders.manifest(checkpoint_at(named)[0])["step"] >= step:
@@ -36,6 +39,7 @@ def start_before(step: int, job: Job, named: Path) -> Start:
 
 
 def require_same_size(run: RunFolder, size: int | None) -> None:
+    """Refuse a training set whose size differs from the one that the run recorded."""
     if (before := run.result().get("data_sizes", {}).get("train", size)) != size:
         raise Refusal(
             f"data.train had {before} samples in that run and has {size} now, so each step would "
@@ -44,13 +48,22 @@ def require_same_size(run: RunFolder, size: int | None) -> None:
 
 
 def attempt_at(step: int, result: dict[str, Any]) -> dict[str, Any]:
-    """The one that made the step. A run that has no attempts stored counts as one."""
-    alone = {"layout": result.get("execution", {})}
-    return next((each for each in lasting_attempts(result) if each["first_step"] < step), alone)
+    """Return the record in result.json of the attempt that trained `step`.
+
+    A result that lists no such attempt counts as a single one, of which only the layout is known.
+    """
+    for attempt in lasting_attempts(result):
+        if attempt["first_step"] < step:
+            return attempt
+    return {"layout": result.get("execution", {})}
 
 
 def reasons_to_differ(job: Job, run: RunFolder, replayed: dict[str, Any]) -> Iterator[str]:
-    """`replayed` is the replay's own attempt."""
+    """Yield the reasons why the replay may not match the run, as phrases that may repeat.
+
+    `replayed` is the record of the replay's own attempt. It is compared with each attempt of the
+    run that trained some of the replayed steps.
+    """
     step = job.config.replay.step or 0
     for change in changes(run.config(), job.portable):
         if change.kind is not Kind.EXECUTION:
@@ -59,20 +72,22 @@ def reasons_to_differ(job: Job, run: RunFolder, replayed: dict[str, Any]) -> Ite
         if attempt["first_step"] >= step:
             continue
         if attempt["code_sha256"] != replayed["code_sha256"]:
-            yield f"the run had other code{_kept_in(attempt, run)}"
+            yield f"the run had other code{_code_location(attempt, run)}"
         if attempt["data_sha256"] != replayed["data_sha256"]:
             yield "the run had other data"
         if attempt["total_steps"] != replayed["total_steps"]:
             yield "the run had another length then, and so other learning rates"
-        layouts = attempt["layout"], replayed["layout"]
-        keys = ["device", "threads"] + ["strategy", "world_size"] * (not job.config.exact)
-        if other := [key for key in keys if layouts[0][key] != layouts[1][key]]:
+        keys = ["device", "threads"]
+        if not job.config.exact:
+            keys += ["strategy", "world_size"]
+        if other := [key for key in keys if attempt["layout"][key] != replayed["layout"][key]]:
             yield f"the rounding follows the layout ({', '.join(other)})"
         if attempt["first_step"] <= replayed["first_step"]:
             return
 
 
-def _kept_in(attempt: dict[str, Any], run: RunFolder) -> str:
+def _code_location(attempt: dict[str, Any], run: RunFolder) -> str:
+    """Return a clause that says where the attempt's code is kept, or "" if it was not copied."""
     return f", which is in {run.path / attempt['code']}" if attempt["code"] else ""
 
 
@@ -82,6 +97,7 @@ def _start_at(checkpoint: Path, job: Job, *notices: str) -> Start:
 
 
 def _branching_point(run: RunFolder, source: Path, step: int) -> Path:
+    """Return the checkpoint of `source` from which `run` was started with `resume=`."""
     first = min((attempt["first_step"] for attempt in run.result().get("attempts", [])), default=0)
     if step <= first:
         raise Refusal(f"{run.path} began after step {first}. Replay step {step} of {source}.")

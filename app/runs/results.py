@@ -1,4 +1,4 @@
-"""Opening a run's folder and filling in its result.json, for every mode."""
+"""Begins a run's folder and keeps its result.json up to date, in every mode."""
 
 import math
 import os
@@ -19,6 +19,7 @@ from app.runs.provenance.environment import environment
 from app.runs.provenance.origin import DataOrigin
 from app.runs.provenance.recording import record_origin
 
+# The keys of `execution()` that result.json records for each attempt.
 _LAYOUT = (
     "strategy",
     "nodes",
@@ -31,18 +32,22 @@ _LAYOUT = (
 
 
 def begin_run(job: Job, runtime: Runtime, config: Config, data: DataOrigin, **fields: Any) -> None:
-    """The first write to the folder, once nothing more can be refused. `config` has no `auto`."""
+    """Write the configs, environment, origin and a new attempt to the run's folder, on rank 0.
+
+    This is the first write to the folder, so call it once nothing more can be refused. `config`
+    must have no `auto` sizes left. `fields` are added to result.json.
+    """
     if not runtime.ranks.is_main:
         return
-    folder, ran = own_folder(job), execution(config, runtime)
+    folder, settings = own_folder(job), execution(config, runtime)
     terminal.copy_to(folder.log)
-    terminal.say(_headline(ran, config), "bold")
+    terminal.say(_headline(settings, config), "bold")
     continues = config.mode == "train" and holds_work(folder)
     if not folder.has_begun():
-        folder.write_configs(job)  # which mark the folder as a run's, should this process die
+        folder.write_configs(job)  # these mark the folder as a run's, even if this process dies
     origin, code = record_origin(job, data, continues, runtime.notices)
     runtime.notices.show_with(terminal.notice)
-    surroundings = environment(job.workdir, _hardware(runtime.device), ran["threads"])
+    run_environment = environment(job.workdir, _hardware(runtime.device), settings["threads"])
     hashes = {"code_sha256": origin.code_sha256, "data_sha256": data.sha256}
     attempt = {
         "first_step": fields.get("step", 0),
@@ -51,14 +56,14 @@ def begin_run(job: Job, runtime: Runtime, config: Config, data: DataOrigin, **fi
         "started": time.time(),
         "host": platform.node(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
-        "layout": {key: ran[key] for key in _LAYOUT},
-        "versions": surroundings["versions"],
-        "code": code and os.path.relpath(code, job.folder),
+        "layout": {key: settings[key] for key in _LAYOUT},
+        "versions": run_environment["versions"],
+        "code": os.path.relpath(code, job.folder) if code else None,
     }
     folder.begin(
         job,
-        surroundings,
-        execution=ran,
+        run_environment,
+        execution=settings,
         notices=runtime.notices.texts,
         data_sizes=data.sizes,
         attempts=[*folder.result().get("attempts", []), attempt | hashes],
@@ -67,7 +72,7 @@ def begin_run(job: Job, runtime: Runtime, config: Config, data: DataOrigin, **fi
 
 
 def update_result(job: Job, runtime: Runtime, **fields: Any) -> dict[str, Any]:
-    """Every rank must ask, and gets the result as rank 0 has stored it."""
+    """Update result.json on rank 0, and return its content on every rank. This is collective."""
     result = {}
     if runtime.ranks.is_main:
         if "metrics" in fields:
@@ -77,7 +82,7 @@ def update_result(job: Job, runtime: Runtime, **fields: Any) -> dict[str, Any]:
 
 
 def execution(config: Config, runtime: Runtime) -> dict[str, Any]:
-    """What really runs."""
+    """Return how the job really runs: its backend, devices, precision and batch sizes."""
     placement = runtime.placement
     micro_batches = config.micro_batches(placement.world_size)
     return {
@@ -97,19 +102,24 @@ def execution(config: Config, runtime: Runtime) -> dict[str, Any]:
     }
 
 
-def _headline(ran: dict[str, Any], config: Config) -> str:
+def _headline(settings: dict[str, Any], config: Config) -> str:
+    """Return the run's opening line, which shows its devices and how the batch is split."""
     batch_size = config.dataloader.batch_size
-    ranks, size, passes = ran["world_size"], ran["micro_batch_size"], ran["accumulation"]
-    devices = f"cuda:{','.join(map(str, ran['gpus']))}" if ran["gpus"] else "cpu"
+    ranks, size, passes = (
+        settings["world_size"],
+        settings["micro_batch_size"],
+        settings["accumulation"],
+    )
+    devices = f"cuda:{','.join(map(str, settings['gpus']))}" if settings["gpus"] else "cpu"
+    ranks_text = f"{ranks} ranks" if ranks > 1 else f"{ranks} rank"
     relation = "=" if ranks * size * passes == batch_size else "<="
     parts = [
-        f"backend {ran['backend']}",
-        f"strategy {ran['strategy']}",
-        devices + (f" on {ran['nodes']} nodes" if ran["nodes"] > 1 else ""),
-        ran["precision"] + (", exact" if config.exact else ""),
-        f"cudnn {ran['cudnn']}",
-        f"batch {batch_size} {relation} {ranks} rank{'s' * (ranks > 1)} × {size} micro-batch "
-        f"× {passes} accumulation",
+        f"backend {settings['backend']}",
+        f"strategy {settings['strategy']}",
+        devices + (f" on {settings['nodes']} nodes" if settings["nodes"] > 1 else ""),
+        settings["precision"] + (", exact" if config.exact else ""),
+        f"cudnn {settings['cudnn']}",
+        f"batch {batch_size} {relation} {ranks_text} × {size} micro-batch × {passes} accumulation",
     ]
     return " | ".join(parts)
 

@@ -1,4 +1,4 @@
-"""What `resume=` and `init=` can name: a run folder, one of its checkpoints, or weights."""
+"""Resolves the path in `resume=` or `init=`: a run folder, a checkpoint or a weights file."""
 
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from app.runs.folder import RunFolder, read_config
 
 
 def stored_config(path: Path) -> Config:
+    """Return the config stored with a run folder, a checkpoint or a run's weights file."""
     home = path.parent if path.suffix == ".pt" and path.is_file() else path
     if not RunFolder(home).has_begun():
         inside = sorted(found.parent for found in path.glob("*/weights.pt"))
@@ -21,8 +22,11 @@ def stored_config(path: Path) -> Config:
 def checkpoint_at(
     path: Path, checksums: checkpoint_folders.Checksums = checkpoint_folders.checksums
 ) -> tuple[Path, list[str]]:
-    """The checkpoint that a path stands for, and notices of damaged ones that were passed over."""
-    stored_config(path)
+    """Return the checkpoint that a path stands for, and notices about damaged ones.
+
+    A run folder stands for its newest checkpoint that is not damaged.
+    """
+    stored_config(path)  # refuses a path that belongs to no run
     if path.is_file():
         raise Refusal(
             f"resume={path} holds weights alone, which only mode=eval takes. To train on, name "
@@ -36,13 +40,14 @@ def checkpoint_at(
 
 
 def run_holding(path: Path) -> Path:
-    """The run folder of a weights file or a checkpoint, or else the path itself."""
+    """Return the run folder of a weights file or a checkpoint, or else the path itself."""
     if (path / checkpoint_folders.MANIFEST).exists():
         return path.absolute().parent.parent
     return path.parent if path.is_file() else path
 
 
 def initial_weights(init: str) -> Path:
+    """Return the weights file that `init=` names, either directly or by its run folder."""
     path = Path(init).expanduser()
     file = RunFolder(path).weights if path.is_dir() else path
     if not file.is_file():

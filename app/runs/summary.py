@@ -1,4 +1,4 @@
-"""The closing lines of a job."""
+"""Prints the closing lines of a job."""
 
 import re
 import signal
@@ -9,11 +9,13 @@ from app.config.job import Job
 
 
 def objective_of(result: dict[str, Any]) -> float | None:
+    """Return the value of the run's objective metric, or None if it has none."""
     value: float | None = result["metrics"].get(result.get("objective"))
     return value
 
 
 def summarize(result: dict[str, Any], job: Job) -> None:
+    """Print how the job ended, its metrics and its folder, and how to continue it if it stopped."""
     ending = result["status"]
     if ending == "interrupted":
         ending += f" by {signal.Signals(result['signal']).name}"

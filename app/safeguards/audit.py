@@ -14,7 +14,7 @@ from torch import Tensor
 
 from app.core.fingerprints import Fingerprint, altered, changed, is_audited
 from app.errors import Failure
-from app.safeguards.inventory import Entry, Fingerprints, Inventory, Kind, renormed_tables
+from app.safeguards.inventory import Entry, Fingerprints, Inventory, Kind, max_norm_embeddings
 from app.safeguards.policy import Change, enforce
 
 # A cache that has grown is no state, so only tensors of the same shape are compared.
@@ -22,7 +22,10 @@ _ByShape = dict[tuple[Entry, torch.Size], Fingerprint]
 
 
 class Audit:
-    """Every rank makes the same calls. Until `start` is called, nothing is checked."""
+    """Watches the model and the task during training, and applies the policy to what changes.
+
+    Every rank must make the same calls. The steps are not audited until `start` is called.
+    """
 
     def __init__(self, inventory: Inventory, check_optimizers: Callable[[], None]) -> None:
         """`check_optimizers` is called once, when the optimizers have made their state."""
@@ -32,8 +35,9 @@ class Audit:
         self._shapes = inventory.shapes()
         self._is_on = False
         self._steps = 0  # since `start`
-        self._passes = self._most_passes = 0  # of the current gradient, and of any so far
-        # In an audited step, these are the parameters before its first pass and before its second.
+        # The number of passes for the current gradient, and the most for any gradient so far.
+        self._passes = self._most_passes = 0
+        # An audited step puts the parameters' fingerprints here, before its first two passes.
         self._before_passes: list[Fingerprints] = []
         self._written_buffers: list[Entry] = []
         self._unsaved_tensors: _ByShape = {}
@@ -44,7 +48,7 @@ class Audit:
         self._is_on, self._step = True, step
         self._frozen_at_last_check = self._inventory.fingerprints(Kind.PARAMETER, self._frozen)
         self._buffers_at_last_check = self._inventory.fingerprints(Kind.BUFFER)
-        self._never_finite = set(self._not_finite())
+        self._not_finite_at_start = set(self._not_finite())
 
     def before_forward(self) -> None:
         self._passes += 1
@@ -63,7 +67,7 @@ class Audit:
         if not self._is_on:
             return
         if unfrozen := [name for name, p in self._frozen.items() if p.requires_grad]:
-            self._enforce(Change.UNFROZEN, _parameters(unfrozen), step=self._step + 1)
+            self._enforce(Change.UNFROZEN, _parameter_entries(unfrozen), step=self._step + 1)
         if self._before_passes:
             now = self._inventory.fingerprints(Kind.PARAMETER)
             # A constraint, such as a clamp, changes nothing when a second pass applies it again.
@@ -81,19 +85,20 @@ class Audit:
     def before_storing(self) -> None:
         """Check everything, before the weights are scored or saved."""
         self._check()
-        if broken := [path for path in self._not_finite() if path not in self._never_finite]:
+        if broken := [path for path in self._not_finite() if path not in self._not_finite_at_start]:
             raise Failure(
                 f"error: {broken[0]} is not finite after step {self._step}, so nothing more is "
                 "stored. Try a lower optimizer.lr, or look at the optimizer's settings."
             )
 
     def _check(self) -> None:
+        """Compare all state with what was seen before, and across ranks. It waits for the GPU."""
         inventory, is_distributed = self._inventory, self._runtime.ranks.size > 1
         self._enforce(Change.RESHAPED, changed(self._shapes, inventory.shapes()))
         now = dict(inventory.module.named_parameters())
         replaced = [name for name in now if now[name] is not inventory.parameters[name]]
-        self._enforce(Change.REPLACED, _parameters(replaced))
-        if not inventory.has_hooks:  # which may write wherever they like
+        self._enforce(Change.REPLACED, _parameter_entries(replaced))
+        if not inventory.has_hooks:  # hooks may write wherever they like
             self._look_for_writes_since_last_check()
         self._look_for_unsaved_state()
         if is_distributed:
@@ -107,7 +112,10 @@ class Audit:
         enforce(change, entries, self._runtime.notices, **details)
 
     def _look_for_writes_since_last_check(self) -> None:
-        """Find rare writes, which the audited steps miss. Only a pass can have made these."""
+        """Find rare writes to frozen parameters and to buffers, which the audited steps miss.
+
+        The task has no hooks, so only a forward or backward pass can have made them.
+        """
         frozen = self._inventory.fingerprints(Kind.PARAMETER, self._frozen)
         buffers = self._inventory.fingerprints(Kind.BUFFER)
         before = self._frozen_at_last_check
@@ -126,11 +134,12 @@ class Audit:
         self._inventory.written_parameters |= {entry.path for entry in changed(before, after)}
         by_later_passes = {entry.path for entry in changed(before_later_passes, after)}
         # Each pass renormalises the rows that it looks up, which one pass would do as well.
-        by_later_passes -= set(renormed_tables(self._inventory.module))
-        entries = _parameters(sorted(by_later_passes))
+        by_later_passes -= set(max_norm_embeddings(self._inventory.module))
+        entries = _parameter_entries(sorted(by_later_passes))
         self._enforce(Change.IN_LATER_PASS, entries, passes=self._most_passes)
 
     def _look_for_unsaved_state(self) -> None:
+        """Apply the policy to state that changes in training, but that no checkpoint holds."""
         inventory, tensors = self._inventory, {}
         kinds = Kind.UNSAVED_OPTIMIZER | Kind.UNSAVED_PARAMETER | Kind.UNSAVED_BUFFER
         for entry, value in inventory.values(kinds).items():
@@ -143,8 +152,8 @@ class Audit:
         by_shape = {(entry, tensor.shape): Fingerprint(tensor) for entry, tensor in tensors.items()}
         attributes = inventory.fingerprints(Kind.UNSAVED_ATTRIBUTE)
         self._runtime.defer(partial(self._compare_unsaved_state, by_shape, attributes))
-        strays = [entry for entry in tensors if entry.kind is Kind.UNSAVED_PARAMETER]
-        with_gradient = [entry for entry in strays if tensors[entry].grad is not None]
+        unregistered = [entry for entry in tensors if entry.kind is Kind.UNSAVED_PARAMETER]
+        with_gradient = [entry for entry in unregistered if tensors[entry].grad is not None]
         self._enforce(Change.GOT_GRADIENT, with_gradient[:1])
 
     def _compare_unsaved_state(self, tensors: _ByShape, attributes: Fingerprints) -> None:
@@ -159,11 +168,12 @@ class Audit:
         inventory, is_sharded = self._inventory, self._runtime.is_sharded_by_rows
         whole = [name for name, p in inventory.parameters.items() if not is_sharded(p)]
         fingerprints = inventory.fingerprints(Kind.PARAMETER, whole)
-        if inventory.has_hooks:  # which may write after rank 0 has sent its buffers
+        if inventory.has_hooks:  # hooks may write after rank 0 has sent its buffers
             fingerprints |= inventory.fingerprints(Kind.BUFFER | Kind.TASK_ATTRIBUTE)
         return fingerprints
 
     def _compare_ranks(self, fingerprints: Fingerprints) -> None:
+        """Apply the policy to each entry that differs from rank 0's. It is a collective."""
         own = {entry: repr(fingerprint) for entry, fingerprint in fingerprints.items()}
         if self._runtime.ranks.agree([zlib.crc32(repr(own).encode())]):
             return
@@ -173,7 +183,10 @@ class Audit:
 
     @torch.no_grad()
     def _not_finite(self) -> list[str]:
-        """Name the parameters and norm statistics that are not. Other buffers may be masks."""
+        """Name the parameters and norm statistics that are not finite.
+
+        Other buffers are left out, since a mask may hold infinities on purpose.
+        """
         values = self._inventory.values(Kind.PARAMETER | Kind.NORM_STATISTIC)
         tensors = {entry.path: v for entry, v in values.items() if isinstance(v, Tensor)}
         are_finite = [self._runtime.to_local(each).isfinite().all() for each in tensors.values()]
@@ -181,5 +194,5 @@ class Audit:
         return [path for path, is_finite in verdicts if not is_finite]
 
 
-def _parameters(names: Iterable[str]) -> list[Entry]:
+def _parameter_entries(names: Iterable[str]) -> list[Entry]:
     return [Entry(name, Kind.PARAMETER) for name in names]

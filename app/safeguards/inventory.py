@@ -33,12 +33,12 @@ class Kind(Flag):
     NORM_STATISTIC = auto()  # a buffer of a norm layer
     BUFFER = auto()  # any other persistent buffer, or a module's extra state
     TASK_ATTRIBUTE = auto()  # a tensor or a plain value, if the task has hooks that may change it
-    MODEL_ATTRIBUTE = auto()  # likewise
+    MODEL_ATTRIBUTE = auto()  # the same, on one of the model's modules
     # No checkpoint holds these.
-    UNSAVED_PARAMETER = auto()  # in a plain attribute, where no module of the run has it
-    UNSAVED_BUFFER = auto()  # with persistent=False
+    UNSAVED_PARAMETER = auto()  # one in a plain attribute, which no module of the run registers
+    UNSAVED_BUFFER = auto()  # a buffer with persistent=False
     UNSAVED_ATTRIBUTE = auto()  # an object such as a deque or a generator
-    UNSAVED_OPTIMIZER = auto()  # one that the user's code has made for itself
+    UNSAVED_OPTIMIZER = auto()  # an optimizer that the user's code has made for itself
 
 
 BUFFERS = Kind.BUFFER | Kind.NORM_STATISTIC
@@ -60,6 +60,8 @@ class Snapshot(NamedTuple):
 
 
 class Inventory:
+    """Lists, fingerprints, copies and restores the state of the model and the task, by `Kind`."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -71,15 +73,15 @@ class Inventory:
     ) -> None:
         """List the state of a module that is set up on its runtime, and of its task.
 
-        Plain attributes count as state only if the task `has_hooks`. Those run alike on every rank,
-        so one rank can save for all what they leave there.
+        Plain attributes count as state only if the task `has_hooks`. Hooks run alike on every rank,
+        so what they leave in attributes can be saved by one rank for all.
         """
         self.module, self.runtime, self.has_hooks = module, runtime, has_hooks
         self._task, self._buffers = task, buffers
-        # Under FSDP, the module itself shows gathered copies of these at times.
+        # Keep the parameters here, since under FSDP the module at times holds gathered copies.
         self.parameters = dict(module.named_parameters())
         # The parameters that a forward pass is known to change. The audit adds what it sees.
-        self.written_parameters = set(renormed_tables(module))
+        self.written_parameters = set(max_norm_embeddings(module))
         self._attribute_owners: dict[str, Any] = {}
         if has_hooks:
             self._attribute_owners = {"task": task} | dict(list(module.named_modules())[1:])
@@ -93,15 +95,15 @@ class Inventory:
             (BUFFERS, self._list_saved_buffers),
             (Kind.UNSAVED_BUFFER, self._list_unsaved_buffers),
             (ATTRIBUTES | Kind.UNSAVED_ATTRIBUTE, self._list_attributes),
-            (Kind.UNSAVED_PARAMETER | Kind.UNSAVED_OPTIMIZER, self._list_strays),
+            (Kind.UNSAVED_PARAMETER | Kind.UNSAVED_OPTIMIZER, self._list_unregistered),
         ]
-        return {
-            Entry(path, kind): value
-            for listed_kinds, lister in listers
-            if kinds & listed_kinds
-            for path, kind, value in lister()
-            if kind in kinds
-        }
+        found: dict[Entry, Any] = {}
+        for listed_kinds, lister in listers:
+            if kinds & listed_kinds:
+                for path, kind, value in lister():
+                    if kind in kinds:
+                        found[Entry(path, kind)] = value
+        return found
 
     def fingerprints(self, kinds: Kind, paths: Iterable[str] | None = None) -> Fingerprints:
         """Return a fingerprint of this rank's part of each entry, or only of those at `paths`."""
@@ -179,16 +181,16 @@ class Inventory:
             for name, value in own_attributes(owner).items():
                 value = value.item() if isinstance(value, np.generic) else value
                 if is_plain(value):
-                    if not _is_left_by_a_pass(value):
+                    if not _is_left_over_from_pass(value):
                         yield f"{prefix}.{name}", saved_kind, value
                 elif is_of_task or isinstance(value, _LIKELY_STATE):
                     yield f"{prefix}.{name}", Kind.UNSAVED_ATTRIBUTE, value
 
-    def _list_strays(self) -> Iterator[tuple[str, Kind, Any]]:
+    def _list_unregistered(self) -> Iterator[tuple[str, Kind, Any]]:
         """List the parameters and optimizers in plain attributes, unknown to the run."""
         modules, parameters = set(self.module.modules()), set(self.module.parameters())
         for prefix, owner in {"task": self._task, **dict(self.module.named_modules())}.items():
-            if has_extra_state(owner):  # which may save them
+            if has_extra_state(owner):  # its extra state may save them
                 continue
             # A module registers its parameters. Any in its attributes are FSDP's gathered copies.
             is_plain_task = not isinstance(owner, nn.Module)
@@ -208,14 +210,14 @@ def is_norm(layer: nn.Module) -> bool:
     return hasattr(layer, "running_mean") or isinstance(layer, _NORMS_WITHOUT_STATISTICS)
 
 
-def renormed_tables(module: nn.Module) -> list[str]:
+def max_norm_embeddings(module: nn.Module) -> list[str]:
     """Name the weights of embeddings with `max_norm`, which shrink the rows that they look up."""
     embeddings = [m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
     tables = {embedding.weight for embedding in embeddings if embedding.max_norm}
     return [name for name, parameter in module.named_parameters() if parameter in tables]
 
 
-def _is_left_by_a_pass(value: Any) -> bool:
+def _is_left_over_from_pass(value: Any) -> bool:
     """Tell whether a value holds an activation, or a view of weights that FSDP has freed."""
     for tensor in tensors_in(value):
         has_numbers = tensor.layout == torch.strided and tensor.numel() > 0

@@ -10,17 +10,17 @@ from app.safeguards.inventory import Entry, Kind
 
 
 class Change(Enum):
-    """When a value changes, or else what other than its value does."""
+    """When a piece of state has changed its value, or in what other way it has changed."""
 
-    IN_LATER_PASS = auto()  # of a step, after its first micro-batch, or in a pass of an evaluation
+    IN_LATER_PASS = auto()  # in a step's micro-batches after the first, or in an evaluation pass
     IN_TRAINING = auto()  # at any time between two audits
     BETWEEN_RANKS = auto()  # it differs from rank 0's
-    IN_EVALUATION = auto()  # with the task's hooks around it
-    AFTER_EVALUATION = auto()  # it still differs once what was copied has been put back
+    IN_EVALUATION = auto()  # during an evaluation, which includes the task's hooks around it
+    AFTER_EVALUATION = auto()  # it still differs after the evaluation's writes were undone
     RESHAPED = auto()  # it has appeared, gone or taken another shape
-    REPLACED = auto()  # by another object
-    UNFROZEN = auto()
-    GOT_GRADIENT = auto()
+    REPLACED = auto()  # it has been replaced by another object
+    UNFROZEN = auto()  # it was built frozen, and has become trainable
+    GOT_GRADIENT = auto()  # a backward pass has given it a gradient
 
 
 class Action(Enum):
@@ -61,7 +61,8 @@ POLICY = {
         "once for each micro-batch. Change it in the task's after_step(model, progress), or keep "
         "it in a buffer.",
     ),
-    # The engine rolls these two back in every step, since its promise depends on that.
+    # `BufferSync` rolls these two kinds back in every step. Otherwise the result would depend on
+    # which rank runs which micro-batch.
     (Change.IN_LATER_PASS, Kind.NORM_STATISTIC): Rule(Action.ROLL_BACK),
     (Change.IN_LATER_PASS, Kind.BUFFER): Rule(
         Action.ROLL_BACK,
@@ -138,6 +139,7 @@ def enforce(change: Change, entries: Iterable[Entry], notices: Notices, **detail
 
 
 def kinds_rolled_back(change: Change) -> Kind:
+    """Return the kinds of state for which the policy undoes this change."""
     kinds = Kind(0)
     for (listed, kind), rule in POLICY.items():
         if listed is change and rule.action is Action.ROLL_BACK:

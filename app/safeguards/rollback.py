@@ -1,4 +1,4 @@
-"""Undoing what an evaluation writes, so that a result does not follow how often a run validates."""
+"""Undoing what an evaluation writes, so that results do not depend on how often a run validates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ _CHEAP_TO_COPY_BYTES = 2**28
 
 @contextmanager
 def undoing_evaluation(inventory: Inventory) -> Iterator[None]:
-    """Put back afterwards whatever the policy does not let an evaluation change.
+    """After the block, restore all state that the policy does not let an evaluation change.
 
     Of a large model, only the parameters that are likely to change are copied. If another one does
     change, a run that trains is stopped.
@@ -35,7 +35,7 @@ def undoing_evaluation(inventory: Inventory) -> Iterator[None]:
 
 
 def _likely_to_change(inventory: Inventory) -> set[str]:
-    """Name those that a forward pass writes, and those that `eval()` may merge, as LoRA's does."""
+    """Name the parameters that a forward pass writes, or that `eval()` may merge, as in LoRA."""
     mergers = [m for m in inventory.module.modules() if type(m).train is not nn.Module.train]
     merged = {parameter for module in mergers for parameter in module.parameters(recurse=False)}
     names = {name for name, parameter in inventory.parameters.items() if parameter in merged}

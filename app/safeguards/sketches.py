@@ -29,17 +29,18 @@ class Sketch:
         self._shape, self._fingerprint = tensor.shape, Fingerprint(tensor)
         self._sums = (rows * signs).sum(0).to("cpu", non_blocking=True)
         self._epsilon = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0
-        # A residual block's output is mostly its input, beside which any branch would look close.
+        # A residual block's output is mostly its input, next to which any error in the branch looks
+        # small. So also measure the output minus each input.
         alike = [_flat_values(each) for each in inputs if each.device == tensor.device]
         branches = [flat - each for each in alike if each.shape == flat.shape]
         norms = torch.stack([each.norm() for each in [flat, *branches]])
         self._norms = norms.to("cpu", non_blocking=True)
 
     def is_close_to(self, other: "Sketch", tolerance: float) -> bool:
-        """Tell whether the tensors differ by at most this share of what the first one has added.
+        """Tell whether the two tensors differ by at most `tolerance`, relative to this one's size.
 
-        That is its norm or, if less, its distance from one of its inputs. With a tolerance of 0,
-        they must have the same bits.
+        That size is the tensor's norm or, if less, its distance from one of its inputs. With a
+        tolerance of 0, the tensors must have the same bits.
         """
         if self._shape != other._shape:
             return False
@@ -50,6 +51,6 @@ class Sketch:
 
 
 def _flat_values(tensor: Tensor) -> Tensor:
-    """Return its numbers, with 0 for masks and for overflows, which loss scaling deals with."""
+    """Flatten a tensor to fp32, with 0 for masks and for overflows, which loss scaling handles."""
     flat = real_values(tensor).flatten().float().nan_to_num(0, 0, 0)
     return flat.masked_fill(flat < _HIGHEST_MASK_VALUE, 0)

@@ -1,1 +1,1 @@
-"""Sweeps: which jobs there are, where each belongs, and running them here or on SLURM."""
+"""Plan the jobs of a sweep, give each a folder, and run them on this machine or on SLURM."""

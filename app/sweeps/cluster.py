@@ -1,4 +1,4 @@
-"""What SLURM's own commands say about partitions and jobs."""
+"""Ask SLURM's own commands about partitions, nodes and jobs."""
 
 import getpass
 import os
@@ -13,12 +13,12 @@ from app.errors import Refusal, suggest
 from app.launch.slurm_job import fields_of
 
 # These say which cluster to talk to and how, whatever the job.
-_OF_THE_SITE = ("_CONF", "_CONF_SERVER", "_CLUSTERS", "_JWT", "_EXPORT_ENV")
+_SITE_VARIABLE_SUFFIXES = ("_CONF", "_CONF_SERVER", "_CLUSTERS", "_JWT", "_EXPORT_ENV")
 
 
 @dataclass(frozen=True)
 class Node:
-    """What jobs can have of a node with GPUs."""
+    """The GPUs, CPUs and memory of a node that are available to jobs."""
 
     gpus: dict[str, int]  # by type, which may be ""
     cpus: int
@@ -36,13 +36,14 @@ def require_slurm() -> None:
 
 
 def gpu_nodes(partition: str | None) -> list[Node]:
-    """Of the given partitions, or of the default one."""
+    """Return the nodes with GPUs in the comma-separated partitions, or in the default one."""
     known = {fields["PartitionName"]: fields for fields in _show("partition")}
     default = [name for name, fields in known.items() if fields["Default"] == "YES"]
     chosen = partition.split(",") if partition else default
-    for name in set(chosen) - known.keys():
+    if unknown := set(chosen) - known.keys():
+        name = next(iter(unknown))
         raise Refusal(f"this cluster has no partition '{name}'. {suggest(name, known)}")
-    site = fields_of(re.sub(r" +=  ?", "=", "\n".join(_ask("scontrol", "show", "config"))))
+    site = fields_of(re.sub(r" +=  ?", "=", "\n".join(_output_of("scontrol", "show", "config"))))
     nodes = [
         _node(fields, site, known[name])
         for fields in _show("node")
@@ -53,8 +54,11 @@ def gpu_nodes(partition: str | None) -> list[Node]:
 
 
 def active_jobs() -> dict[str, str]:
-    """The state of each of this user's jobs that has not ended. Needs no accounting database."""
-    lines = _ask(
+    """Return the state of each of this user's jobs that has not ended, by job ID.
+
+    This uses squeue, so it works on clusters without an accounting database.
+    """
+    lines = _output_of(
         "squeue", "--noheader", "--all", "--array", f"--user={getpass.getuser()}", "--format=%i %T"
     )
     return {job: state.lower() for job, state in map(str.split, lines)}
@@ -62,12 +66,16 @@ def active_jobs() -> dict[str, str]:
 
 @contextmanager
 def outside_any_allocation() -> Iterator[None]:
-    """sbatch hands on the variables of a job that it runs in, and the new job's srun obeys them."""
-    hidden = {
-        name: os.environ.pop(name)
-        for name in (list(os.environ) if "SLURM_JOB_ID" in os.environ else [])
-        if name.startswith(("SLURM_", "SLURMD_", "SRUN_")) and not name.endswith(_OF_THE_SITE)
-    }
+    """Hide the environment variables of the SLURM job that this process runs in, if any.
+
+    sbatch would pass them on to the new job, whose srun would obey them.
+    """
+    hidden = {}
+    if "SLURM_JOB_ID" in os.environ:
+        for name in list(os.environ):
+            is_from_slurm = name.startswith(("SLURM_", "SLURMD_", "SRUN_"))
+            if is_from_slurm and not name.endswith(_SITE_VARIABLE_SUFFIXES):
+                hidden[name] = os.environ.pop(name)
     try:
         yield
     finally:
@@ -75,6 +83,7 @@ def outside_any_allocation() -> Iterator[None]:
 
 
 def _node(fields: dict[str, str], site: dict[str, str], partition: dict[str, str]) -> Node:
+    """Build a `Node` from what scontrol shows of the node, the cluster and the partition."""
     gpus: dict[str, int] = {}
     for kind, count in re.findall(r"\bgpu(?::([^:,(]+))?:(\d+)(?=[,(]|$)", fields["Gres"]):
         gpus[kind] = gpus.get(kind, 0) + int(count)
@@ -85,15 +94,15 @@ def _node(fields: dict[str, str], site: dict[str, str], partition: dict[str, str
     cpus = int(fields.get("CPUEfctv", fields["CPUTot"]))
     cpus = min(cpus, limits.get("MaxCPUsPerNode", cpus))
     memory = int(fields["RealMemory"]) - int(fields.get("MemSpecLimit", 0))
-    most = limits.get("MaxMemPerNode") or limits.get("MaxMemPerCPU", 0) * cpus or memory
-    return Node(gpus, cpus, min(memory, most), int(fields["ThreadsPerCore"]))
+    memory_limit = limits.get("MaxMemPerNode") or limits.get("MaxMemPerCPU", 0) * cpus or memory
+    return Node(gpus, cpus, min(memory, memory_limit), int(fields["ThreadsPerCore"]))
 
 
 def _show(kind: str) -> list[dict[str, str]]:
-    return [fields_of(line) for line in _ask("scontrol", "--all", "--oneliner", "show", kind)]
+    return [fields_of(line) for line in _output_of("scontrol", "--all", "--oneliner", "show", kind)]
 
 
-def _ask(*command: str) -> list[str]:
+def _output_of(*command: str) -> list[str]:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise Refusal(f"{command[0]} failed: {done.stderr.strip()}. Is the cluster up?")

@@ -1,4 +1,4 @@
-"""The config of each job of a sweep."""
+"""Compose the config of each job of a sweep, calling Hydra as few times as possible."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -13,33 +13,42 @@ _SCALARS = (bool, int, float, str, type(None))
 
 
 class _Template:
-    """What Hydra has composed for one job, and others can use with their own values."""
+    """A config that Hydra composed for one job, which other jobs reuse with their own values.
+
+    `whole` has the `hydra` key, and `task` is the same config without it.
+    """
 
     def __init__(self, whole: DictConfig) -> None:
         self.whole, self.task = whole, copy.deepcopy(whole)
         with open_dict(self.task):
             del self.task["hydra"]
-        self.answers = copy.deepcopy(OmegaConf.get_cache(whole))
+        self.resolver_cache = copy.deepcopy(OmegaConf.get_cache(whole))
         self.subdir = OmegaConf.to_container(whole.hydra.sweep)["subdir"]  # type: ignore[call-overload,index]
         self.naming: Any = OmegaConf.to_object(whole.hydra.job.config.override_dirname)
 
 
 @dataclass(frozen=True)
 class Composition:
-    """Composing and copying a config are most of a job's planning, so jobs share a template."""
+    """One job's config, kept as a shared template and the job's own values.
+
+    Jobs share a template because composing and copying a config take most of the planning time.
+    """
 
     template: _Template
     overrides: Sequence[str]
     values: list[tuple[str, Any]]
     number: int
-    answers: dict[str, Any]  # of resolvers that keep theirs, such as `now`
-    subdir: str | None = None  # in place of the one that follows from the overrides
+    resolver_cache: dict[str, Any]  # the values of cached resolvers, such as `now`
+    subdir: str | None = None  # if set, replaces the folder name derived from the overrides
 
     def borrow(self) -> tuple[DictConfig, DictConfig]:
-        """The config with and without Hydra's keys. The next job to borrow them changes both."""
+        """Write this job's values into the template, and return it with and without `hydra`.
+
+        Neither config is a copy: the next job that borrows the template overwrites both.
+        """
         template = self.template
         for config in (template.whole, template.task):
-            OmegaConf.set_cache(config, self.answers)
+            OmegaConf.set_cache(config, self.resolver_cache)
             for key, value in self.values:
                 OmegaConf.update(config, key, value)
         settings = template.whole.hydra
@@ -50,20 +59,22 @@ class Composition:
         return template.whole, template.task
 
     def config(self) -> DictConfig:
-        """The job's own copy."""
+        """Return the job's own copy of its config, with the `hydra` key."""
         return copy.deepcopy(self.borrow()[0])
 
     def swept_keys(self) -> list[str]:
-        return [key_of(line) for line in self._swept()]
+        return [key_of(line) for line in self._swept_overrides()]
 
-    def _swept(self) -> list[str]:
+    def _swept_overrides(self) -> list[str]:
         unswept = self.template.naming.exclude_keys
         return [line for line in self.overrides if key_of(line) not in unswept]
 
     def dirname(self) -> str:
-        """As Hydra derives it when it composes a job itself."""
+        """Return `hydra.job.override_dirname`, as Hydra derives it when it composes a job."""
         naming = self.template.naming
-        dirname: str = naming.item_sep.join(sorted(self._swept())).replace("=", naming.kv_sep)
+        dirname: str = naming.item_sep.join(sorted(self._swept_overrides())).replace(
+            "=", naming.kv_sep
+        )
         # A folder is named after a reference to the environment, and never after its value.
         return dirname.replace("${oc.env:", r"\${oc.env:")
 
@@ -71,7 +82,10 @@ class Composition:
 def compose_jobs(
     loader: ConfigLoader, master: DictConfig, jobs: Sequence[Sequence[str]], first: int
 ) -> Iterator[Composition]:
-    """Jobs that differ only in plain values get the same template."""
+    """Yield a `Composition` for each job's overrides, numbering the jobs from `first`.
+
+    Jobs that differ only in scalar values share a template.
+    """
     parser = OverridesParser.create()
     swept = set().union(*jobs) - set(jobs[0]).intersection(*jobs)
     values = {
@@ -83,14 +97,17 @@ def compose_jobs(
     }
     templates: dict[tuple[str, ...], _Template] = {}
     for number, job in enumerate(jobs, first):
-        shape = tuple(values[line][0] if line in values else line for line in job)
-        if shape not in templates:
+        template_key = tuple(values[line][0] if line in values else line for line in job)
+        if template_key not in templates:
             whole = loader.load_sweep_config(master, list(job))
             whole.hydra.sweep.dir = master.hydra.sweep.dir  # even if `name` is swept
-            templates[shape] = _Template(whole)
+            templates[template_key] = _Template(whole)
         own = [values[line] for line in job if line in values]
-        yield Composition(templates[shape], job, own, number, templates[shape].answers)
+        yield Composition(
+            templates[template_key], job, own, number, templates[template_key].resolver_cache
+        )
 
 
 def key_of(override: str) -> str:
+    """Return the key of an override, such as `model.width` for `+model.width=64`."""
     return override.partition("=")[0].lstrip("+~")

@@ -1,4 +1,4 @@
-"""Waiting for the jobs that SLURM has, and telling what becomes of each."""
+"""Wait for submitted SLURM jobs, and print how each of them ends."""
 
 import shlex
 import sys
@@ -12,10 +12,11 @@ from app.errors import Refusal
 from app.runner import Runner
 from app.runs.attempt import is_live
 from app.sweeps import cluster
-from app.sweeps.planning import Planned
+from app.sweeps.planning import PlannedJob
 
 
-def follow(entries: list[Planned], runner: Runner) -> None:
+def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
+    """Poll SLURM until all the jobs have ended. Ctrl-C ends the wait, but not the jobs."""
     waiting = {entry.job.folder: entry for entry in entries}
     if waiting:
         terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
@@ -32,8 +33,8 @@ def follow(entries: list[Planned], runner: Runner) -> None:
                 for path, entry in list(waiting.items()):
                     job_id = entry.folder.ticket().get("slurm_job", "")
                     if job_id not in active and not is_live(path):
-                        _tell_ending(waiting.pop(path), job_id, earlier[path])
-                    elif active.get(job_id) == "running" != states.get(path):
+                        _print_ending(waiting.pop(path), job_id, earlier[path])
+                    elif active.get(job_id) == "running" and states.get(path) != "running":
                         terminal.say(f"job {job_id} is running")
                     states[path] = active.get(job_id, "")
     except KeyboardInterrupt:
@@ -48,10 +49,11 @@ def follow(entries: list[Planned], runner: Runner) -> None:
         raise
 
 
-def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
+def _print_ending(entry: PlannedJob, job_id: str, earlier: dict[str, Any]) -> None:
+    """Print how a job ended. `earlier` is the result that its folder held before the wait."""
     result, ticket = entry.folder.result(), entry.folder.ticket()
     job = f"job {job_id} ({entry.job.folder.name})"
-    is_new = result != earlier  # a job may end before it gets as far as to write one
+    is_new = result != earlier  # a job may end before it has written a result
     if entry.has_finished():
         is_paused = result["status"] == "paused"
         terminal.say(f"{job} paused at step {result['step']}" if is_paused else f"{job} finished")
@@ -64,11 +66,14 @@ def _tell_ending(entry: Planned, job_id: str, earlier: dict[str, Any]) -> None:
         log = Path(ticket.get("slurm_log", entry.folder.log))
         # A task on a bad node fails alone, and the others' logs say only that they were killed.
         logs = [log, *sorted(log.parent.glob(f"{job_id}_*_log{log.suffix}"))]
-        log = next((p for p in logs if any(line.startswith("error: ") for line in _end_of(p))), log)
-        ending = _end_of(log)
+        for candidate in logs:
+            if any(line.startswith("error: ") for line in _last_lines(candidate)):
+                log = candidate
+                break
+        ending = _last_lines(log)
         why = "\n".join([f"The end of {log}:", *ending]) if ending else "It left no log."
         print(f"{job} ended without a result. {why}", file=sys.stderr)
 
 
-def _end_of(log: Path) -> list[str]:
+def _last_lines(log: Path) -> list[str]:
     return log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []

@@ -1,4 +1,4 @@
-"""A job that waits in a queue runs the code as it was when it was submitted."""
+"""Copy the user's code, so that a queued job runs it as it was when the job was submitted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +14,10 @@ from app.runs.provenance.user_code import named_modules, sources_of
 
 @contextmanager
 def frozen_code(runner: Runner, jobs: list[Job]) -> Iterator[None]:
-    """A runner that is pickled within takes one copy along, for all these jobs."""
+    """Store one copy of the code for all these jobs, and point the runner at it in this block.
+
+    A runner that is pickled in the block runs its job from that copy.
+    """
     current = {frozenset(named_modules(job.config)): job for job in jobs if not job.stored_code}
     sources: Sources = {}
     for job in current.values():

@@ -1,4 +1,7 @@
-"""The default sweeper. Hydra's own composes every job twice, and ends at the first failure."""
+"""The default sweeper, which runs every combination of the swept values.
+
+It replaces Hydra's basic sweeper, which composes every job twice and ends at the first failure.
+"""
 
 import itertools
 import math
@@ -11,7 +14,7 @@ from hydra.core.utils import JobStatus
 
 from app.errors import Refusal
 from app.sweeps.freezing import frozen_code
-from app.sweeps.planning import jobs_of, run_all
+from app.sweeps.planning import checked_jobs, run_all
 
 MAX_JOBS = 1000
 
@@ -22,8 +25,8 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
         run_all(sweeper.launcher, jobs)
         return
     sweeper.validate_batch_is_legal(jobs)
-    is_queued = type(sweeper.launcher).__name__ == "SlurmLauncher"  # Hydra's own
-    with frozen_code(sweeper.task_function, jobs_of(sweeper, jobs) if is_queued else []):
+    is_queued = type(sweeper.launcher).__name__ == "SlurmLauncher"  # Hydra's submitit plugin
+    with frozen_code(sweeper.task_function, checked_jobs(sweeper, jobs) if is_queued else []):
         returns = sweeper.launcher.launch(jobs, initial_job_idx=0)
     for returned in returns:
         if returned.status != JobStatus.COMPLETED:
@@ -32,12 +35,12 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
 
 
 def has_own_launcher(sweeper: Any) -> bool:
-    """samerun's launchers check the jobs and report on them; other launchers do neither."""
+    """Return whether the launcher is one of samerun's, which check jobs and report on them."""
     return type(sweeper.launcher).__module__ == type(sweeper).__module__
 
 
 def combinations(sweeper: Any, arguments: list[str]) -> list[list[str]]:
-    """The overrides of each job."""
+    """Return the overrides of each job in the grid."""
     parser = OverridesParser.create(sweeper.hydra_context.config_loader)
     lines = [*(f"{key}={value}" for key, value in sweeper.params.items()), *arguments]
     axes = {o.get_key_element(): _choices(o) for o in parser.parse_overrides(lines)}
@@ -50,6 +53,7 @@ def combinations(sweeper: Any, arguments: list[str]) -> list[list[str]]:
 
 
 def _choices(override: Override) -> list[str]:
+    """Expand an override into one override for each value that it sweeps."""
     if not override.is_sweep_override():
         return [str(override.input_line)]
     if not override.is_discrete_sweep():

@@ -1,7 +1,8 @@
-"""hydra/sweeper=halving: a grid whose jobs pause at each rung, where the best third goes on.
+"""The sweeper for hydra/sweeper=halving, which runs successive halving over a grid.
 
-It keeps no state but each job's scores. A repeat judges every rung again, and so reaches the same
-winner however the sweep was stopped.
+The jobs pause at each rung, and only the best third goes on. The sweeper keeps no state but each
+job's scores. A repeat judges every rung again, and so reaches the same winner however the sweep was
+stopped.
 """
 
 import math
@@ -19,25 +20,26 @@ from app.runner import Runner
 from app.runs.halving import HALVING
 from app.sweeps.composing import key_of
 from app.sweeps.grid import combinations, has_own_launcher
-from app.sweeps.planning import Planned, Sweep, unfinished
-from app.sweeps.rungs import check_jobs, describe, has_score, keep_score, read_rungs, score_at
+from app.sweeps.planning import PlannedJob, Sweep, unfinished
+from app.sweeps.rungs import check_jobs, describe_rung, has_score, read_rungs, save_score, score_at
 
-_ONE_IN = 3
+_REDUCTION_FACTOR = 3
 
 
 @dataclass
 class _Setting:
-    """Jobs that differ only in the keys of hydra.sweeper.over, such as their seed."""
+    """A group of jobs that differ only in the keys of hydra.sweeper.over, such as their seed."""
 
-    overrides: list[str]  # the swept ones
-    jobs: list[Planned]
-    value: float | None = None  # the mean at the last rung, if every job has a score there
+    overrides: list[str]  # the swept overrides that these jobs share
+    jobs: list[PlannedJob]
+    value: float | None = None  # the mean at the latest rung, if every job has a score there
 
     @property
     def name(self) -> str:
         return " ".join(self.overrides) or "the only setting"
 
     def record(self) -> dict[str, Any]:
+        """Return this setting's entry in halving.json."""
         folders = [entry.job.folder.name for entry in self.jobs]
         return {"overrides": self.overrides, "jobs": folders, "value": self.value}
 
@@ -57,34 +59,35 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
 
 
 def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> None:
-    settings, config = _settings(sweep.planned, over), sweep.planned[0].job.config
+    """Run and rank the settings rung by rung, and leave the verdict in `runner.verdict`."""
+    settings, config = _group_by_setting(sweep.planned, over), sweep.planned[0].job.config
     sign = -1 if config.goal == "max" else 1
     file = Path(str(runner.sweep_folder)) / HALVING
     rounds: list[dict[str, Any]] = []
     failed: set[Path] = set()
     for rung in [*rungs, None]:
         entries = [entry for setting in settings for entry in setting.jobs]
-        terminal.say(f"\n{_count(settings)} to {describe(rung)}", "bold")
-        failed |= _bring_to(rung, entries, sweep, runner)
+        terminal.say(f"\n{_settings_run_phrase(settings)} to {describe_rung(rung)}", "bold")
+        failed |= _run_to_rung(rung, entries, sweep, runner)
         for setting in settings:
             scores = [None if e.job.folder in failed else score_at(rung, e) for e in setting.jobs]
             setting.value = None if None in scores else fmean(s for s in scores if s is not None)
         # The sort is stable, so of equal settings the earlier in the grid comes first.
         ranked = sorted(settings, key=lambda s: math.inf if s.value is None else sign * s.value)
-        places = math.ceil(len(settings) / _ONE_IN) if rung else 1
+        places = math.ceil(len(settings) / _REDUCTION_FACTOR) if rung else 1
         best = [setting for setting in ranked[:places] if setting.value is not None]
-        objective = _objective(entries)
-        _show(ranked, len(best), objective, "goes on" if rung else "wins")
+        objective = _shared_objective(entries)
+        _print_standings(ranked, len(best), objective, "goes on" if rung else "wins")
 
         standings = [s.record() | {"goes_on": n < len(best)} for n, s in enumerate(ranked)]
-        rounds.append({"rung": describe(rung), "settings": standings})
+        rounds.append({"rung": describe_rung(rung), "settings": standings})
         winner = best[0].record() if best and rung is None else None
         write_json(file, {"objective": objective, "over": over, "rounds": rounds, "winner": winner})
         settings = [setting for setting in settings if any(setting is each for each in best)]
         if not settings:
             runner.verdict = Failure(
                 f"error: there is no winner, since no setting has a finite {objective} at "
-                f"{describe(rung)}."
+                f"{describe_rung(rung)}."
             )
             break
     else:
@@ -92,10 +95,12 @@ def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> 
     runner.finished += [entry.job.folder not in failed for entry in sweep.planned]
 
 
-def _read_over(given: Any, planned: list[Planned]) -> list[str]:
+def _read_over(given: Any, planned: list[PlannedJob]) -> list[str]:
+    """Check hydra.sweeper.over, and return the keys that a setting's score is averaged over."""
     over = {given} if isinstance(given, str) else set(given or [])
     keys = {key for entry in planned for key in entry.composition.swept_keys()}
-    for key in sorted(over - keys - {"seed"}):
+    if unswept := over - keys - {"seed"}:
+        key = min(unswept)
         raise Refusal(f"hydra.sweeper.over names {key}, which is not swept. {suggest(key, keys)}")
     for key in sorted(key for key in keys - over if key.endswith("fold")):
         terminal.notice(
@@ -105,7 +110,7 @@ def _read_over(given: Any, planned: list[Planned]) -> list[str]:
     return sorted(over)
 
 
-def _settings(planned: list[Planned], over: list[str]) -> list[_Setting]:
+def _group_by_setting(planned: list[PlannedJob], over: list[str]) -> list[_Setting]:
     settings: dict[tuple[str, ...], _Setting] = {}
     for entry in {entry.job.folder: entry for entry in planned}.values():
         swept = set(entry.composition.swept_keys()) - set(over)
@@ -114,28 +119,37 @@ def _settings(planned: list[Planned], over: list[str]) -> list[_Setting]:
     return list(settings.values())
 
 
-def _bring_to(rung: Rung | None, entries: list[Planned], sweep: Sweep, runner: Runner) -> set[Path]:
-    """Returns the folders of the jobs that failed on the way."""
+def _run_to_rung(
+    rung: Rung | None, entries: list[PlannedJob], sweep: Sweep, runner: Runner
+) -> set[Path]:
+    """Run the jobs to the rung and save their scores. Return the folders of those that failed."""
     runner.rung = rung
     unscored = [entry.until(rung) for entry in entries if not (rung and has_score(rung, entry))]
     if unscored:
         sweep.run(unscored)
-    late = [entry for entry in unfinished(unscored) if not entry.has_finished()]
+    not_arrived = [entry for entry in unfinished(unscored) if not entry.has_finished()]
     # Judging without a job that was only stopped would reward those that happened to be first.
-    if stopped := [e for e in late if e.folder.result().get("status") not in ("failed", "running")]:
+    stopped = [
+        e for e in not_arrived if e.folder.result().get("status") not in ("failed", "running")
+    ]
+    if stopped:
         raise Failure(
-            f"error: {len(stopped)} of the jobs stopped before {describe(rung)}, so none goes on "
-            f"yet. To continue: {entries[0].job.continue_command}"
+            f"error: {len(stopped)} of the jobs stopped before {describe_rung(rung)}, so none "
+            f"goes on yet. To continue: {entries[0].job.continue_command}"
         )
-    failed = {entry.job.folder for entry in late}
+    failed = {entry.job.folder for entry in not_arrived}
     for entry in unscored:
         if rung and entry.job.folder not in failed:
-            keep_score(rung, entry)
+            save_score(rung, entry)
     return failed
 
 
-def _objective(entries: list[Planned]) -> str:
-    """A job settles it once it knows its data, such as train/loss if there is no `val`."""
+def _shared_objective(entries: list[PlannedJob]) -> str:
+    """Return the name of the objective that all the jobs report. Refuse if they differ.
+
+    It is read from the results, because a job settles it only once it knows its data. Without a
+    `val` split, for example, it is train/loss.
+    """
     names = {name for entry in entries if (name := entry.folder.result().get("objective"))}
     if len(names) > 1:
         raise Refusal(
@@ -144,15 +158,16 @@ def _objective(entries: list[Planned]) -> str:
     return str(min(names, default=entries[0].job.config.objective))
 
 
-def _show(ranked: list[_Setting], places: int, objective: str, fate: str) -> None:
-    rows = [
-        [each.name, "none" if each.value is None else f"{each.value:.4g}", fate * (place < places)]
-        for place, each in enumerate(ranked)
-    ]
+def _print_standings(ranked: list[_Setting], places: int, objective: str, fate: str) -> None:
+    """Print the ranked settings as a table, with `fate` beside the first `places` of them."""
+    rows = []
+    for place, setting in enumerate(ranked):
+        value = "none" if setting.value is None else f"{setting.value:.4g}"
+        rows.append([setting.name, value, fate if place < places else ""])
     has_seeds = any(len(setting.jobs) > 1 for setting in ranked)
     terminal.say("")
     terminal.table(["setting", f"mean {objective}" if has_seeds else objective, ""], rows)
 
 
-def _count(settings: list[_Setting]) -> str:
+def _settings_run_phrase(settings: list[_Setting]) -> str:
     return "1 setting runs" if len(settings) == 1 else f"{len(settings)} settings run"

@@ -1,4 +1,4 @@
-"""A job in a process of its own, where it runs as a single command would."""
+"""Run one job of a parallel sweep in its own process, as a single command would run it."""
 
 import os
 import re
@@ -22,23 +22,27 @@ from app.runs.attempt import recording_failure
 from app.runs.summary import objective_of
 from app.sweeps.sharing import Grant
 
-Outcome = float | Failure | Interrupted | None  # the first and the last are an objective
+# A job that succeeds gives the value of its objective, which may be None.
+Outcome = float | Failure | Interrupted | None
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FORCES_A_TERMINAL = ("FORCE_COLOR", "TTY_COMPATIBLE", "TTY_INTERACTIVE")
 
 
 class JobProcess:
+    """Starts a job in a child process, and reads its output and its outcome through pipes."""
+
     def __init__(self, job: Job, grant: Grant) -> None:
         self.job, self.grant = job, grant
-        self.status = "starting"  # what it last wrote over its own line, as a progress bar does
+        self.status = "starting"  # the job's latest progress line, which ends in \r
         self._unread = b""
         definitions = pickled_definitions(job.config)
         environment = {k: v for k, v in os.environ.items() if k not in _FORCES_A_TERMINAL}
         environment |= grant.environment | {
-            terminal.IN_A_ROW: "1" * terminal.console.is_interactive
+            terminal.IN_A_ROW: "1" if terminal.console.is_interactive else ""
         }
-        (self.output, printed), (self.reports, report) = Pipe(duplex=False), Pipe(duplex=False)
+        self.output, printed = Pipe(duplex=False)
+        self.reports, report = Pipe(duplex=False)
         os.set_blocking(self.output.fileno(), False)
         arguments = (job, definitions, environment, grant.threads, printed, report)
         with printed, report:
@@ -48,24 +52,32 @@ class JobProcess:
         return self.reports.poll() or not self.process.is_alive()
 
     def new_lines(self, is_last: bool) -> list[str]:
-        """Of all that it and its ranks and workers have printed."""
+        """Return the lines that the job, its ranks and its workers printed since the last call.
+
+        A progress line goes to `status` instead. With `is_last`, an unfinished line is returned
+        too.
+        """
         with suppress(BlockingIOError):
             self._unread += os.read(self.output.fileno(), 2**20)
         *lines, rest = self._unread.split(b"\n")
         if is_last and not rest.endswith(b"\r") and rest:
             lines.append(rest)
+        # A progress bar redraws its line with \r. Take the last frame that is complete.
         drawn = self._unread.rpartition(b"\r")[0].rpartition(b"\n")[2].rpartition(b"\r")[2]
-        self.status = _text(drawn) or self.status
+        self.status = _plain_text(drawn) or self.status
         self._unread = rest.rpartition(b"\r")[2]
-        return [_text(line.removesuffix(b"\r").rpartition(b"\r")[2]) for line in lines]
+        return [_plain_text(line.removesuffix(b"\r").rpartition(b"\r")[2]) for line in lines]
 
     def outcome(self) -> Outcome:
-        """Once it has ended. A process that has died could not record that, so this one does."""
+        """Return the outcome of a job that has ended.
+
+        If the process died before it could report, record that failure in the job's folder.
+        """
         with suppress(EOFError):
             if self.reports.poll():
                 outcome: Outcome = self.reports.recv()
                 return outcome
-        return recorded(death_of(self.process), self.job)
+        return record_failure(death_of(self.process), self.job)
 
     def close(self) -> None:
         self.process.kill()
@@ -74,16 +86,16 @@ class JobProcess:
         self.reports.close()
 
 
-def recorded(error: Exception, job: Job) -> Failure:
-    """In the job's result and log."""
+def record_failure(error: Exception, job: Job) -> Failure:
+    """Write the error to the job's result and log, and return it as a `Failure`."""
     try:
         with recording_failure(job, False, lambda: 0):
             raise error
-    except Exception as told:
-        return Failure(describe(told))
+    except Exception as reported:
+        return Failure(describe(reported))
 
 
-def _text(printed: bytes) -> str:
+def _plain_text(printed: bytes) -> str:
     return _COLOUR.sub("", printed.decode(errors="replace")).expandtabs()
 
 
@@ -95,16 +107,17 @@ def _main(
     printed: Connection,
     report: Connection,
 ) -> None:
+    """Run the job in the child process, send its outcome to `report`, and wait to be killed."""
     signals.exit_with_parent()
-    os.environ.clear()  # a fork server's is that of the sweep's start
+    os.environ.clear()  # a fork server still has the environment that the sweep started with
     os.environ.update(environment)
     terminal.redirect(printed.fileno())
     with catching_signals(announce=False) as stop:
         signals.release_signals()
         try:
-            import torch  # not above: it must find this job's environment
+            import torch  # only now, so that it sees this job's environment
 
-            torch.set_num_threads(threads)  # a fork server has imported it before
+            torch.set_num_threads(threads)  # a fork server may have imported torch earlier
             import_as_the_launcher_has(job, definitions)
             outcome = _outcome_of(attempt(replace(job, isolated=False), stop), stop.signal)
         except KeyboardInterrupt:
@@ -113,7 +126,7 @@ def _main(
             outcome = Failure(describe(error))
         sys.stdout.flush()
         report.send(outcome)
-        while True:  # it is killed, which is quicker than unloading torch
+        while True:  # the parent kills this process, which is quicker than unloading torch
             signal.pause()
 
 

@@ -1,4 +1,4 @@
-"""The default launcher: jobs on this machine, each whatever becomes of the others."""
+"""The default launcher, which runs jobs on this machine. A failed job does not stop the rest."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,37 +12,46 @@ from app.errors import Refusal, describe
 from app.launch.devices import place
 from app.launch.starting import warm_up
 from app.runner import Runner
-from app.sweeps.parallel import Parallel
-from app.sweeps.planning import Planned, Sweep, check_targets, planning, run_composed, unfinished
+from app.sweeps.parallel import ParallelJobs
+from app.sweeps.planning import (
+    PlannedJob,
+    Sweep,
+    check_targets,
+    plan_sweep,
+    run_composed,
+    unfinished,
+)
 
-_MOST_AT_ONCE = 256
+_MAX_JOBS_AT_ONCE = 256
 
 
 @contextmanager
 def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Sweep]:
+    """Plan the jobs, and yield a `Sweep` that runs them on this machine."""
     runner: Runner = launcher.task_function
     at_once = _jobs_at_once(launcher.parallel)
-    # Then nothing leaks from job to job, and one that crashes its process takes no other along.
+    # With a process for each job, no state leaks between jobs, and a crash ends only one of them.
     runner.isolate_jobs = True
-    with planning(launcher, jobs, first) as planned:
-        for mode in {entry.job.config.mode for entry in planned} & {"tune", "profile"}:
-            if at_once != 1:
-                raise Refusal(
-                    f"mode={mode} takes timings, which other jobs would disturb. Leave "
-                    "hydra.launcher.parallel out."
-                )
+    with plan_sweep(launcher, jobs, first) as planned:
+        timed_modes = {entry.job.config.mode for entry in planned} & {"tune", "profile"}
+        if timed_modes and at_once != 1:
+            mode = next(iter(timed_modes))
+            raise Refusal(
+                f"mode={mode} takes timings, which other jobs would disturb. Leave "
+                "hydra.launcher.parallel out."
+            )
         yield Sweep(planned, partial(_run, launcher, at_once))
 
 
 def _jobs_at_once(parallel: Any) -> int | None:
-    """None for auto."""
-    # ${oc.env:...} gives text.
+    """Check hydra.launcher.parallel, and return it as a count, or None for auto."""
+    # The count may be a string, since ${oc.env:...} gives one.
     if parallel != "auto" and not (
-        str(parallel).isdecimal() and 1 <= int(parallel) <= _MOST_AT_ONCE
+        str(parallel).isdecimal() and 1 <= int(parallel) <= _MAX_JOBS_AT_ONCE
     ):
         raise Refusal(
             f"hydra.launcher.parallel={parallel} is not valid. Give auto, or a count from 1 to "
-            f"{_MOST_AT_ONCE}."
+            f"{_MAX_JOBS_AT_ONCE}."
         )
     at_once = None if parallel == "auto" else int(parallel)
     if at_once != 1 and (started := allocation()):
@@ -53,11 +62,12 @@ def _jobs_at_once(parallel: Any) -> int | None:
     return at_once
 
 
-def _run(launcher: Any, at_once: int | None, entries: list[Planned]) -> None:
-    # Ranks that run this side by side must enter every job together.
+def _run(launcher: Any, at_once: int | None, entries: list[PlannedJob]) -> None:
+    # Under srun or torchrun, every rank runs this, and all must enter every job together.
     to_run = entries if allocation() else unfinished(entries)
     warm_up([entry.job for entry in to_run])
-    placed = [(entry, place(entry.job.config)) for entry in to_run]  # or refused, on this machine
+    # `place` refuses a job that this machine cannot run.
+    placed = [(entry, place(entry.job.config)) for entry in to_run]
     check_targets(to_run)
     for entry in to_run:
         entry.reserve()
@@ -67,10 +77,10 @@ def _run(launcher: Any, at_once: int | None, entries: list[Planned]) -> None:
     if at_once == 1:
         _run_in_turn(launcher, to_run)
     elif to_run:
-        Parallel(launcher, placed, at_once).run()
+        ParallelJobs(launcher, placed, at_once).run()
 
 
-def _run_in_turn(launcher: Any, to_run: list[Planned]) -> None:
+def _run_in_turn(launcher: Any, to_run: list[PlannedJob]) -> None:
     for number, entry in enumerate(to_run, 1):
         if not is_follower():
             terminal.say(f"\njob {number} of {len(to_run)}: {entry.job.folder.name}", "bold")

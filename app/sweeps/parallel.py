@@ -1,4 +1,4 @@
-"""hydra.launcher.parallel: several of a local sweep's jobs at once."""
+"""Run several jobs of a local sweep at once, as hydra.launcher.parallel asks."""
 
 import signal
 import sys
@@ -17,18 +17,19 @@ from app.core.distributed.placement import Placement
 from app.errors import Failure, Interrupted, Refusal
 from app.launch.requeueing import Requeueing
 from app.launch.stopping import Stop, catching_signals
-from app.sweeps.job_process import JobProcess, Outcome, recorded
-from app.sweeps.planning import Planned
+from app.sweeps.job_process import JobProcess, Outcome, record_failure
+from app.sweeps.planning import PlannedJob
 from app.sweeps.sharing import Grant, Machine
 
-Waiting = list[tuple[Planned, Placement]]  # each with the placement that it has alone
+# Each job comes with the placement that it would have on its own.
+PlacedJobs = list[tuple[PlannedJob, Placement]]
 
 _SECONDS_BETWEEN_FRAMES = 0.2
-_SECONDS_TO_NOTE_A_STOP = 2
+_SECONDS_TO_RECORD_A_STOP = 2
 
 
 @dataclass
-class _Running:
+class _RunningJob:
     process: JobProcess
     composed: DictConfig
     returned: JobReturn
@@ -38,13 +39,18 @@ class _Running:
         return self.process.job.folder.name
 
 
-class Parallel:
-    def __init__(self, launcher: Any, jobs: Waiting, at_once: int | None) -> None:
-        """`at_once` is None for as many as have GPUs or cores of their own."""
+class ParallelJobs:
+    """Starts jobs as GPUs and cores become free, and shows their output and progress.
+
+    `at_once` limits how many run together. With None, as many run as can have GPUs or cores of
+    their own.
+    """
+
+    def __init__(self, launcher: Any, jobs: PlacedJobs, at_once: int | None) -> None:
         self._launcher, self._at_once = launcher, at_once
         self._waiting, self._count = list(jobs), len(jobs)
         self._machine = Machine.find(any(placement.gpus for _, placement in jobs))
-        self._running: list[_Running] = []
+        self._running: list[_RunningJob] = []
         self._rows = Live(
             console=terminal.console,
             transient=True,
@@ -54,15 +60,15 @@ class Parallel:
         )
 
     def run(self) -> None:
-        self._tell_how_many()
+        self._check_capacity()
         requeueing = Requeueing()
         with catching_signals(announce=True) as stop:
             try:
                 if terminal.console.is_interactive:
                     self._rows.start()
                 self._supervise(stop)
-            except KeyboardInterrupt:  # a second one, which the jobs have had too
-                deadline = time.monotonic() + _SECONDS_TO_NOTE_A_STOP
+            except KeyboardInterrupt:  # a second Ctrl-C, which the jobs have received too
+                deadline = time.monotonic() + _SECONDS_TO_RECORD_A_STOP
                 for job in self._running:
                     job.process.reports.poll(max(0, deadline - time.monotonic()))
                 stop.signal = stop.signal or signal.SIGINT
@@ -75,12 +81,13 @@ class Parallel:
                 requeueing.leave(stop.signal)
 
     def _supervise(self, stop: Stop) -> None:
+        """Start jobs, print their output and pass on a stop signal, until none is running."""
         is_stopping, drawn_at = False, 0.0
         self._start_what_fits(stop)
         while self._running:
             if stop.signal and not is_stopping:
                 is_stopping = True
-                # Never SIGINT: a job that had the terminal's too would take this for a second one.
+                # Send SIGTERM. A job that already got Ctrl-C would take SIGINT for a second one.
                 for job in self._running:
                     job.process.process.terminate()
             pipes = [pipe for j in self._running for pipe in (j.process.output, j.process.reports)]
@@ -97,7 +104,7 @@ class Parallel:
                 self._draw()
 
     def _start_what_fits(self, stop: Stop) -> None:
-        passed_over: Waiting = []
+        passed_over: PlacedJobs = []
         while self._waiting and not stop.signal:
             entry, placement = self._waiting.pop(0)
             held = [job.process.grant for job in self._running]
@@ -110,8 +117,11 @@ class Parallel:
                 passed_over.append((entry, placement))
         self._waiting[:0] = passed_over
 
-    def _start(self, entry: Planned, grant: Grant) -> None:
-        """Hydra sets the job's directory and variables, and its process inherits them."""
+    def _start(self, entry: PlannedJob, grant: Grant) -> None:
+        """Start the job's process from inside Hydra's `run_job`.
+
+        That sets the job's working directory and environment, which the process inherits.
+        """
         runner, context = self._launcher.task_function, self._launcher.hydra_context
         started: list[JobProcess | Failure] = []
 
@@ -119,33 +129,37 @@ class Parallel:
             try:
                 started.append(JobProcess(runner.job(config), grant))
             except Exception as error:
-                started.append(recorded(error, entry.job))
+                started.append(record_failure(error, entry.job))
 
-        # Hydra's callbacks are to hear of the job's end when it has ended.
+        # `run_job` always calls on_job_end before it returns, when this job has only just started.
+        # So it gets a stub, and `_report_outcome` calls the real callbacks later.
         callbacks = SimpleNamespace(
             on_job_start=context.callbacks.on_job_start, on_job_end=lambda **_: None
         )
         composed, folder = entry.composition.config(), ("hydra.sweep.dir", "hydra.sweep.subdir")
         returned = run_job(start, composed, *folder, replace(context, callbacks=callbacks))
         if isinstance(started[0], JobProcess):
-            self._running.append(_Running(started[0], composed, returned))
+            self._running.append(_RunningJob(started[0], composed, returned))
         else:
-            self._tell(entry.job.folder.name, started[0], composed, returned)
+            self._report_outcome(entry.job.folder.name, started[0], composed, returned)
 
-    def _end(self, job: _Running, stop: Stop) -> None:
+    def _end(self, job: _RunningJob, stop: Stop) -> None:
         outcome = job.process.outcome()
         self._running.remove(job)
         job.process.close()
         if isinstance(outcome, Interrupted):
             stop.signal = stop.signal or outcome.signal_number
         else:
-            self._tell(job.name, outcome, job.composed, job.returned)
+            self._report_outcome(job.name, outcome, job.composed, job.returned)
 
-    def _tell(self, name: str, outcome: Outcome, composed: DictConfig, returned: JobReturn) -> None:
+    def _report_outcome(
+        self, name: str, outcome: Outcome, composed: DictConfig, returned: JobReturn
+    ) -> None:
+        """Print the job's error if it failed, and tell Hydra's callbacks that it has ended."""
         returned.return_value = outcome
         if isinstance(outcome, Failure):
             returned.status = JobStatus.FAILED
-            if self._rows.is_started:  # rich knows nothing of the other stream
+            if self._rows.is_started:  # clear the rows, since rich does not track stderr
                 self._rows.update("", refresh=True)
             print(f"job {name} failed:\n{outcome}", file=sys.stderr)
         self._launcher.hydra_context.callbacks.on_job_end(config=composed, job_return=returned)
@@ -154,8 +168,9 @@ class Parallel:
         rows = [[job.name, job.process.status] for job in self._running]
         self._rows.update(terminal.cropped(rows), refresh=True)
 
-    def _tell_how_many(self) -> None:
-        first: list[Grant] = []
+    def _check_capacity(self) -> None:
+        """Refuse a job that can never start, and warn if the jobs lack GPUs or cores."""
+        first: list[Grant] = []  # the grants of the jobs that start right away
         for entry, placement in self._waiting:
             if self._machine.grant(entry.job.config, placement, self._at_once, []) is None:
                 raise Refusal(
@@ -181,5 +196,5 @@ class Parallel:
 def _describe(grant: Grant) -> str:
     if grant.gpus:
         return f"GPU {', '.join(map(str, grant.gpus))}"
-    threads = f"{grant.threads} thread{'s' * (grant.threads > 1)}"
+    threads = f"{grant.threads} threads" if grant.threads > 1 else f"{grant.threads} thread"
     return f"{grant.ranks} ranks × {threads}" if grant.ranks > 1 else threads

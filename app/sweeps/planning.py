@@ -1,4 +1,4 @@
-"""A sweep's jobs, all composed, checked and given their folders before the first one starts."""
+"""Compose and check all the jobs of a sweep, and give them folders, before the first one starts."""
 
 import sys
 from collections import Counter
@@ -31,26 +31,31 @@ from app.sweeps.matching import find_folders
 
 
 @dataclass
-class Planned:
+class PlannedJob:
+    """A checked job of a sweep, with the composition that its Hydra config is made from."""
+
     composition: Composition
     job: Job
-    was_finished: bool = False
+    was_finished: bool = False  # at the time when it was planned
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.job.folder)
 
     def has_finished(self) -> bool:
-        """By now, as far as it is to go. A shorter run that finished here does not count."""
+        """Return whether the job has by now reached its rung or its end.
+
+        A shorter run that finished in the same folder does not count.
+        """
         if self.job.rung and (result := self.folder.result()).get("status") == "paused":
             return bool(result["step"] >= step_of(self.job.rung, result["total_steps"]))
         if self.job.config.mode == "train":
             return self.was_finished or is_finished(self.job)
         return self.folder.result().get("status") == "finished"
 
-    def until(self, rung: Rung | None) -> "Planned":
-        """The same job, to be paused at a rung, or with None to run to its end."""
-        entry = Planned(self.composition, replace(self.job, rung=rung))
+    def until(self, rung: Rung | None) -> "PlannedJob":
+        """Return the same job, set to pause at `rung`, or to run to its end if that is None."""
+        entry = PlannedJob(self.composition, replace(self.job, rung=rung))
         return replace(entry, was_finished=entry.has_finished())
 
     def reserve(self) -> None:
@@ -64,11 +69,11 @@ class Planned:
 
 @dataclass(frozen=True)
 class Sweep:
-    """What samerun's launchers give a sweeper."""
+    """The planned jobs and a way to run them, which samerun's launchers give to a sweeper."""
 
-    planned: list[Planned]
+    planned: list[PlannedJob]
     # Runs those of the given jobs that have not finished, and returns when all have ended.
-    run: Callable[[list[Planned]], None]
+    run: Callable[[list[PlannedJob]], None]
 
 
 def run_composed(composed: DictConfig, hydra_context: Any, runner: Runner) -> Exception | None:
@@ -78,8 +83,10 @@ def run_composed(composed: DictConfig, hydra_context: Any, runner: Runner) -> Ex
 
 
 @contextmanager
-def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[list[Planned]]:
-    """Within, the sweep's folder is held, so that two commands do not claim the same jobs."""
+def plan_sweep(
+    launcher: Any, jobs: Sequence[Sequence[str]], first: int
+) -> Iterator[list[PlannedJob]]:
+    """Yield the planned jobs, with the sweep's folder locked so no other command claims them."""
     runner: Runner = launcher.task_function
     root = Path(launcher.config.hydra.sweep.dir).absolute()
     planned = list(_plan_each(launcher, jobs, first))
@@ -90,12 +97,12 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
         with locked(root):
             paths = find_folders([(e.job, e.composition.swept_keys()) for e in planned], root)
             planned = [
-                entry if path == entry.job.folder else _moved(entry, runner, root, path)
+                entry if path == entry.job.folder else _plan_in_folder(entry, runner, root, path)
                 for entry, path in zip(planned, paths, strict=True)
             ]
             for entry in planned:
                 entry.was_finished = is_finished(entry.job)
-            _tell_of_stale_jobs(planned)
+            _warn_of_stale_jobs(planned)
             runner.sweep_folder = root
             yield planned
     finally:
@@ -103,7 +110,8 @@ def planning(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterat
             root.rmdir()  # still empty if the sweep was refused
 
 
-def _tell_of_stale_jobs(planned: list[Planned]) -> None:
+def _warn_of_stale_jobs(planned: list[PlannedJob]) -> None:
+    """Print a notice about stored jobs whose code or data has changed since they ran."""
     if is_follower():
         return
     stale: Counter[tuple[bool, str]] = Counter()
@@ -117,23 +125,26 @@ def _tell_of_stale_jobs(planned: list[Planned]) -> None:
             if changed := known[made_from]:
                 stale[entry.was_finished, changed] += 1
     for (is_done, changes), count in stale.items():
-        jobs, advice = (
-            ("finished", "to train them with today's, give the sweep another name")
-            if is_done
-            else ("unfinished", "they go on with today's, and code=stored runs their own code")
-        )
+        if is_done:
+            jobs, advice = "finished", "to train them with today's, give the sweep another name"
+        else:
+            jobs = "unfinished"
+            advice = "they go on with today's, and code=stored runs their own code"
         verb = "was" if count == 1 else "were"
         terminal.notice(f"{count} of the {jobs} jobs {verb} made with {changes}; {advice}")
 
 
-def unfinished(planned: list[Planned]) -> list[Planned]:
-    """Each once, since a sweeper may propose a job twice."""
+def unfinished(planned: list[PlannedJob]) -> list[PlannedJob]:
+    """Return the jobs that had not finished, each once, since a sweeper may propose a job twice."""
     return list({entry.job.folder: entry for entry in planned if not entry.was_finished}.values())
 
 
-def check_targets(entries: list[Planned]) -> None:
-    """Refuse a `_target_` that does not exist. What the user's own code raises is the job's."""
-    # Noted, so that these imports do not count as another job's.
+def check_targets(entries: list[PlannedJob]) -> None:
+    """Refuse a `_target_` that does not exist.
+
+    An error that the user's own code raises on import is left for the job to report.
+    """
+    # `note_job` keeps the modules imported here from being recorded as another job's code.
     distinct = {(note_job(entry.job), entry.job.stored_code): entry.job for entry in entries}
     for job in distinct.values():
         import_path = list(sys.path)
@@ -143,19 +154,19 @@ def check_targets(entries: list[Planned]) -> None:
         sys.path[:] = import_path  # ranks inherit it, and a user's app.py would shadow this package
 
 
-def run_all(launcher: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> list[Planned]:
-    """Each job to its end, under one of samerun's launchers."""
+def run_all(launcher: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> list[PlannedJob]:
+    """Run every job to its end with one of samerun's launchers, and return the planned jobs."""
     runner: Runner = launcher.task_function
     with launcher.open(jobs, first) as sweep:
-        planned: list[Planned] = sweep.planned
+        planned: list[PlannedJob] = sweep.planned
         sweep.run(planned)
     runner.finished += [entry.has_finished() for entry in planned]
     runner.folders += [entry.job.folder for entry in planned]
     return planned
 
 
-def job_return(entry: Planned) -> JobReturn:
-    """What Hydra's sweepers expect, read from the folder."""
+def job_return(entry: PlannedJob) -> JobReturn:
+    """Build the `JobReturn` that Hydra's sweepers expect, from the job's folder."""
     finished, composed = entry.has_finished(), entry.composition.config()
     composed.hydra.runtime.output_dir = str(entry.job.folder)
     returned = JobReturn(
@@ -169,29 +180,33 @@ def job_return(entry: Planned) -> JobReturn:
     return returned
 
 
-def jobs_of(sweeper: Any, jobs: Sequence[Sequence[str]]) -> list[Job]:
-    """For a launcher that plans nothing."""
+def checked_jobs(sweeper: Any, jobs: Sequence[Sequence[str]]) -> list[Job]:
+    """Compose and check the jobs for a launcher that is not samerun's, and so plans nothing."""
     return [entry.job for entry in _plan_each(sweeper, jobs, 0)]
 
 
-def _plan_each(plugin: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Planned]:
+def _plan_each(plugin: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[PlannedJob]:
     root = Path(plugin.config.hydra.sweep.dir).absolute()
     for composition in compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first):
         yield _plan(composition, plugin.task_function, root)
 
 
-def _plan(composition: Composition, runner: Runner, root: Path) -> Planned:
+def _plan(composition: Composition, runner: Runner, root: Path) -> PlannedJob:
     whole, task = composition.borrow()
     previous = HydraConfig.instance().cfg
-    # For ${hydra:...} in the config. set_config() would make a costly copy.
+    # ${hydra:...} in the config reads this attribute. The public set_config() would make a costly
+    # copy, and would make the shared template's `hydra` key read-only.
     HydraConfig.instance().cfg = whole  # type: ignore[assignment]
     try:
         whole.hydra.runtime.output_dir = str(root / str(whole.hydra.sweep.subdir))
-        # With the resolvers' answers, so that a folder named after the time is found again.
-        return Planned(replace(composition, answers=OmegaConf.get_cache(whole)), runner.job(task))
+        # Keep the resolvers' cached values, so that a folder named after the time is found again.
+        return PlannedJob(
+            replace(composition, resolver_cache=OmegaConf.get_cache(whole)), runner.job(task)
+        )
     finally:
         HydraConfig.instance().cfg = previous
 
 
-def _moved(entry: Planned, runner: Runner, root: Path, path: Path) -> Planned:
+def _plan_in_folder(entry: PlannedJob, runner: Runner, root: Path, path: Path) -> PlannedJob:
+    """Plan the job again, with `path` as its folder."""
     return _plan(replace(entry.composition, subdir=str(path.relative_to(root))), runner, root)

@@ -1,4 +1,4 @@
-"""What a job asks SLURM for, derived from its config."""
+"""Work out from a job's config which nodes, GPUs, CPUs and memory to ask SLURM for."""
 
 import os
 import re
@@ -12,14 +12,14 @@ from app.errors import Refusal, suggest
 from app.launch.devices import ranks_by_default, resolve
 from app.sweeps.cluster import Node
 
-_CPUS_TO_CHOOSE_FROM = 4
-_MEMORY = ("mem_gb", "mem", "mem_per_cpu", "mem_per_gpu")
-# With these a job gets GPUs, or parts of one, and must not ask for more.
-_OTHER_WAYS_TO_GPUS = ("gpus", "gpus_per_task", "gpus_per_socket")
+_CPUS_FOR_TUNED_WORKERS = 4
+_MEMORY_OPTIONS = ("mem_gb", "mem", "mem_per_cpu", "mem_per_gpu")
+# A job that gets GPUs, or parts of one, in these ways must not ask for more.
+_OTHER_GPU_OPTIONS = ("gpus", "gpus_per_task", "gpus_per_socket")
 _PART_OF_A_GPU = re.compile(r"\b(shard|mps)\b")
 _GPU_IN_GRES = re.compile(r"(?:^|(?<=,))(?:gres[:/])?gpu(?::([^,]*))?(?=,|$)")
 # sbatch lets these variables override a script.
-_VARIABLES = {
+_SBATCH_VARIABLES = {
     "partition": "SBATCH_PARTITION",
     "gres": "SBATCH_GRES",
     "gpus": "SBATCH_GPUS",
@@ -33,7 +33,7 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Shape:
-    """Jobs of one shape share a job array."""
+    """The nodes, tasks and GPUs that a job needs. Jobs of one shape share a job array."""
 
     nodes: int
     tasks_a_node: int  # a task is a rank
@@ -42,42 +42,48 @@ class Shape:
 
 @dataclass(frozen=True)
 class Share:
-    """Of a node, for each of its GPUs."""
+    """How many GPUs a node has, and how much of its CPUs and memory falls to each GPU."""
 
     gpus_a_node: int = 0
     cpus: int = 0
     megabytes: int = 0
 
 
-def stated(settings: dict[str, Any]) -> dict[str, Any]:
-    """What sbatch will be told, by any of the ways to tell it, under the launcher's names."""
+def sbatch_options(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that sbatch will see, under the names of the launcher's settings.
+
+    They come from the settings, their `additional_parameters`, and SBATCH_* variables.
+    """
     extra = settings.get("additional_parameters", {})
-    said = settings | {key.replace("-", "_"): value for key, value in extra.items()}
-    said |= {key: os.environ[name] for key, name in _VARIABLES.items() if name in os.environ}
-    return {key: value for key, value in said.items() if value is not None}
+    options = settings | {key.replace("-", "_"): value for key, value in extra.items()}
+    for key, name in _SBATCH_VARIABLES.items():
+        if name in os.environ:
+            options[key] = os.environ[name]
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def share_of(nodes: list[Node], settings: dict[str, Any]) -> Share:
-    """The least over the nodes that have the GPUs asked for, so that a job fits on any."""
-    asked = _gpus_named(stated(settings))
+    """Return the smallest share among the nodes with the requested GPUs, so a job fits on any."""
+    asked = _requested_gpus(sbatch_options(settings))
     kinds = {kind for kind, _ in asked if kind}
-    for kind in kinds - (known := {kind for node in nodes for kind in node.gpus}):
+    known = {kind for node in nodes for kind in node.gpus}
+    if unknown := kinds - known:
+        kind = next(iter(unknown))
         hint = suggest(kind, known - {""}) if known - {""} else "Check hydra.launcher.partition."
         raise Refusal(f"the partition has no GPUs of type '{kind}'. {hint}")
-    shares = [
-        (
-            sum(count for kind, count in node.gpus.items() if kind in (kinds or node.gpus)),
+    shares = []
+    for node in nodes:
+        total = sum(node.gpus.values())
+        if total and kinds <= node.gpus.keys():
+            gpus = sum(node.gpus[kind] for kind in kinds) if kinds else total
             # SLURM hands out whole cores.
-            node.cpus // total // node.threads_a_core * node.threads_a_core,
-            node.megabytes // total,
-        )
-        for node in nodes
-        if (total := sum(node.gpus.values())) and kinds <= node.gpus.keys()
-    ]
+            cpus = node.cpus // total // node.threads_a_core * node.threads_a_core
+            shares.append((gpus, cpus, node.megabytes // total))
     return Share(*map(min, zip(*shares, strict=True)))
 
 
 def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shape:
+    """Return the shape that a config needs. Refuse launcher settings that contradict it."""
     if isinstance(config.devices, list):
         raise Refusal(f"devices={config.devices} names GPUs, which SLURM assigns. Give a count.")
     if config.accelerator == "gpu" and not gpus_a_node:
@@ -85,7 +91,7 @@ def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shap
             "accelerator=gpu, but the partition has no GPUs. Name one that has them with "
             "hydra.launcher.partition=NAME."
         )
-    count = _gpu_count(stated(settings), config.nodes)
+    count = _gpu_count(sbatch_options(settings), config.nodes)
     gpus_a_node = gpus_a_node if count is None else count
     on_gpus = bool(gpus_a_node) and config.accelerator != "cpu"
     tasks = ranks_asked(config) or ranks_by_default(config, gpus_a_node if on_gpus else 0)
@@ -98,7 +104,7 @@ def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shap
                 f"hydra.launcher.{key}={settings[key]}, but the config needs {derived}. "
                 f"Set `{source}` alone, and the launcher follows."
             )
-    # What the job itself would refuse should not wait in the queue first.
+    # If the job would refuse these devices, refuse them now, before it waits in the queue.
     resolve(config, tasks if on_gpus else 0, Allocation("SLURM", tasks, config.nodes))
     if settings["gpus_per_task"]:
         raise Refusal(
@@ -110,30 +116,30 @@ def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shap
             f"each of a node's {tasks} ranks needs a GPU, and hydra.launcher asks for {count}. "
             "Leave the count out of its gres and gpus_per_node, and it follows `devices`."
         )
-    # mode=verify starts ranks of its own.
     gpus = (count or tasks) if on_gpus else 0
+    # mode=verify needs only one task, because it starts its own ranks.
     return Shape(config.nodes, 1 if config.mode == "verify" else tasks, gpus)
 
 
 def request(
     shape: Shape, configs: list[Config], settings: dict[str, Any], share: Share | None = None
 ) -> dict[str, Any]:
-    """The launcher's settings, with what the user left open filled in."""
-    said = stated(settings)
+    """Return the launcher's settings, filling in the resources that the user left unset."""
+    options = sbatch_options(settings)
     derived: dict[str, Any] = {"nodes": shape.nodes, "tasks_per_node": shape.tasks_a_node}
-    has_whole_gpus = shape.gpus_a_node and not _PART_OF_A_GPU.search(said.get("gres", ""))
+    has_whole_gpus = shape.gpus_a_node and not _PART_OF_A_GPU.search(options.get("gres", ""))
     share = share if share and has_whole_gpus else Share()
     if has_whole_gpus:
-        derived |= _gpus_once(shape.gpus_a_node, said)
-    if "cpus_per_task" in said:
-        derived["cpus_per_task"] = settings["cpus_per_task"] or said["cpus_per_task"]
-    elif "cpus_per_gpu" not in said:
+        derived |= _gpu_options(shape.gpus_a_node, options)
+    if "cpus_per_task" in options:
+        derived["cpus_per_task"] = settings["cpus_per_task"] or options["cpus_per_task"]
+    elif "cpus_per_gpu" not in options:
         needed = max((c.threads or 1) + _worker_cpus(c) for c in configs)
-        derived["cpus_per_task"] = max(needed, _fair_cpus(shape, share, said))
-    # A node whose memory SLURM was never told has 1 MB.
-    if share.megabytes > 1 and not said.keys() & _MEMORY:
+        derived["cpus_per_task"] = max(needed, _fair_cpus(shape, share, options))
+    # SLURM reports 1 MB for a node whose memory was never configured.
+    if share.megabytes > 1 and not options.keys() & _MEMORY_OPTIONS:
         derived["mem_gb"] = share.megabytes * shape.gpus_a_node / 1024
-    # A warning that comes before the job has started to train would requeue it for ever.
+    # If the time limit's warning came before training starts, the job would requeue for ever.
     derived["signal_delay_s"] = min(settings["signal_delay_s"], settings["timeout_min"] * 60 // 3)
     # submitit would write both spellings of a key into the script.
     derived["additional_parameters"] = {
@@ -144,49 +150,61 @@ def request(
     return settings | derived
 
 
-def _gpus_named(said: dict[str, Any]) -> list[tuple[str, int | None]]:
-    """Each type and count of GPUs that the user asks for on a node. Either may be left out."""
+def _requested_gpus(options: dict[str, Any]) -> list[tuple[str, int | None]]:
+    """Return each (type, count) of GPUs that the user asks for on a node.
+
+    A type that was left out is "", and a count that was left out is None.
+    """
 
     def parsed(texts: list[str]) -> list[tuple[str, int | None]]:
-        parts = [(text, *text.rpartition(":")) for text in texts]
-        return [(kind, int(n)) if n.isdecimal() else (text, None) for text, kind, _, n in parts]
+        gpus: list[tuple[str, int | None]] = []
+        for text in texts:
+            kind, _, count = text.rpartition(":")
+            gpus.append((kind, int(count)) if count.isdecimal() else (text, None))
+        return gpus
 
-    in_gres = parsed(_GPU_IN_GRES.findall(said.get("gres", "")))
-    apart = parsed(str(said["gpus_per_node"]).split(",") if said.get("gpus_per_node") else [])
-    if not (in_gres and apart):
-        return in_gres or apart
-    kinds = {kind for kind, _ in in_gres + apart if kind}
-    counts = {count for _, count in in_gres + apart if count is not None}
-    if len(kinds) > 1 or len(counts) > 1 or len(in_gres + apart) > 2:
+    in_gres = parsed(_GPU_IN_GRES.findall(options.get("gres", "")))
+    per_node = parsed(
+        str(options["gpus_per_node"]).split(",") if options.get("gpus_per_node") else []
+    )
+    if not (in_gres and per_node):
+        return in_gres or per_node
+    kinds = {kind for kind, _ in in_gres + per_node if kind}
+    counts = {count for _, count in in_gres + per_node if count is not None}
+    if len(kinds) > 1 or len(counts) > 1 or len(in_gres + per_node) > 2:
         raise Refusal(
-            f"hydra.launcher asks for GPUs in two ways: gres={said['gres']} and "
-            f"gpus_per_node={said['gpus_per_node']}. Keep one."
+            f"hydra.launcher asks for GPUs in two ways: gres={options['gres']} and "
+            f"gpus_per_node={options['gpus_per_node']}. Keep one."
         )
     return [(min(kinds, default=""), min(counts, default=None))]
 
 
-def _gpu_count(said: dict[str, Any], nodes: int) -> int | None:
-    """On a node, if the user has given one."""
-    if counts := [count for _, count in _gpus_named(said)]:
-        return None if counts == [None] else sum(1 if n is None else n for n in counts)
-    if "gpus" in said:
-        return int(str(said["gpus"]).rpartition(":")[2]) // nodes
-    return 1 if _PART_OF_A_GPU.search(said.get("gres", "")) else None
+def _gpu_count(options: dict[str, Any], nodes: int) -> int | None:
+    """Return how many GPUs the user asks for on a node, or None if no count was given."""
+    if counts := [count for _, count in _requested_gpus(options)]:
+        if counts == [None]:
+            return None
+        return sum(1 if n is None else n for n in counts)
+    if "gpus" in options:
+        return int(str(options["gpus"]).rpartition(":")[2]) // nodes
+    return 1 if _PART_OF_A_GPU.search(options.get("gres", "")) else None
 
 
-def _gpus_once(count: int, said: dict[str, Any]) -> dict[str, Any]:
-    named, gres = _gpus_named(said), said.get("gres", "")
-    if len(named) > 1 or said.keys() & _OTHER_WAYS_TO_GPUS:
+def _gpu_options(count: int, options: dict[str, Any]) -> dict[str, Any]:
+    """Return the options that ask for `count` GPUs on a node, without asking for them twice."""
+    requested, gres = _requested_gpus(options), options.get("gres", "")
+    if len(requested) > 1 or options.keys() & _OTHER_GPU_OPTIONS:
         return {}
-    gpus = f"{named[0][0]}:{count}" if named and named[0][0] else count
+    gpus = f"{requested[0][0]}:{count}" if requested and requested[0][0] else count
     if _GPU_IN_GRES.search(gres):
         return {"gres": _GPU_IN_GRES.sub(f"gpu:{gpus}", gres), "gpus_per_node": None}
     return {"gpus_per_node": gpus}
 
 
-def _fair_cpus(shape: Shape, share: Share, said: dict[str, Any]) -> int:
+def _fair_cpus(shape: Shape, share: Share, options: dict[str, Any]) -> int:
+    """Return the CPUs for each task, in proportion to the part of the node's GPUs the job takes."""
     cpus = share.cpus * shape.gpus_a_node
-    if size := re.fullmatch(r"(\d+)([KMGT]?)B?", str(said.get("mem_per_cpu")).upper()):
+    if size := re.fullmatch(r"(\d+)([KMGT]?)B?", str(options.get("mem_per_cpu")).upper()):
         # Each CPU then brings memory with it, and the node may not have that much.
         megabytes = int(size[1]) * 1024.0 ** ("KMGT".index(size[2] or "M") - 1)
         cpus = min(cpus, int(share.megabytes * shape.gpus_a_node / max(megabytes, 1)))
@@ -194,5 +212,6 @@ def _fair_cpus(shape: Shape, share: Share, said: dict[str, Any]) -> int:
 
 
 def _worker_cpus(config: Config) -> int:
+    """Return the CPUs for a rank's loader workers, with room to try more if they are tuned."""
     is_measured = config.dataloader.num_workers == "auto" or config.mode == "tune"
-    return max(config.dataloader.workers, _CPUS_TO_CHOOSE_FROM if is_measured else 0)
+    return max(config.dataloader.workers, _CPUS_FOR_TUNED_WORKERS if is_measured else 0)

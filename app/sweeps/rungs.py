@@ -1,4 +1,4 @@
-"""Where a halving sweep's jobs pause, and the scores that they have there."""
+"""Read a halving sweep's rungs, the points where its jobs pause, and keep their scores there."""
 
 import itertools
 from fractions import Fraction
@@ -10,34 +10,34 @@ from app.config.job import Rung, step_of
 from app.errors import Refusal
 from app.runs.continuing import holds_work
 from app.runs.summary import objective_of
-from app.sweeps.planning import Planned
+from app.sweeps.planning import PlannedJob
 
 
 def read_rungs(given: Any) -> list[Rung]:
+    """Check hydra.sweeper.rungs, and return it as steps or as fractions of a job's length."""
     if given is None:
         return [Fraction(1, 9), Fraction(1, 3)]
     rungs = list(given) if isinstance(given, list | ListConfig) else [given]
     are_steps = all(type(rung) is int and rung >= 1 for rung in rungs)
     are_fractions = all(type(rung) is float and 0 < rung < 1 for rung in rungs)
-    if not (rungs and (are_steps or are_fractions)) or any(
-        earlier >= later for earlier, later in itertools.pairwise(rungs)
-    ):
+    are_numbers = bool(rungs) and (are_steps or are_fractions)
+    if not are_numbers or any(earlier >= later for earlier, later in itertools.pairwise(rungs)):
         raise Refusal(
             f"hydra.sweeper.rungs={given} is not valid. Give rising steps, such as [100,300], or "
             "rising fractions of a job's length, such as [0.1,0.5]."
         )
-    # By their text, since 0.1 as a float is a little more than a tenth.
+    # Convert through str, since 0.1 as a float is a little more than a tenth.
     return rungs if are_steps else [Fraction(str(rung)) for rung in rungs]
 
 
-def describe(rung: Rung | None) -> str:
+def describe_rung(rung: Rung | None) -> str:
     if rung is None:
         return "the end"
     return f"step {rung}" if isinstance(rung, int) else f"{rung} of the length"
 
 
-def check_jobs(planned: list[Planned], rungs: list[Rung]) -> None:
-    """Refuse, before any job starts, what could not be compared."""
+def check_jobs(planned: list[PlannedJob], rungs: list[Rung]) -> None:
+    """Refuse, before any job starts, a sweep whose jobs could not be compared at the rungs."""
     first = planned[0].job.config
     for entry in planned:
         config = entry.job.config
@@ -56,34 +56,46 @@ def check_jobs(planned: list[Planned], rungs: list[Rung]) -> None:
             _check_stored(entry, rungs)
 
 
-def has_score(rung: Rung, entry: Planned) -> bool:
-    return _key(rung, entry.folder.result()) in entry.folder.ticket().get("scores", {})
+def has_score(rung: Rung, entry: PlannedJob) -> bool:
+    return _score_key(rung, entry.folder.result()) in entry.folder.ticket().get("scores", {})
 
 
-def keep_score(rung: Rung, entry: Planned) -> None:
-    """Of a job that has arrived. Its result.json moves on with it, and job.json stays."""
+def save_score(rung: Rung, entry: PlannedJob) -> None:
+    """Save the objective of a job that has reached the rung.
+
+    The score goes into job.json, because result.json is overwritten when the job trains on.
+    """
     _check_not_beyond(rung, entry)
     result = entry.folder.result()
     kept = entry.folder.ticket().get("scores", {})
-    entry.folder.update_ticket(scores=kept | {_key(rung, result): objective_of(result)})
+    entry.folder.update_ticket(scores=kept | {_score_key(rung, result): objective_of(result)})
 
 
-def score_at(rung: Rung | None, entry: Planned) -> float | None:
-    """None if the objective was not finite. A job that ended before the rung has its last."""
+def score_at(rung: Rung | None, entry: PlannedJob) -> float | None:
+    """Return the job's objective at a rung, or at its end if `rung` is None.
+
+    The score is None if the objective was not finite. A job that ended before the rung is scored by
+    its last value.
+    """
     result = entry.folder.result()
     if rung is None:
         return objective_of(result)
-    score: float | None = entry.folder.ticket()["scores"][_key(rung, result)]
+    score: float | None = entry.folder.ticket()["scores"][_score_key(rung, result)]
     return score
 
 
-def _key(rung: Rung, result: dict[str, Any]) -> str | None:
-    """With the length, since the schedule follows it. None before the job has built its data."""
+def _score_key(rung: Rung, result: dict[str, Any]) -> str | None:
+    """Return the key of a score in job.json, or None before the job has built its data.
+
+    The key is "step/total". It includes the length because the learning rate schedule depends on
+    it.
+    """
     total = result.get("total_steps")
     return None if total is None else f"{step_of(rung, total)}/{total}"
 
 
-def _check_stored(entry: Planned, rungs: list[Rung]) -> None:
+def _check_stored(entry: PlannedJob, rungs: list[Rung]) -> None:
+    """Refuse a folder whose earlier training cannot be scored at these rungs."""
     stored, asked = entry.folder.config().train, entry.job.config.train
     if (stored.max_steps, stored.max_steps or stored.epochs) != (
         asked.max_steps,
@@ -98,7 +110,8 @@ def _check_stored(entry: Planned, rungs: list[Rung]) -> None:
             _check_not_beyond(rung, entry)
 
 
-def _check_not_beyond(rung: Rung, entry: Planned) -> None:
+def _check_not_beyond(rung: Rung, entry: PlannedJob) -> None:
+    """Refuse a job that has already trained past the rung."""
     result = entry.folder.result()
     if "total_steps" in result and result["step"] > (step := step_of(rung, result["total_steps"])):
         raise Refusal(

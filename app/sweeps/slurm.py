@@ -1,4 +1,4 @@
-"""hydra/launcher=slurm: submit what is left of a sweep."""
+"""The launcher for hydra/launcher=slurm, which submits a sweep's unfinished jobs and waits."""
 
 import io
 import os
@@ -24,47 +24,52 @@ from app.launch.slurm_job import GPUS_ASKED
 from app.runner import Runner, exit_with
 from app.runs.attempt import is_live, locked
 from app.sweeps import cluster
-from app.sweeps.following import follow
+from app.sweeps.following import wait_for_jobs
 from app.sweeps.freezing import frozen_code
 from app.sweeps.planning import (
-    Planned,
+    PlannedJob,
     Sweep,
     check_targets,
-    planning,
+    plan_sweep,
     run_composed,
     unfinished,
 )
-from app.sweeps.resources import Shape, Share, request, shape_of, share_of, stated
+from app.sweeps.resources import Shape, Share, request, sbatch_options, shape_of, share_of
 
 
 @contextmanager
 def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Sweep]:
+    """Plan the jobs, and yield a `Sweep` that runs them on SLURM."""
     cluster.require_slurm()
     runner: Runner = launcher.task_function
     settings = launcher.params
-    share = share_of(cluster.gpu_nodes(stated(settings).get("partition")), settings)
-    with ExitStack() as claim, ExitStack() as code:
-        planned = claim.enter_context(planning(launcher, jobs, first))
+    share = share_of(cluster.gpu_nodes(sbatch_options(settings).get("partition")), settings)
+    with ExitStack() as sweep_lock, ExitStack() as code:
+        planned = sweep_lock.enter_context(plan_sweep(launcher, jobs, first))
 
-        def run(entries: list[Planned]) -> None:
-            with claim:  # given up while the jobs run, so that another command can follow them too
-                claim.enter_context(locked(cast(Path, runner.sweep_folder)))
+        def run(entries: list[PlannedJob]) -> None:
+            # The lock is released once the jobs are submitted, so that another command can wait
+            # for them too.
+            with sweep_lock:
+                sweep_lock.enter_context(locked(cast(Path, runner.sweep_folder)))
                 arrays = _arrays_to_submit(entries, share, settings)
-                if arrays and not runner.submitted_code:  # one copy for all of a sweeper's rounds
+                # One copy of the code serves all of a sweeper's rounds.
+                if arrays and not runner.submitted_code:
                     code.enter_context(frozen_code(runner, [e.job for e in unfinished(planned)]))
                 for shape, array in arrays.items():
                     _submit(launcher, shape, share, array)
-            follow([*unfinished(entries), *_leaving(entries)], runner)
+            wait_for_jobs([*unfinished(entries), *_paused_but_still_listed(entries)], runner)
 
         yield Sweep(planned, run)
 
 
 def _arrays_to_submit(
-    entries: list[Planned], share: Share, settings: dict[str, Any]
-) -> dict[Shape, list[Planned]]:
+    entries: list[PlannedJob], share: Share, settings: dict[str, Any]
+) -> dict[Shape, list[PlannedJob]]:
+    """Check the jobs that are not yet finished, queued or running, and group them by shape."""
     left, active = unfinished(entries), cluster.active_jobs()
     new = [entry for entry in left if not _is_under_way(entry, active)]
-    arrays: dict[Shape, list[Planned]] = {}
+    arrays: dict[Shape, list[PlannedJob]] = {}
     for entry in new:
         shape = shape_of(entry.job.config, share.gpus_a_node, settings)
         arrays.setdefault(shape, []).append(entry)
@@ -81,10 +86,13 @@ def _arrays_to_submit(
 
 
 class _Task(submitit.helpers.Checkpointable):
-    """What runs on a node. It carries its finished config, so later edits do not reach it."""
+    """The callable that submitit pickles and runs on a node.
 
-    def __init__(self, launcher: Any, entry: Planned, gpus: int) -> None:
-        # Not its job, which holds what the config takes from the environment: this is pickled.
+    It carries the composed config, so later edits to the config files do not reach the job.
+    """
+
+    def __init__(self, launcher: Any, entry: PlannedJob, gpus: int) -> None:
+        # Keep the config and not the `Job`, whose values from the environment would be pickled.
         self._composed, self._runner = entry.composition.config(), launcher.task_function
         self._hydra_context, self._hydra_state = launcher.hydra_context, Singleton.get_state()
         self._gpus = gpus
@@ -98,20 +106,25 @@ class _Task(submitit.helpers.Checkpointable):
         if self._gpus:
             os.environ[GPUS_ASKED] = str(self._gpus)
         if not self._has_own_cpus:
-            # The other CPUs are the workers'. Threads that followed their number would change bits.
+            # The other CPUs are for the loader's workers. A thread count that depended on the
+            # number of CPUs would change rounding.
             os.environ.setdefault("OMP_NUM_THREADS", "1")
         if error := run_composed(self._composed, self._hydra_context, self._runner):
             exit_with(error)
 
 
-def _leaving(entries: list[Planned]) -> list[Planned]:
-    """Jobs that have just paused. While SLURM lists them, they would pass for the next round's."""
+def _paused_but_still_listed(entries: list[PlannedJob]) -> list[PlannedJob]:
+    """Return the jobs that have paused at their rung, but have not yet ended.
+
+    They must be waited for, or the next round would take them for jobs that it need not submit.
+    """
     paused = [entry for entry in entries if entry.was_finished and entry.job.rung]
     active = cluster.active_jobs() if paused else {}
     return [entry for entry in paused if _is_under_way(entry, active)]
 
 
-def _is_under_way(entry: Planned, active: dict[str, str]) -> bool:
+def _is_under_way(entry: PlannedJob, active: dict[str, str]) -> bool:
+    """Return whether the job is queued or running. Refuse if another experiment is in its place."""
     if entry.folder.ticket().get("slurm_job") not in active and not is_live(entry.job.folder):
         return False
     if experiment_of(entry.folder.config()) != experiment_of(entry.job.portable):
@@ -122,7 +135,8 @@ def _is_under_way(entry: Planned, active: dict[str, str]) -> bool:
     return True
 
 
-def _submit(launcher: Any, shape: Shape, share: Share, entries: list[Planned]) -> None:
+def _submit(launcher: Any, shape: Shape, share: Share, entries: list[PlannedJob]) -> None:
+    """Submit the jobs as one job array, and note each one's SLURM ID in its folder."""
     asked = request(shape, [entry.job.config for entry in entries], launcher.params, share)
     logs = Path(asked.pop("submitit_folder")).absolute()
     executor = submitit.AutoExecutor(
@@ -144,13 +158,13 @@ def _submit(launcher: Any, shape: Shape, share: Share, entries: list[Planned]) -
             **{key if key in general else f"slurm_{key}": value for key, value in asked.items()}
         )
         # submitit would print sbatch's complaint as well as raise it.
-        with redirect_stderr(io.StringIO()) as remarks, cluster.outside_any_allocation():
+        with redirect_stderr(io.StringIO()) as sbatch_stderr, cluster.outside_any_allocation():
             submitted = executor.submit_array(tasks)
     except (FailedJobError, ValueError) as error:
         reason = str(error).partition("Valid parameters")[0].replace("sbatch: error: ", "")
         reason = ". ".join(reason.strip().splitlines())
         raise Refusal(f"SLURM did not take the jobs: {reason}. Check hydra.launcher.") from None
-    sys.stderr.write(remarks.getvalue())
+    sys.stderr.write(sbatch_stderr.getvalue())
     for entry, job in zip(entries, submitted, strict=True):
         entry.folder.update_ticket(slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
 
@@ -169,5 +183,6 @@ def _submit(launcher: Any, shape: Shape, share: Share, entries: list[Planned]) -
 
 
 def _resources_in(script: Path) -> str:
+    """Return the options of an sbatch script that ask for resources, as one line."""
     names = "partition|nodes|ntasks|cpus|gpus|gres|mem|exclusive|time"
     return " ".join(re.findall(rf"^#SBATCH (--(?:{names}).*)", script.read_text(), re.MULTILINE))

@@ -7,6 +7,8 @@ from torch.nn import functional
 
 @dataclass
 class Classification:
+    """Trains on batches of (inputs, labels) with cross-entropy, and reports the accuracy."""
+
     label_smoothing: float = 0.0
 
     def __call__(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:

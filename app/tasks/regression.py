@@ -4,6 +4,8 @@ from app.errors import Refusal
 
 
 class Regression:
+    """Trains on batches of (inputs, targets) with the mean squared error, and reports the MAE."""
+
     # Tells `outputs: from_data` that whole-numbered targets are values too, and not classes.
     continuous_targets = True
 

@@ -4,14 +4,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-_MOST_DRAWN = 8
+_MAX_PLOTTED_BASINS = 8
 
 
 class Streamflow:
-    """Squared error of each basin's standardised flow, scored by the Nash-Sutcliffe efficiency."""
+    """Trains on the squared error of each basin's standardised flow.
+
+    A split is scored by the Nash-Sutcliffe efficiency (NSE) of each basin.
+    """
 
     def __call__(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
-        simulated, spread = _simulated(model, batch), batch["flow_spread"]
+        simulated, spread = _simulate_flow(model, batch), batch["flow_spread"]
         outputs = {name: batch[name] for name in ("gauge", "day", "flow")}
         return {
             "loss": ((simulated - batch["flow"]) / spread).square().mean(),
@@ -19,14 +22,15 @@ class Streamflow:
         }
 
     def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Any]:
-        """`flow` is in mm a day."""
+        """Return each sample's basin, date and simulated flow in mm a day."""
         return {
             "basin": [f"{gauge:08d}" for gauge in batch["gauge"].tolist()],
             "date": batch["day"].cpu().numpy().astype("datetime64[D]"),
-            "flow": _simulated(model, batch).clamp(min=0),
+            "flow": _simulate_flow(model, batch).clamp(min=0),
         }
 
     def score_split(self, outputs: dict[str, Tensor]) -> dict[str, Any]:
+        """Return each basin's NSE, their mean and median, and a plot of the flows."""
         gauges, counts = outputs["gauge"].unique(return_counts=True)
         rows = outputs["gauge"].argsort(stable=True).split(counts.tolist())
         basins = {
@@ -34,7 +38,7 @@ class Streamflow:
             for gauge, own in zip(gauges.tolist(), rows, strict=True)
         }
         scores = {
-            name: _efficiency(days["flow"], days["simulated"]) for name, days in basins.items()
+            name: _nash_sutcliffe(days["flow"], days["simulated"]) for name, days in basins.items()
         }
         defined = [score for score in scores.values() if not math.isnan(score)] or [math.nan]
         return {
@@ -45,22 +49,24 @@ class Streamflow:
         }
 
 
-def _simulated(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
+def _simulate_flow(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     standardised: Tensor = model(batch["weather"], batch["basin"]).float()
     return batch["flow_mean"] + batch["flow_spread"] * standardised
 
 
-def _efficiency(observed: Tensor, simulated: Tensor) -> float:
-    """A negative simulated flow counts as 0. Undefined if the observed flow never varies."""
+def _nash_sutcliffe(observed: Tensor, simulated: Tensor) -> float:
+    """Return the NSE, with negative simulated flows as 0, or NaN if `observed` is constant."""
     variance = observed.double().var(correction=0).item()
     error = (simulated.clamp(min=0).double() - observed).square().mean().item()
     return 1 - error / variance if variance else math.nan
 
 
 def _hydrograph(basins: dict[str, dict[str, Tensor]], scores: dict[str, float]) -> object:
-    from matplotlib.figure import Figure  # most of a second, which a refusal should not wait for
+    """Plot the observed and the simulated flow of the first few basins."""
+    # This import takes most of a second, which a refused run should not have to wait for.
+    from matplotlib.figure import Figure
 
-    drawn = list(basins)[:_MOST_DRAWN]
+    drawn = list(basins)[:_MAX_PLOTTED_BASINS]
     figure = Figure(figsize=(12, 2 * len(drawn) + 0.5), layout="constrained")
     for axes, name in zip(figure.subplots(len(drawn), squeeze=False)[:, 0], drawn, strict=True):
         days = basins[name]["day"].numpy().astype("datetime64[D]")

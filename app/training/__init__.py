@@ -1,1 +1,4 @@
-"""What decides the weights. Read loop.py, then step.py. Nothing here asks for its strategy."""
+"""The built-in training loop, and all that decides the weights. Read loop.py, then step.py.
+
+No code in this package depends on which strategy (none, DDP or FSDP) is in use.
+"""

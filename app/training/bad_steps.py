@@ -1,7 +1,7 @@
 """Steps whose loss or gradient is not finite. They make no update, and too many end the run.
 
-All ranks have the same gradient norm, so they agree on a bad step without a word. On a GPU, the
-host learns of it a few steps later.
+All ranks have the same gradient norm, so they agree on a bad step without communicating. On a GPU,
+the host learns of a bad step a few steps later.
 """
 
 import math
@@ -15,12 +15,13 @@ from app.errors import Failure
 from app.runs.monitoring.metrics import ADVICE, StepMetrics, UpdateMetrics, require_finite
 from app.training.optim.updates import Optimizers, Update
 
-# fp16's scaler halves its scale at each. After this many, the scale is not the cause.
+# fp16's GradScaler halves its scale at each overflow. After this many overflows in a row, the scale
+# cannot be their cause.
 _MOST_OVERFLOWS = 30
 
 
 class NotFinite(Failure):
-    """A step has ended the run. Whoever knows the run's folder can tell how to replay it."""
+    """A step that is not finite has ended the run. `step` lets the caller say how to replay it."""
 
     def __init__(self, message: str, step: int) -> None:
         super().__init__(message)
@@ -28,17 +29,21 @@ class NotFinite(Failure):
 
 
 class BadSteps:
+    """Decides which updates to skip, and ends the run after over `limit` bad steps in a row."""
+
     def __init__(self, limit: int, optimizers: Optimizers, runtime: Runtime) -> None:
         self._limit, self._runtime = limit, runtime
         self.allows_skipping = limit > 0
         self._checked_step = 0
         self._has_scaler = runtime.precision.scaler.is_enabled()
-        self._counts = {"bad": 0, "overflows": 0}  # in a row
-        # By step and update: the gradients' names and norms, for naming the first that is bad.
-        self._suspects: dict[tuple[int, str | None], tuple[list[str], Tensor]] = {}
+        self._counts = {"bad": 0, "overflows": 0}  # each counts consecutive steps
+        # The gradients' names and norms, by step and update, so that an error can name the first
+        # gradient that is not finite.
+        self._gradient_norms: dict[tuple[int, str | None], tuple[list[str], Tensor]] = {}
         are_fused = all(optimizer.is_fused for optimizer in optimizers.all)
         # With a limit of 0 the run fails before it stores anything, so nothing needs undoing.
         waits_for_limit = limit > 0 and (self._has_scaler or not are_fused)
+        # Otherwise the decision to skip stays on the GPU, and the step needs no sync.
         self.decides_on_host = (
             runtime.device.type == "cpu"
             or waits_for_limit
@@ -52,32 +57,47 @@ class BadSteps:
             )
 
     def should_skip(self, step: int, update: Update, norm: Tensor) -> bool | Tensor:
-        """Whether to skip this update. Call it before clipping spreads a NaN to all gradients."""
+        """Tell whether to skip this update, with a bool or with a flag on the GPU.
+
+        Call this before clipping, which would spread a NaN to all gradients.
+        """
         if self.decides_on_host and math.isfinite(norm):
             return False
         gradients = {n: p.grad for n, p in update.parameters.items() if p.grad is not None}
         local = [self._runtime.to_local(dense_values(each)) for each in gradients.values()]
-        # One kernel for all of them, which torch has under this name alone.
+        # One kernel computes all norms. torch's public `get_total_norm` returns only their total.
         norms = torch.stack(torch._foreach_norm(local))
-        self._suspects[step + 1, update.name] = list(gradients), norms.to("cpu", non_blocking=True)
+        self._gradient_norms[step + 1, update.name] = (
+            list(gradients),
+            norms.to("cpu", non_blocking=True),
+        )
         return self.decides_on_host or ~norm.isfinite()
 
-    def drops_writes(self, is_bad: bool | Tensor, update: UpdateMetrics) -> bool | Tensor:
-        """An overflow is routine in fp16, and such a step keeps its batch norm statistics."""
-        return self._bad_loss(update) is not None if self._has_scaler and is_bad else is_bad
+    def should_undo_buffers(self, is_bad: bool | Tensor, update: UpdateMetrics) -> bool | Tensor:
+        """Tell whether to undo what this update's passes wrote to buffers.
+
+        A bad update's writes are undone. But in fp16 a gradient overflow is routine, so an update
+        whose loss is finite keeps its batch norm statistics.
+        """
+        if self._has_scaler and is_bad:
+            return self._bad_loss(update) is not None
+        return is_bad
 
     def check(self, metrics: StepMetrics) -> None:
-        """Wait for a step's values, and raise if the run must not go on.
+        """Wait for a step's losses and gradient norms, and raise if the run must not go on.
 
-        It is a collective. Steps must come in order, and one that comes again is passed over.
+        It is a collective. Steps must be checked in order, and one that was checked before is
+        ignored.
         """
         step, counts = metrics.step, self._counts
         if step <= self._checked_step:
             return
         self._checked_step = step
         metrics.wait_for_values()
-        bad = [update for update in metrics.updates if not _is_sound(update, step)]
-        suspects = {u.name: self._suspects.pop((step, u.name), None) for u in metrics.updates}
+        bad = [update for update in metrics.updates if not _is_finite(update, step)]
+        gradient_norms = {
+            u.name: self._gradient_norms.pop((step, u.name), None) for u in metrics.updates
+        }
         if not bad:
             if any(update.grad_norm is not None for update in metrics.updates):
                 counts.update(bad=0, overflows=0)
@@ -87,22 +107,27 @@ class BadSteps:
             if counts["overflows"] <= _MOST_OVERFLOWS:
                 return
         counts["bad"] += 1
-        fault = f"{self._fault(bad[0], suspects[bad[0].name])} at step {step}"
+        fault = f"{self._describe_fault(bad[0], gradient_norms[bad[0].name])} at step {step}"
         if counts["bad"] > self._limit:
-            streak = f", after {self._limit} skipped steps in a row" * (self._limit > 0)
+            streak = f", after {self._limit} skipped steps in a row" if self._limit > 0 else ""
             raise NotFinite(
                 f"error: {fault}{streak}. {ADVICE} train.max_bad_steps={self._limit + 3} would "
                 f"skip up to {self._limit + 3} such steps in a row.",
                 step,
             )
         skipped = " or ".join(update.name for update in bad if update.name)
-        self._runtime.notices.add(
-            f"{fault}, so that step makes no update{f' of {skipped}' * bool(skipped)}"
-        )
+        of_skipped = f" of {skipped}" if skipped else ""
+        self._runtime.notices.add(f"{fault}, so that step makes no update{of_skipped}")
 
     def fail_within_closure(self, step: int, update: UpdateMetrics) -> None:
-        """The optimizer has moved the weights and its state by then, so there is no skipping."""
-        fault = self._fault(update, self._suspects.pop((step + 1, update.name), None))
+        """End the run, because an optimizer's closure has met a value that is not finite.
+
+        The step cannot be skipped, since the optimizer has already changed the weights and its own
+        state.
+        """
+        fault = self._describe_fault(
+            update, self._gradient_norms.pop((step + 1, update.name), None)
+        )
         raise NotFinite(
             f"error: {fault} at weights that the optimizer tries in step {step + 1}. {ADVICE}",
             step + 1,
@@ -114,10 +139,14 @@ class BadSteps:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._counts = dict(state)
 
-    def _fault(self, update: UpdateMetrics, suspects: tuple[list[str], Tensor] | None) -> str:
+    def _describe_fault(
+        self, update: UpdateMetrics, gradient_norms: tuple[list[str], Tensor] | None
+    ) -> str:
+        """Say which loss or gradient is not finite, for a message. It is a collective."""
         if (loss := self._bad_loss(update)) is not None:
-            return f"the loss{f' of {update.name}' * bool(update.name)} is {loss}"
-        names, norms = suspects or ([], torch.empty(0))
+            of_update = f" of {update.name}" if update.name else ""
+            return f"the loss{of_update} is {loss}"
+        names, norms = gradient_norms or ([], torch.empty(0))
         own = [name for name, norm in zip(names, norms, strict=True) if not norm.isfinite()]
         bad = {name for of_rank in self._runtime.ranks.all_gather(own) for name in of_rank}
         first = next((name for name in names if name in bad), None)
@@ -126,13 +155,16 @@ class BadSteps:
         )
 
     def _bad_loss(self, update: UpdateMetrics) -> float | None:
+        """Return the first loss of any rank that is not finite, or None. It is a collective."""
         losses = [loss for own in self._runtime.ranks.all_gather(update.losses()) for loss in own]
         return next((loss for loss in losses if not math.isfinite(loss)), None)
 
 
-def _is_sound(update: UpdateMetrics, step: int) -> bool:
+def _is_finite(update: UpdateMetrics, step: int) -> bool:
+    """Tell whether the gradient is finite. Raise if it is, and yet a loss is not."""
     if update.grad_norm is not None and not math.isfinite(update.grad_norm):
         return False
-    for loss in update.losses():  # which debug=anomaly keeps from reaching the gradient
+    # Under debug=anomaly, a bad loss is kept from reaching the gradient.
+    for loss in update.losses():
         require_finite(loss, "loss", step)
     return True

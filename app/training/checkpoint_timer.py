@@ -1,4 +1,4 @@
-"""When a checkpoint is due by the clock, and whether one fits into SLURM's warning."""
+"""Timing checkpoints: when the next is due, and whether a save fits into SLURM's warning time."""
 
 import time
 
@@ -7,23 +7,24 @@ from app.core.notices import Notices
 from app.launch import slurm_job
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
-_SHARE_OF_THE_WARNING = 0.8  # the rest is for the step under way
+_SHARE_OF_THE_WARNING = 0.8  # the rest is needed to finish the current step
 
 
 class CheckpointTimer:
     def __init__(self, ranks: Ranks, notices: Notices) -> None:
         self._notices = notices
         self._warning_seconds = ranks.broadcast(ranks.is_main and slurm_job.warning_seconds()) or 0
-        # Under SLURM, the first step is saved to learn whether a save fits the warning.
+        # Under SLURM, a checkpoint is saved after the first step, to learn whether a save fits
+        # between SLURM's warning and the end of the job.
         self.wants_a_timed_save = self._warning_seconds > 0
         self._overdue_at = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
 
     def is_overdue(self) -> bool:
-        """Tell whether one is due by this rank's clock. `StopSync` makes the ranks agree."""
+        """Tell whether a checkpoint is due by this rank's clock. `StopSync` makes ranks agree."""
         return time.monotonic() > self._overdue_at
 
     def note_checkpoint(self, seconds: float) -> None:
-        """Start the clock again, after a save that has held up training for so long."""
+        """Restart the clock after a save that took `seconds`. Warn if it is too slow for SLURM."""
         self._overdue_at = time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
         if self.wants_a_timed_save and seconds > _SHARE_OF_THE_WARNING * self._warning_seconds:
             self._notices.add(

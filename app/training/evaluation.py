@@ -1,4 +1,4 @@
-"""Scoring a split: every sample once, and no trace left in the model."""
+"""Scoring a split. Every sample counts once, and the model is left as it was."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,23 +23,25 @@ from app.training.model.task_module import Rows, on_host
 from app.training.model.wrapped import WrappedModel
 from app.training.progress import Progress
 
-Scored = tuple[list[PassMetrics], list[Rows]]
+PassResults = tuple[list[PassMetrics], list[Rows]]  # the passes' metrics, and their `outputs`
 # On a GPU a pass's metrics arrive in pinned memory, which must not pile up over a large split.
 _MOST_UNREAD_PASSES = 64
 _MOST_NOTICES = 3
 
 
 def evaluate(model: WrappedModel, loaders: DataLoaders, split: str, step: int) -> dict[str, Any]:
-    """Numbers, and any text or figures. Every rank must ask. Empty if there is no such split."""
+    """Score the model on a split, and return its metrics with any text or figures.
+
+    It is a collective. The result is empty if the data has no such split. If a pass runs out of
+    memory, the split is scored again in smaller batches where that is allowed.
+    """
     while loaders.sets_of(split):
         try:
-            with scoring(model, loaders, split, step) as own_names:
-                scores = {
-                    n: v
-                    for key in loaders.sets_of(split)
-                    for n, v in _score_set(model, loaders, key).items()
-                }
-            return scores | own_names
+            with scoring(model, loaders, split, step) as hook_scores:
+                scores: dict[str, Any] = {}
+                for key in loaders.sets_of(split):
+                    scores |= _score_set(model, loaders, key)
+            return scores | hook_scores
         except PassOutOfMemory as error:
             loaders.shrink_or_raise(error)
     return {}
@@ -49,7 +51,10 @@ def evaluate(model: WrappedModel, loaders: DataLoaders, split: str, step: int) -
 def scoring(
     model: WrappedModel, loaders: DataLoaders, split: str, step: int
 ) -> Iterator[dict[str, Any]]:
-    """In eval mode, between the task's hooks. What `after_split` returns is put into the dict."""
+    """Run the block in eval mode, between the task's `before_split` and `after_split` hooks.
+
+    What those hooks return is added to the dict that is yielded.
+    """
     module, epoch = model.module, loaders.epochs.epoch_of(max(0, step - 1))
     progress, scores = Progress(step, loaders.total_steps, epoch, split=split), {}
 
@@ -62,23 +67,25 @@ def scoring(
             scores.update(loggable(returned or {}, f"the task's {name}"))
 
     with model.eval_mode():
-        is_watched = module.names_its_scores and loaders.config.trains()
-        before = _fingerprints(model) if is_watched else {}
+        is_watched = module.has_after_split and loaders.config.trains()
+        before = _weight_fingerprints(model) if is_watched else {}
         call_hook("before_split")
-        model.buffers.begin()  # with what that hook has written, such as a bank of features
+        # The passes start from the buffers as that hook has left them, such as a feature bank.
+        model.buffers.begin()
         yield scores
         call_hook("after_split")
         if is_watched:
-            written = changed(before, _fingerprints(model))[:_MOST_NOTICES]
+            written = changed(before, _weight_fingerprints(model))[:_MOST_NOTICES]
             enforce(Change.IN_EVALUATION, written, model.runtime.notices, split=split)
 
 
-def _fingerprints(model: WrappedModel) -> Fingerprints:
+def _weight_fingerprints(model: WrappedModel) -> Fingerprints:
     model.runtime.reshard()
     return model.inventory.fingerprints(Kind.BUFFER) | model.inventory.fingerprints(Kind.PARAMETER)
 
 
 def _score_set(model: WrappedModel, loaders: DataLoaders, key: str) -> dict[str, Any]:
+    """Score one set of a split, such as "val" or "val/<name>"."""
     model.module.progress = replace(model.module.progress, split=key)
     passes, outputs = _forward_passes(model, loaders, key)
     model.runtime.synchronize()
@@ -86,8 +93,8 @@ def _score_set(model: WrappedModel, loaders: DataLoaders, key: str) -> dict[str,
     return means | _score_whole_split(model, outputs, key, loaders.config.seed)
 
 
-def score_batch(model: WrappedModel, batch: LocalBatch) -> Iterator[Scored]:
-    """Run a batch's passes, and yield their results as they come. Call it in `eval_mode`."""
+def score_batch(model: WrappedModel, batch: LocalBatch) -> Iterator[PassResults]:
+    """Run a batch's forward passes, and yield each one's results. Call this in `eval_mode`."""
     if model.batch_loss:
         yield _score_global_batch(model, batch)
         return
@@ -98,10 +105,11 @@ def score_batch(model: WrappedModel, batch: LocalBatch) -> Iterator[Scored]:
         yield output.metrics, [output.outputs] if has_outputs else []
 
 
-def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Scored:
+def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> PassResults:
+    """Run this rank's share of a set through the model, and collect the results."""
     passes: list[PassMetrics] = []
     outputs: list[Rows] = []
-    read = 0  # of the passes
+    converted = 0  # the number of passes whose metrics are floats by now
     model.buffers.roll_back()
     before = model.inventory.fingerprints(Kind.BUFFER)
     for batch in loaders.scored_batches(key, in_global_batches=bool(model.batch_loss)):
@@ -109,17 +117,21 @@ def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Scor
             for new_passes, new_outputs in score_batch(model, batch):
                 passes += new_passes
                 outputs += new_outputs
-                if len(passes) - read >= _MOST_UNREAD_PASSES:
+                if len(passes) - converted >= _MOST_UNREAD_PASSES:
                     model.runtime.synchronize()
-                    passes[read:], read = [each.as_floats() for each in passes[read:]], len(passes)
-    if not model.batch_loss:  # whose queue is meant to stay as it is
+                    passes[converted:] = [each.as_floats() for each in passes[converted:]]
+                    converted = len(passes)
+    # A `batch_loss` may keep a queue in a buffer. Dropping those writes is intended, so it needs no
+    # notice.
+    if not model.batch_loss:
         written = changed(before, model.inventory.fingerprints(Kind.BUFFER))
         enforce(Change.IN_LATER_PASS, written, model.runtime.notices)
     model.buffers.roll_back()
     return passes, outputs
 
 
-def _score_global_batch(model: WrappedModel, batch: LocalBatch) -> Scored:
+def _score_global_batch(model: WrappedModel, batch: LocalBatch) -> PassResults:
+    """Score one global batch with the task's `batch_loss`. Only rank 0 returns its outputs."""
     model.buffers.roll_back()
     inputs = list(batch.inputs)
     batch.inputs = HeldInputs(inputs)
@@ -131,6 +143,7 @@ def _score_global_batch(model: WrappedModel, batch: LocalBatch) -> Scored:
 def _score_whole_split(
     model: WrappedModel, own: list[Rows], split: str, seed: int
 ) -> dict[str, Any]:
+    """Gather all ranks' outputs, and return what the task's `score_split` makes of them."""
     score_split, ranks = optional_method(model.module.task, "score_split"), model.runtime.ranks
     if score_split is None:
         return {}
@@ -146,7 +159,7 @@ def _score_whole_split(
             "and shapes that differ in their first dimension alone."
         ) from None
     seed_all(derive(seed, "score", split), model.runtime.device)
-    # On every rank, or a torchmetrics metric that syncs would wait for ever.
+    # Every rank calls it, or a torchmetrics metric that syncs would wait for ever.
     scores = loggable(score_split(outputs), "the task's score_split")
     scores |= ranks.broadcast(numbers(scores))
     return {f"{split}/{name}": value for name, value in scores.items()}

@@ -14,17 +14,21 @@ from app.training.progress import Progress
 
 
 class Hooks:
+    """Calls the task's training hooks, and collects the metrics that they return."""
+
     def __init__(self, module: TaskModule, runtime: Runtime, seed: int) -> None:
         self._module, self._runtime, self._seed = module, runtime, seed
         found = {name: optional_method(module.task, name) for name in TRAINING_HOOKS}
         self._methods = {name: method for name, method in found.items() if method}
-        # One that calls the model `_` does not use it, and FSDP need not gather it.
+        # A hook whose first parameter starts with `_` does not use the model, so FSDP need not
+        # gather the weights for it.
         self._without_model = {
             name
             for name, method in self._methods.items()
             if next(iter(parameters_of(method))).startswith("_")
         }
-        # A step is begun again after it has run out of memory, or met a bad sample.
+        # The step whose `before_step` has run. A step is retried after it has run out of memory or
+        # met a bad sample, and that hook must not run twice.
         self._begun_step: int | None = None
         self._metrics: dict[str, float] = {}
 
@@ -36,7 +40,7 @@ class Hooks:
             self._begun_step = progress.step
 
     def after_step(self, progress: Progress) -> dict[str, float]:
-        """Returns the metrics that this step's hooks have returned."""
+        """Call `after_step`, and `after_epoch` if it is due. Return this step's hook metrics."""
         if self._methods:
             self.call("after_step", progress)
             if progress.ends_epoch:
@@ -45,6 +49,7 @@ class Hooks:
         return metrics
 
     def call(self, name: str, progress: Progress) -> None:
+        """Call the named hook if the task has it: seeded, and without gradients."""
         if not (method := self._methods.get(name)):
             return
         weights = nullcontext() if name in self._without_model else self._runtime.whole_weights()

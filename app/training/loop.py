@@ -1,4 +1,4 @@
-"""The one training loop. Every rank runs it; app/assembly.py builds its parts."""
+"""The built-in training loop. Every rank runs it, and app/assembly.py builds its parts."""
 
 import math
 import time
@@ -30,12 +30,14 @@ from app.training.state import TrainState
 from app.training.step import TrainStep
 from app.training.stop_sync import StopSync
 
-# A step is checked once this many later ones are queued on the GPU, which therefore never idles.
+# A step is checked for NaN only once this many later steps are queued, so the GPU never idles.
 _GPU_LAG = 2
 
 
 @dataclass
 class Trainer:
+    """Runs the steps, validations and checkpoints of one training run, on one rank."""
+
     config: Config
     objective: str  # the metric that picks the best weights
     state: TrainState
@@ -61,50 +63,50 @@ class Trainer:
                 return self.finish("paused")
             self.score_final_weights()
             return self.finish("finished")
-        except CutShort:  # the run scores that split again when it continues
+        except CutShort:  # a signal came during scoring, which is repeated on resume
             return self.finish("interrupted", self.stop_sync.stop.signal)
-        except BadSample:  # on all ranks at once, with the weights of the last whole step
+        except BadSample:  # all ranks raise it, with the weights of the last complete step
             if self.state.step > first_step:
                 self.check_and_log_steps()
                 self.save_checkpoint()
                 self.save_last_weights()
             raise
         except Exception:
-            with suppress(Exception):  # the first error is the one to tell
+            with suppress(Exception):  # the first error is the one to report
                 self.checkpointer.wait()
             raise
 
     def train(self, until: int | None = None) -> int:
-        """Train to the run's end or to the step `until`. If a signal comes first, return it."""
+        """Train to the run's end or to step `until`. Return the signal that came first, or 0."""
         state = self.state
 
-        def has_arrived() -> bool:
+        def is_at_end() -> bool:
             return self.is_done() or (until is not None and state.step >= until)
 
         self.train_step.audit.start(state.step)
         self.observer.on_start(state.step)
-        if state.is_validating:  # when the run stopped
+        if state.is_validating:  # the run was stopped in the middle of a validation
             self.validate()
 
-        while not has_arrived():
+        while not is_at_end():
             step_metrics = self.take_step()
             self.report_step(step_metrics)
 
             signal, is_overdue, _ = self.stop_sync.flags()
             should_validate = self.is_validation_due()
             should_save = self.is_checkpoint_due(bool(is_overdue))
-            if should_validate or should_save or signal or has_arrived():
+            if should_validate or should_save or signal or is_at_end():
                 # On a GPU the check for NaN lags a few steps. Catch up before scoring or saving.
                 self.check_and_log_steps()
                 state.metrics = step_metrics.means()
             if should_validate:
                 self.validate()
-            if has_arrived():
+            if is_at_end():
                 break
             if signal:
                 return signal
             if should_save:
-                # One that is timed must take as long as a last one would.
+                # A timed save blocks, so that it takes as long as the save after a signal would.
                 self.save_checkpoint(in_background=not self.checkpoint_timer.wants_a_timed_save)
             self.checkpointer.raise_if_failed()
         return 0
@@ -121,30 +123,33 @@ class Trainer:
             except PassOutOfMemory as error:
                 loaders.shrink_or_raise(error)
         state.step += 1
-        state.metrics = {}  # they were of earlier weights
+        state.metrics = {}  # they belonged to the previous weights
         self.train_step.audit.after_step(state.step)
         return metrics
 
     def report_step(self, metrics: StepMetrics) -> None:
         """Show a step to the observers, and log the steps whose values have reached the host."""
-        if self.observer.reads_step_values:  # which must not be those of a step that ends the run
+        # Observers must not be shown the values of a step that ends the run.
+        if self.observer.reads_step_values:
             self.train_step.bad_steps.check(metrics)
         self.observer.on_step(metrics)
         self.unchecked_steps.append(metrics)
         self.check_and_log_steps(leave=_GPU_LAG if self.model.runtime.device.type == "cuda" else 0)
 
     def check_and_log_steps(self, leave: int = 0) -> None:
-        """End the run at a step that is not finite, and log the others. The newest may be left."""
+        """Check the pending steps for NaN and log them, except for the newest `leave` steps."""
         while len(self.unchecked_steps) > leave:
             metrics = self.unchecked_steps.popleft()
             self.train_step.bad_steps.check(metrics)
             self.recorder.log_step(metrics)
 
     def is_done(self) -> bool:
+        """Tell whether the run has made all its steps, or has stopped early."""
         is_out_of_patience = self.state.is_out_of_patience(self.config.train.patience)
         return self.state.step >= self.loaders.total_steps or is_out_of_patience
 
     def is_paused(self) -> bool:
+        """Tell whether the run has reached `train.stop_at`."""
         return self.state.step >= (self.config.train.stop_at or math.inf)
 
     def is_checkpoint_due(self, is_overdue: bool) -> bool:
@@ -158,15 +163,18 @@ class Trainer:
         return step % every == 0 if every else self.loaders.ends_an_epoch(step)
 
     def score(self, split: str) -> dict[str, Any]:
+        """Score the current weights on a split, and add the scores to the state's metrics."""
         self.observer.on_phase("evaluation")
         self.train_step.audit.before_storing()
         scores = evaluate(self.model, self.loaders, split, self.state.step)
-        for key in self.loaders.sets_of(split) if split == "val" else []:
-            require_finite(scores.get(f"{key}/loss", 0), "validation loss", self.state.step)
+        if split == "val":
+            for key in self.loaders.sets_of(split):
+                require_finite(scores.get(f"{key}/loss", 0), "validation loss", self.state.step)
         self.state.add_scores(split, numbers(scores))
         return scores
 
     def validate(self) -> None:
+        """Score `val`, write best.pt if the objective has improved, and report the scores."""
         state = self.state
         state.is_validating = True
         scores = self.score("val")
@@ -176,7 +184,8 @@ class Trainer:
         if is_best:
             self.model.save_weights(self.recorder.folder.best)
             self.task_at_best.remember()
-        # Not the extra one at the run's end, or an extended run would differ from a longer one.
+        # Schedulers do not see the extra validation at the run's end. If they did, a run that is
+        # extended later would differ from one that was longer from the start.
         if self.is_validation_due():
             self.optimizers.on_validation(state.step, state.metrics, self.objective)
         if scores:
@@ -184,7 +193,8 @@ class Trainer:
             self.observer.on_validation(state.step, state.metrics, is_best, self.is_done())
 
     def check_objective(self) -> None:
-        # Nothing is reported of a batch or a split whose weight is 0.
+        """Refuse an objective that the task does not report. For the default, only add a notice."""
+        # A batch or a split whose weight is 0 reports no metrics at all, which is no error.
         is_reported = self.state.scores("train" if self.objective.startswith("train") else "val")
         if self.objective in self.state.metrics or not is_reported:
             return
@@ -197,7 +207,7 @@ class Trainer:
         )
 
     def score_final_weights(self) -> None:
-        """Score the last and the best weights, unless that is done, perhaps before a restart."""
+        """Score the last and the best weights on `val` and `test`, where scores are missing."""
         state = self.state
         if not state.scores("val"):
             self.validate()
@@ -225,6 +235,7 @@ class Trainer:
         self.checkpoint_timer.note_checkpoint(time.monotonic() - began)
 
     def save_last_weights(self, **result_fields: Any) -> dict[str, Any]:
+        """Write weights.pt, add its hash and these fields to result.json, and return the result."""
         return self.recorder.update_result(
             self.loaders.as_it_runs(),
             weights_sha256=self.model.save_weights(self.recorder.folder.weights),
@@ -233,14 +244,18 @@ class Trainer:
         )
 
     def finish(self, status: str, signal: int | None = None) -> dict[str, Any]:
-        """Save the run, and write its result. A job that SLURM waits for writes no weights.pt."""
+        """Save a checkpoint and weights.pt, and write and return the run's result.
+
+        If SLURM is waiting to requeue the job, weights.pt is left out to save time.
+        """
         state, ranks = self.state, self.model.runtime.ranks
         fast_exit = False
         if signal is not None:
             fast_exit = ranks.broadcast(ranks.is_main and slurm_job.will_requeue_after(signal))
         self.save_checkpoint(fast_exit)
         if status == "paused" and not state.scores("val"):
-            self.score("val")  # after the checkpoint, so that nothing which follows knows of it
+            # This comes after the checkpoint, so it has no effect on the run once that continues.
+            self.score("val")
         ending = {
             "status": status,
             "signal": signal,
@@ -248,7 +263,7 @@ class Trainer:
             "metrics": state.metrics,
         }
         if fast_exit:
-            if ranks.is_main:  # an earlier stop's would pass for this one's
+            if ranks.is_main:  # an older weights.pt would be taken for this step's
                 self.recorder.folder.weights.unlink(missing_ok=True)
             result = self.recorder.update_result(
                 self.loaders.as_it_runs(), weights_sha256=None, **ending

@@ -1,4 +1,4 @@
-"""The metric that picks the best weights, settled before training."""
+"""Choosing the objective, the metric that picks the best weights, before training starts."""
 
 from app.config.optimizers import optimizer_entries
 from app.config.schema import Config
@@ -9,21 +9,25 @@ _DEFAULT = "val/loss"
 
 
 def choose_objective(
-    config: Config, val_sets: list[str], has_own_names: bool, notices: Notices
+    config: Config, val_sets: list[str], has_after_split: bool, notices: Notices
 ) -> str:
-    """`val_sets` is empty, or ["val"], or "val/<name>" for each of several."""
+    """Check `config.objective` and return it, or a substitute if the default is never reported.
+
+    `val_sets` is empty, or ["val"], or has "val/<name>" for each of several sets. A task that
+    `has_after_split` may report metrics under any name, so the name cannot be checked yet.
+    """
     asked = config.objective
     # An update that some steps leave out has no metrics at each validation.
     each_step = {entry.name for entry in optimizer_entries(config) if entry.every == 1}
     updates = [f"train/{name}" for name in config.train.updates or [] if name in each_step]
     sources = [*val_sets, *(updates or ["train"])]
     if any(asked.startswith(f"{each}/") for each in sources) or (
-        has_own_names and asked != _DEFAULT
+        has_after_split and asked != _DEFAULT
     ):
         return asked
     if asked.startswith("val/") and not val_sets and (asked != _DEFAULT or config.train.patience):
-        needy = "train.patience" if config.train.patience else f"objective={asked}"
-        raise Refusal(f"{needy} needs a validation split. Give the data a `val`.")
+        setting = "train.patience" if config.train.patience else f"objective={asked}"
+        raise Refusal(f"{setting} needs a validation split. Give the data a `val`.")
     if asked != _DEFAULT:
         metric = asked.rpartition("/")[2]
         hint = suggest(asked, [f"{source}/{metric}" for source in sources])

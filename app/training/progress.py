@@ -1,4 +1,4 @@
-"""What a task and its hooks are told of the run."""
+"""The objects that tell a task and its hooks about the run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,19 +13,23 @@ from app.training.data.data_loaders import DataLoaders
 
 @dataclass(frozen=True)
 class Progress:
+    """Where the run stands. Hooks get one, and so does a task that takes `progress`."""
+
     step: int  # optimizer steps done
     total_steps: int
-    epoch: int  # from 0. In validation, that of the last step
+    epoch: int  # counted from 0. In validation, it is the epoch of the last step
     step_in_epoch: int = 0
     ends_epoch: bool = False  # whether this step is its epoch's last, or the run's
-    split: str = "train"  # or "val", "test" or "predict", and in a pass perhaps "val/<name>"
-    # These are for a pass, and not for a hook.
-    update: str | None = None  # its name in `train.updates`
-    micro_batch: int | None = None  # its number in its batch or set. None if it counts for nothing
-    samples: int = 0
+    # "train", "val", "test" or "predict". In a forward pass it may also be "val/<name>".
+    split: str = "train"
+    # The remaining fields are set for a forward pass, and not for a hook.
+    update: str | None = None  # the current update's name in `train.updates`
+    micro_batch: int | None = None  # the micro-batch's index in its batch or set; None for padding
+    samples: int = 0  # the number of samples in the micro-batch
 
 
 def progress_at(step: int, loaders: DataLoaders) -> Progress:
+    """Return the progress at the training step that follows `step` completed steps."""
     epochs, total = loaders.epochs, loaders.total_steps
     epoch = epochs.epoch_of(step)
     ends_epoch = step + 1 in (total, epochs.first_step(epoch + 1))
@@ -34,7 +38,7 @@ def progress_at(step: int, loaders: DataLoaders) -> Progress:
 
 @dataclass(frozen=True)
 class RunSetup:
-    """For a task's `setup(model, run)`, which is called before the strategy wraps the model."""
+    """The `run` in a task's `setup(model, run)`, which runs before the strategy wraps the model."""
 
     config: Config
     total_steps: int
@@ -42,11 +46,11 @@ class RunSetup:
     epochs: int | None
     steps_per_epoch: int | None
     data: Any  # what the `data` config has built
-    sets: dict[str, list[str]]  # of "val", "test" and "predict"
-    leave_out: Callable[[str], None]  # a split that the task cannot score
-    keep_batches_on_host: Callable[[], None]  # for a task that moves them to the device itself
+    sets: dict[str, list[str]]  # the names of the sets in each of "val", "test" and "predict"
+    leave_out: Callable[[str], None]  # call it with a split that the task cannot score
+    keep_batches_on_host: Callable[[], None]  # call it if the task moves batches to the device
     folder: Path | None  # None for a model that is thrown away after a trial
     device: Any
     ranks: Ranks
     notices: Notices
-    reseed: Callable[[], None]  # after something that only some ranks do
+    reseed: Callable[[], None]  # call it after random draws that only some ranks make

@@ -1,4 +1,4 @@
-"""Which parts of a checkpoint still hold, after the changes that `resume=` allows."""
+"""Restoring a run from a checkpoint, as far as that still applies after changes to the config."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,6 +22,11 @@ def restore(
     optimizers: Optimizers,
     runtime: Runtime,
 ) -> None:
+    """Load the checkpoint of `start`, if it has one, into the parts.
+
+    A part whose stored state no longer applies, such as that of a replaced optimizer, is not loaded
+    and starts afresh.
+    """
     if start.checkpoint is None:
         return
     checkpoint, notices, afresh = Checkpoint(start.checkpoint, runtime), runtime.notices, set()
@@ -30,15 +35,16 @@ def restore(
         afresh |= {"data_sizes"}
         notices.add(f"the data has changed in size, from {sizes} to {sizes_now}")
     if start.changed("data", "dataloader", "seed"):
-        afresh |= {"iterable"}  # which then reads forward from its start
+        afresh |= {"iterable"}  # an iterable dataset then reads forward from its start
     if start.changed("model", "task"):
         afresh |= {"flags"}
     if start.changed("task._target_"):
         afresh |= {"task", "weight_unit", "attributes", "hooks", "task_state", "task_at_best"}
         notices.add("the task is another one, and starts afresh")
-    afresh |= set(_of_other_optimizers(start, optimizers, notices))
-    measured = ("objective", "goal", "task", "data", "debug", "train.ema")
-    is_comparable = not start.changed(*measured) and sizes == sizes_now
+    afresh |= set(_parts_of_replaced_optimizers(start, optimizers, notices))
+    # Earlier scores can be compared with new ones only if none of these keys has changed.
+    score_keys = ("objective", "goal", "task", "data", "debug", "train.ema")
+    is_comparable = not start.changed(*score_keys) and sizes == sizes_now
     for schedule in optimizers.torch_schedules:
         schedule.has_comparable_scores = is_comparable
     checkpoint.load({n: part for n, part in parts.items() if n not in afresh})
@@ -51,21 +57,22 @@ def restore(
 
 
 def check_schedules(start: Start, loaders: DataLoaders, optimizers: Optimizers) -> None:
-    """Against the run's length, and against what has changed since the checkpoint."""
+    """Check the schedules against the run's length, and the changes since the checkpoint."""
     changed = {change.key: change.before for change in start.changes}
     for schedule in optimizers.torch_schedules:
         schedule.check_length()
-    if optimizers.follow_validation() and start.in_place and VALIDATE_EVERY in changed:
+    if optimizers.has_plateau_scheduler() and start.in_place and VALIDATE_EVERY in changed:
         raise Refusal(f"the scheduler acts on each validation, so {VALIDATE_EVERY} must stay.")
     if before := {key.removeprefix("train."): changed[key] for key in LENGTH if key in changed}:
         length = loaders.length(replace(loaders.config.train, **before))
         for optimizer in optimizers.all:
-            optimizer.schedule.note_other_length(length)
+            optimizer.schedule.note_changed_length(length)
 
 
 def note_epoch_ended_early(
     start: Start, step: int, loaders: DataLoaders, task: object, notices: Notices
 ) -> None:
+    """Add a notice if a run that ended within an epoch goes on, so `after_epoch` runs twice."""
     was_last = any(c.key == "train.max_steps" and c.before == step for c in start.changes)
     goes_on = was_last and step < loaders.total_steps and not loaders.ends_an_epoch(step)
     if goes_on and optional_method(task, "after_epoch"):
@@ -75,16 +82,18 @@ def note_epoch_ended_early(
         )
 
 
-def _of_other_optimizers(start: Start, optimizers: Optimizers, notices: Notices) -> Iterator[str]:
-    """The names of the parts whose stored state is another optimizer's."""
+def _parts_of_replaced_optimizers(
+    start: Start, optimizers: Optimizers, notices: Notices
+) -> Iterator[str]:
+    """Yield the names of the checkpoint's parts that belong to a replaced optimizer."""
     had_no_names = not any(c.key == "optimizers" and c.before for c in start.changes)
     for optimizer in optimizers.all:
         key = f"optimizers.{optimizer.name}"
         if optimizer.name is None:
-            is_another = start.changed("optimizer._target_") or not had_no_names
+            is_replaced = start.changed("optimizer._target_") or not had_no_names
         else:
-            is_another = start.changed(f"{key}.optimizer._target_", f"{key}.parameters")
-        if is_another:
+            is_replaced = start.changed(f"{key}.optimizer._target_", f"{key}.parameters")
+        if is_replaced:
             which = "the optimizer" if optimizer.name is None else key
             notices.add(f"{which} is another one, and starts afresh")
             yield from optimizer.stateful_parts()

@@ -1,4 +1,4 @@
-"""How far a run has come, and how its objective has fared."""
+"""The loop's own state: the step, the current metrics, and the best objective so far."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -9,18 +9,22 @@ from app.runs.logs import storable
 
 @dataclass
 class TrainState:
-    """All but `step` starts afresh if `resume=` changes what validation measures."""
+    """The state of the loop. Its fields' names are keys in a checkpoint.
+
+    All fields but `step` start afresh if `resume=` changes what validation measures.
+    """
 
     step: int = 0  # optimizer steps done
-    # Of this step's weights, whenever they are scored or saved.
+    # The metrics of the current weights. They are filled in when those are scored or saved.
     metrics: dict[str, float] = field(default_factory=dict)
-    # Of those whose name does not begin with their split, unless that is `train`.
+    # The split of each metric whose name does not begin with it. Training metrics are not listed.
     splits: dict[str, str] = field(default_factory=dict)
-    best: float | None = None
+    best: float | None = None  # the objective's best value so far
     best_step: int | None = None
-    best_metrics: dict[str, float] = field(default_factory=dict)  # of `val`, and at last `test`
+    # The best weights' scores on `val` and, once the run has finished, on `test`.
+    best_metrics: dict[str, float] = field(default_factory=dict)
     validations_since_best: int = 0
-    judged_step: int | None = None  # the last one that `update_best` has counted
+    judged_step: int | None = None  # the last step that `update_best` has counted
     is_validating: bool = False  # true in a checkpoint that cut a validation short
 
     def add_scores(self, split: str, scores: dict[str, float]) -> None:
@@ -28,6 +32,8 @@ class TrainState:
         self.splits |= {name: split for name in scores if not name.startswith(f"{split}/")}
 
     def scores(self, split: str, of_best: bool = False) -> dict[str, float]:
+        """Return one split's metrics, of the current weights or of the best ones."""
+
         def split_of(name: str) -> str:
             first = name.partition("/")[0]
             return self.splits.get(name) or (first if first in ("val", "test") else "train")
@@ -40,7 +46,8 @@ class TrainState:
         if objective not in self.metrics or self.judged_step == self.step:
             return False
         self.judged_step = self.step
-        value, sign = self.metrics[objective], -1 if goal == "max" else 1
+        value = self.metrics[objective]
+        sign = -1 if goal == "max" else 1
         if math.isnan(value) or (self.best is not None and sign * value >= sign * self.best):
             self.validations_since_best += 1
             return False
@@ -52,6 +59,7 @@ class TrainState:
         return patience is not None and self.validations_since_best >= patience
 
     def best_so_far(self) -> dict[str, Any] | None:
+        """Describe the best step for result.json, or return None if there is none yet."""
         best = {"step": self.best_step, "value": self.best, "metrics": storable(self.best_metrics)}
         return best if self.best_step else None
 

@@ -33,6 +33,8 @@ from app.training.stop_sync import StopSync
 
 
 class TrainStep:
+    """Runs one optimizer step each time it is called with this rank's share of a batch."""
+
     def __init__(
         self,
         loaders: DataLoaders,
@@ -45,11 +47,11 @@ class TrainStep:
         self.loaders, self.model, self.optimizers = loaders, model, optimizers
         self.runtime, self.stop_sync, self.observer = runtime, stop_sync, observer
         self.clip_norm = config.train.clip_norm
-        self.scaler = runtime.precision.scaler  # which does nothing except in fp16
+        self.scaler = runtime.precision.scaler  # it does nothing except in fp16
         self.hooks = Hooks(model.module, runtime, config.seed)
         self.audit = Audit(model.inventory, optimizers.check_storable)
         self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, runtime)
-        # A task's `batch_loss` is one loss of the whole batch, and no mean over micro-batches.
+        # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
         self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks)
         self.accumulators = {
             update: GradientAccumulator(
@@ -101,7 +103,8 @@ class TrainStep:
     ) -> UpdateMetrics:
         """Compute the gradient of the global batch, clip it, and step the update's optimizers.
 
-        An optimizer such as L-BFGS calls this again `in_closure`, which ends before the update.
+        The closure of an optimizer such as L-BFGS calls this method again with `in_closure`. That
+        call returns after clipping, and steps no optimizer.
         """
         observer, accumulator = self.observer, self.accumulators[update]
         metrics = UpdateMetrics(update.name, update.every)
@@ -135,7 +138,7 @@ class TrainStep:
         observer.on_phase("communication")
         has_gradient = accumulator.reduce()  # False if no sample of the batch counts
 
-        # Unscale it, measure it and clip it. On a GPU, `skip` may be a flag that stays there.
+        # Unscale, measure and clip the gradient. `skip` may be a GPU tensor, to avoid a sync.
         observer.on_phase("optimizer")
         skip: bool | Tensor = True
         if has_gradient:
@@ -158,7 +161,7 @@ class TrainStep:
             else:
                 optimizer.step(step, skip)
         if self.bad_steps.allows_skipping:
-            accumulator.undo_buffer_writes(when=self.bad_steps.drops_writes(skip, metrics))
+            accumulator.undo_buffer_writes(when=self.bad_steps.should_undo_buffers(skip, metrics))
 
         # Zero the gradients now, so that hooks and validation have their memory.
         self.optimizers.zero_grad()
@@ -173,7 +176,7 @@ class TrainStep:
     def undone_on_failure(
         self, accumulator: GradientAccumulator, batch: LocalBatch
     ) -> Iterator[None]:
-        """Take back the passes so far if one runs out of memory, or a sample cannot be read."""
+        """Undo the passes so far if one runs out of memory, or a sample cannot be read."""
         inventory, snapshot = self.model.inventory, None
         if inventory.written_parameters:
             snapshot = inventory.snapshot(Kind.PARAMETER, inventory.written_parameters)

@@ -9,13 +9,16 @@ from app.training.data.data_loaders import DataLoaders
 
 
 class Flags(NamedTuple):
-    signal: int  # the number of one that a rank has got, or 0
+    signal: int  # the number of a signal that a rank has received, or 0
     is_checkpoint_overdue: int
     has_bad_sample: int
 
 
 class StopSync:
-    """Its message travels during a step's last backward pass, so nobody waits for it."""
+    """Shares each rank's `Flags` with all ranks, once for each gradient.
+
+    The all-reduce overlaps with the last backward pass, so no rank waits for it.
+    """
 
     def __init__(
         self,

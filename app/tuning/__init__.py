@@ -1,1 +1,1 @@
-"""Timing throwaway steps, for `auto` sizes, mode=tune and mode=profile."""
+"""Measures steps on throwaway models, for `auto` settings, mode=tune and mode=profile."""

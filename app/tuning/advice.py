@@ -1,10 +1,11 @@
-"""What to try, for a step that is bound by data, by computation or by communication."""
+"""The advice of mode=profile for a step that is bound by data, computation or communication."""
 
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
 
 
 def for_data(config: Config, workers: int) -> str:
+    """Suggest how to wait less for data, given the number of workers that measured best."""
     if workers != config.dataloader.workers:
         return f"try dataloader.num_workers={workers}"
     return (
@@ -14,6 +15,7 @@ def for_data(config: Config, workers: int) -> str:
 
 
 def for_compute(config: Config, runtime: Runtime, has_images: bool) -> str:
+    """Suggest up to two settings that may speed up computation, or else more devices."""
     on_gpu, ranks = runtime.device.type == "cuda", runtime.ranks.size
     is_half = config.precision.name.endswith("mixed")
     options = {
@@ -28,9 +30,9 @@ def for_compute(config: Config, runtime: Runtime, has_images: bool) -> str:
 
 
 def for_communication(runtime: Runtime) -> str:
-    fewer = (
-        "strategy=ddp"
-        if runtime.placement.strategy == "fsdp"
-        else "strategy=none devices=1 nodes=1"
-    )
-    return f"{fewer}, or a larger dataloader.batch_size, which changes the experiment"
+    """Suggest how to communicate less for each sample."""
+    if runtime.placement.strategy == "fsdp":
+        overrides = "strategy=ddp"
+    else:
+        overrides = "strategy=none devices=1 nodes=1"
+    return f"{overrides}, or a larger dataloader.batch_size, which changes the experiment"

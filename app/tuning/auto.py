@@ -1,4 +1,7 @@
-"""Replacing each `auto` of a config by a measured count. Every rank must ask."""
+"""Replaces each `auto` under `dataloader` with a measured number.
+
+The public functions are collective: every rank must call them.
+"""
 
 from dataclasses import replace
 
@@ -7,7 +10,7 @@ from app.core.distributed.base import Runtime
 from app.core.system import memory
 from app.runs.monitoring.stopwatch import Timing
 from app.training.data.splits import Splits
-from app.tuning.sizes import largest_micro_batch, useful_eval_batch
+from app.tuning.sizes import choose_eval_batch, largest_micro_batch
 from app.tuning.timing import Timer, dry_run
 from app.tuning.workers import fewest_workers
 
@@ -17,20 +20,23 @@ _TRIAL_SECONDS = 0.5
 def resolve_auto(
     config: Config, runtime: Runtime, splits: Splits, earlier: dict[str, int]
 ) -> tuple[Config, list[str]]:
-    """The config with counts, and the keys of the batch sizes among them.
+    """Return the config with a number for each `auto`, and the keys of the batch sizes chosen.
 
-    `earlier` has the sizes that were found for the run that this one goes on from.
+    `earlier` holds the sizes that were found for the run that this one continues. They are kept if
+    they still fit.
     """
     if not config.trains() and config.dataloader.micro_batch_size == "auto":
-        evaluated = config.dataloader.eval_batch_size or "auto"
-        config = config.with_dataloader(micro_batch_size=None, eval_batch_size=evaluated)
+        eval_batch_size = config.dataloader.eval_batch_size or "auto"
+        config = config.with_dataloader(micro_batch_size=None, eval_batch_size=eval_batch_size)
     found = {}
-    for key in [key for key in MEASURABLE if getattr(config.dataloader, key) == "auto"]:
+    auto_keys = [key for key in MEASURABLE if getattr(config.dataloader, key) == "auto"]
+    for key in auto_keys:
         if key == "num_workers":
             found[key] = measure_workers(config, runtime, splits)
+        elif key == "micro_batch_size":
+            found[key] = largest_micro_batch(config, runtime, splits, earlier.get(key))
         else:
-            find = largest_micro_batch if key == "micro_batch_size" else useful_eval_batch
-            found[key] = find(config, runtime, splits, earlier.get(key))
+            found[key] = choose_eval_batch(config, runtime, splits, earlier.get(key))
         config = config.with_dataloader(**found)
         runtime.notices.add(f"auto chose dataloader.{key}={found[key]}")
         memory.release_memory()
@@ -38,12 +44,13 @@ def resolve_auto(
 
 
 def measure_workers(config: Config, runtime: Runtime, splits: Splits) -> int:
+    """Time steps on a copy of the model, and return the number of workers worth having."""
     if runtime.device.type != "cpu" and splits.willing_to_move():
         return 0
-    scores = not config.trains() and len(splits.readers) > 1
-    # At a size that fits. If the given one does not, the run itself then says so.
-    if scores:
-        size = useful_eval_batch(
+    evaluating = not config.trains() and len(splits.readers) > 1
+    # Measure at a batch size that fits. If the given size does not fit, the run itself reports it.
+    if evaluating:
+        size = choose_eval_batch(
             config, runtime, splits, config.eval_batch_size(runtime.ranks.size)
         )
         config = config.with_dataloader(eval_batch_size=size)
@@ -56,17 +63,23 @@ def measure_workers(config: Config, runtime: Runtime, splits: Splits) -> int:
 
         def measure(count: int) -> Timing:
             if count == 0 and not splits.willing_to_move():
-                return _without_workers(measure(1), timer, scores)
+                return _without_workers(measure(1), timer, evaluating)
             timer.configure(timer.config.with_dataloader(num_workers=count))
-            return (timer.evaluation if scores else timer.training)(_TRIAL_SECONDS)
+            if evaluating:
+                return timer.evaluation(_TRIAL_SECONDS)
+            return timer.training(_TRIAL_SECONDS)
 
         return fewest_workers(measure, runtime)
 
 
-def _without_workers(with_one: Timing, timer: Timer, scores: bool) -> Timing:
-    """Put together from two timings, since reading here could open files that workers inherit."""
+def _without_workers(with_one: Timing, timer: Timer, evaluating: bool) -> Timing:
+    """Estimate the timing without workers, from that with one worker and that of reading alone.
+
+    Timing it directly would read in this process, which could open files that later workers
+    inherit.
+    """
     timer.configure(timer.config.with_dataloader(num_workers=0))
-    reading = timer.reading(_TRIAL_SECONDS / 2, scores)
+    reading = timer.reading(_TRIAL_SECONDS / 2, evaluating)
     step = with_one.step_seconds - with_one.wait_seconds + reading.wait_seconds
     speed = with_one.samples_per_second * with_one.step_seconds / step
     return Timing(speed, step, reading.wait_seconds, reading.busy_seconds)

@@ -1,4 +1,4 @@
-"""Probing how much memory is left, and showing where it has gone."""
+"""Helpers for probing what fits in memory, and for showing where the memory has gone."""
 
 import os
 import resource
@@ -18,10 +18,11 @@ from app.core.system.memory import held_bytes
 _MARGIN = 0.05
 # The host's free memory also serves the loading workers, the file cache and other programs.
 _SHARE_OF_THE_HOST = 0.75
-_LONG_MESSAGE = 2**18  # numbers
+_LONG_MESSAGE = 2**18  # in tensor elements
 
 
-def figures(device: torch.device) -> str:
+def describe_usage(device: torch.device) -> str:
+    """Say how much memory is used and how much is free, for an out-of-memory message."""
     if device.type != "cuda":
         return f"this rank holds {_size(held_bytes([os.getpid()]))}; {_size(free_bytes())} is free"
     free, total = torch.cuda.mem_get_info()
@@ -33,17 +34,19 @@ def figures(device: torch.device) -> str:
 
 
 def allocate_nccl_buffers(runtime: Runtime) -> None:
-    """NCCL takes them at its first collective, outside torch's allocator. Every rank must ask.
+    """Make NCCL allocate its buffers now. Every rank must call this.
 
-    A probe talks to no other rank, and would count their room as its own.
+    NCCL allocates them at its first collective, outside torch's allocator. A memory probe runs no
+    collectives, so it would otherwise count that memory as free.
     """
     if runtime.device.type == "cpu":
         return
-    # By default, NCCL puts off the buffers of each algorithm until a message needs that one.
+    # By default, NCCL allocates an algorithm's buffers only when a message first needs them.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     ranks = runtime.ranks
     ranks.all_reduce_sum_into(torch.zeros(1, device=runtime.device))
-    if runtime.options.exact:  # each pair of ranks has buffers of its own, more for a long message
+    if runtime.options.exact:
+        # Each pair of ranks has buffers of its own, and a long message needs more of them.
         rows = torch.zeros(1, ranks.size * _LONG_MESSAGE, device=runtime.device)
         ranks.scatter_columns(rows, [1] * ranks.size)
     runtime.synchronize()
@@ -51,7 +54,7 @@ def allocate_nccl_buffers(runtime: Runtime) -> None:
 
 @contextmanager
 def with_margin(runtime: Runtime) -> Iterator[None]:
-    """Within, allocations fail a little before the memory is really gone."""
+    """Make allocations inside the block fail a little before the memory really runs out."""
     if runtime.device.type == "cuda":
         size = int(_MARGIN * torch.cuda.mem_get_info()[1])
         ballast = torch.empty(size, dtype=torch.uint8, device=runtime.device)
@@ -60,7 +63,7 @@ def with_margin(runtime: Runtime) -> Iterator[None]:
         finally:
             del ballast
     elif sys.platform == "linux":
-        # Linux would grant the allocation, and kill the process once it is used.
+        # Without a limit, Linux grants the allocation and kills the process when it is touched.
         before = resource.getrlimit(resource.RLIMIT_DATA)
         share = _SHARE_OF_THE_HOST * free_bytes() / runtime.placement.ranks_a_node
         limit = psutil.Process().memory_info().data + int(share)
@@ -76,11 +79,12 @@ def with_margin(runtime: Runtime) -> Iterator[None]:
 
 @contextmanager
 def allocator_history(runtime: Runtime) -> Iterator[None]:
-    """A snapshot taken within also shows when each block was allocated, and by which line."""
+    """Record when, and by which line, GPU memory is allocated, for a snapshot inside the block."""
     if runtime.device.type != "cuda":
         yield
         return
-    # torch documents these two functions, in spite of their underscores.
+    # torch has no public way to record this history. It documents `_record_memory_history` for
+    # that, in spite of the underscore.
     torch.cuda.memory._record_memory_history(max_entries=100_000, stacks="python")
     try:
         yield
@@ -89,10 +93,11 @@ def allocator_history(runtime: Runtime) -> Iterator[None]:
 
 
 def write_snapshot(runtime: Runtime, folder: Path) -> Path | None:
-    """For pytorch.org/memory_viz. There is none of a CPU."""
+    """Write a GPU memory snapshot for pytorch.org/memory_viz. Return its path, or None on a CPU."""
     if runtime.device.type != "cuda":
         return None
     path = folder / f"memory-rank{runtime.ranks.rank}.pickle"
+    # The public `memory_snapshot()` returns only the segments, without the allocation history.
     torch.cuda.memory._dump_snapshot(str(path))
     return path
 

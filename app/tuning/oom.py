@@ -1,4 +1,4 @@
-"""What a run says when it has run out of memory."""
+"""Builds the message of a run that has run out of memory."""
 
 import math
 
@@ -14,31 +14,38 @@ from app.tuning import memory
 def explain_oom(
     error: BaseException, job: Job, runtime: Runtime, loaders: DataLoaders | None
 ) -> str:
+    """Return a message that says where memory ran out, and which settings to try.
+
+    On a GPU, also write a memory snapshot to the run folder.
+    """
     config, ranks = job.config, runtime.ranks.size
     is_sharded = runtime.placement.strategy == "fsdp"
-    what, options = "outside a forward or backward pass", []
+    where, options = "outside a forward or backward pass", []
     if isinstance(error, PassOutOfMemory) and loaders:
         key, is_training = error.key, error.key == "micro_batch_size"
         size = execution(loaders.as_it_runs(), runtime)[key]
-        what = f"in {'a training' if is_training else 'an evaluation'} pass of {size}"
+        where = f"in {'a training' if is_training else 'an evaluation'} pass of {size}"
         is_pinned = is_training and (config.exact or loaders.splits.sampled_epochs)
         if key not in loaders.auto_sizes and not is_pinned:
             options.append(f"dataloader.{key}=auto")
         if size > 1:
             options.append(f"dataloader.{key}={math.ceil(size / 2)}")
     error = error.__cause__ or error
-    if not config.precision.name.endswith("mixed"):
+    is_mixed = config.precision.name.endswith("mixed")
+    if not is_mixed:
         options.append("precision=bf16-mixed")
-    if what.startswith("in a training") and not config.strategy.recompute:
+    if where.startswith("in a training") and not config.strategy.recompute:
         options.append("strategy.recompute=true")
-    if is_sharded and not (config.strategy.low_precision or config.exact):
-        options += ["strategy.low_precision=true"] * config.precision.name.endswith("mixed")
+    if is_sharded and is_mixed and not (config.strategy.low_precision or config.exact):
+        options.append("strategy.low_precision=true")
     if not is_sharded:
-        options.append("strategy=fsdp" + " on several GPUs" * (ranks == 1))
+        options.append("strategy=fsdp on several GPUs" if ranks == 1 else "strategy=fsdp")
+
+    who = f"rank {runtime.ranks.rank} ran " if ranks > 1 else ""
+    first_sentences = ". ".join(str(error).split(". ")[:2]).strip()
     lines = [
-        f"error: {f'rank {runtime.ranks.rank} ran ' * (ranks > 1)}out of memory {what}: "
-        f"{memory.figures(runtime.device)}.",
-        f"  {type(error).__name__}: {'. '.join(str(error).split('. ')[:2]).strip()[:200]}",
+        f"error: {who}out of memory {where}: {memory.describe_usage(runtime.device)}.",
+        f"  {type(error).__name__}: {first_sentences[:200]}",
         f"  Try {' or '.join(options or ['a smaller model'])}.",
     ]
     if snapshot := memory.write_snapshot(runtime, job.folder):

@@ -1,4 +1,4 @@
-"""The parts of a step: timed by the clock, and recorded by torch.profiler."""
+"""Times the phases of a training step by the clock, and traces them with torch.profiler."""
 
 import itertools
 import json
@@ -15,15 +15,19 @@ from app.core.system.files import write_text
 from app.launch.stopping import Stop, raise_if_stopped
 from app.runs.monitoring.observer import Observer
 from app.runs.monitoring.stopwatch import PHASES
-from app.tuning.timing import Timer, take
+from app.tuning.timing import Timer, run_steps
 
 _SECONDS = 1.5
-_LEAST_WAVES = 3
-_MOST_OPERATORS = 8
+_MIN_WAVES = 3
+_MAX_OPERATORS = 8
 
 
-class PhaseBounds(Observer):
-    """For the clock, each phase waits for the device. A trace shows them as they really run."""
+class PhaseMarker(Observer):
+    """Marks where each phase of a step begins.
+
+    When phases are timed by the clock, it waits for the device between them. When they are traced,
+    it only opens a profiler range for each, so that the trace shows them as they really run.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.is_tracing = runtime, False
@@ -34,39 +38,45 @@ class PhaseBounds(Observer):
         if not self.is_tracing:
             self.runtime.synchronize()
             if name == "forward":
-                # Or the wait for another rank's data would pass for communication.
+                # Without this, waiting for another rank's data would count as communication.
                 self.runtime.ranks.barrier()
         elif name in PHASES:
             self._range.enter_context(profiler.record_function(name))
 
 
 def time_phases(
-    timer: Timer, steps: Iterator[object], bounds: PhaseBounds, stop: Stop
+    timer: Timer, steps: Iterator[object], marker: PhaseMarker, stop: Stop
 ) -> dict[str, float]:
-    """The seconds of each phase of a step, without the profiler, which slows small operators."""
-    ranks, loading = bounds.runtime.ranks, timer.config.dataloader
-    bounds.is_tracing = False
-    # Warming up also uses what the workers have loaded during the slow first step.
-    take(steps, 3 + loading.workers * (1 + (loading.prefetch_factor or 2)))
+    """Return the mean seconds that a step spends in each phase.
+
+    The profiler is off meanwhile, because it slows small operators down.
+    """
+    ranks, loading = marker.runtime.ranks, timer.config.dataloader
+    marker.is_tracing = False
+    # The warm-up also uses up the batches that the workers prefetched during the slow first step.
+    run_steps(steps, 3 + loading.workers * (1 + (loading.prefetch_factor or 2)))
     mark, end = timer.stopwatch.mark(), time.perf_counter() + _SECONDS
+    # Workers deliver their batches in waves of one each, so time whole waves.
     for waves in itertools.count(1):
-        take(steps, max(1, loading.workers))
+        run_steps(steps, max(1, loading.workers))
         raise_if_stopped(stop, ranks)
-        if ranks.all_reduce_max([time.perf_counter() > end])[0] and waves >= _LEAST_WAVES:
+        if ranks.all_reduce_max([time.perf_counter() > end])[0] and waves >= _MIN_WAVES:
             break
     timing = timer.stopwatch.since(mark)
     assert timing is not None
     return timing.phase_seconds
 
 
-def record(
-    steps: Iterator[object], count: int, bounds: PhaseBounds, path: Path
+def record_trace(
+    steps: Iterator[object], count: int, marker: PhaseMarker, path: Path
 ) -> dict[str, float]:
-    """Write a trace of `count` steps, and return the costliest operators' own seconds in one."""
-    runtime = bounds.runtime
+    """Write a trace of `count` steps, and return the costliest operators' self seconds per step."""
+    runtime = marker.runtime
     on_gpu = runtime.device.type == "cuda"
-    activities = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * on_gpu]
-    bounds.is_tracing = True
+    activities = [profiler.ProfilerActivity.CPU]
+    if on_gpu:
+        activities.append(profiler.ProfilerActivity.CUDA)
+    marker.is_tracing = True
     schedule = profiler.schedule(wait=0, warmup=1, active=count, repeat=1)
     with profiler.profile(activities=activities, schedule=schedule, acc_events=True) as recorded:
         for _ in range(1 + count):
@@ -74,18 +84,22 @@ def record(
             runtime.synchronize()
             recorded.step()
     recorded.export_chrome_trace(str(path))
-    _name_collectives(path)
-    costs = {
-        event.key: (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1e6
-        for event in recorded.key_averages()
-        if event.device_type == DeviceType.CPU and not event.is_user_annotation
-    }
+    _label_collectives(path)
+    costs: dict[str, float] = {}
+    for event in recorded.key_averages():
+        if event.device_type == DeviceType.CPU and not event.is_user_annotation:
+            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            costs[event.key] = microseconds / 1e6
     costliest = sorted(costs, key=costs.__getitem__, reverse=True)
-    return {name: costs[name] / count for name in itertools.islice(costliest, _MOST_OPERATORS)}
+    return {name: costs[name] / count for name in itertools.islice(costliest, _MAX_OPERATORS)}
 
 
-def _name_collectives(path: Path) -> None:
-    """Those within the passes run on threads of their own, where no range of ours can go."""
+def _label_collectives(path: Path) -> None:
+    """Add a "communication" range around each collective in a trace file.
+
+    Collectives within a forward or backward pass run on threads of their own, where we cannot open
+    a profiler range.
+    """
     trace = json.loads(path.read_bytes())
     events = []
     for event in trace["traceEvents"]:

@@ -1,4 +1,4 @@
-"""The search of mode=tune: which settings to time, and which of them to recommend."""
+"""Decides which settings mode=tune times, and which of them it recommends."""
 
 import math
 import statistics
@@ -13,48 +13,56 @@ from app.tuning.sizes import largest_micro_batch
 from app.tuning.trials import OUT_OF_MEMORY, NotTimed, Trials
 from app.tuning.workers import fewest_workers
 
-_LEAST_NOISE = 0.05
+_MIN_NOISE = 0.05
 _REPEATS = 3
 
-Settings = dict[str, Any]  # by the key that would be typed
+Settings = dict[str, Any]  # by dotted config key, such as "dataloader.num_workers"
 
 
 @dataclass
 class Row:
-    kind: str
+    """One row of the table that mode=tune prints, and stores under `trials` in its result."""
+
+    kind: str  # "execution", "evaluation", "rounding" or "experiment"
     overrides: list[str]
     samples_per_second: float | None = None
     data_wait_fraction: float | None = None
-    gain: float | None = None  # over the settings that were the best so far
+    gain: float | None = None  # the relative speed-up over the best settings before this trial
     note: str = ""
 
 
 class Search:
-    """One setting at a time, each on top of those chosen before it. Alike on every rank."""
+    """Tunes one setting at a time, each on top of the settings chosen before it.
+
+    Every rank must make the same calls, and all ranks choose the same settings.
+    """
 
     def __init__(self, config: Config, trials: Trials, runtime: Runtime) -> None:
         self._given, self._trials, self._runtime = config, trials, runtime
         self._ranks = runtime.ranks.size
         self.chosen: Settings = {}
         self.rows: list[Row] = []
-        self.noise = _LEAST_NOISE
-        self._speeds: dict[bool, float] = {}  # with `chosen`, by whether it is of evaluation
+        self.noise = _MIN_NOISE  # a relative gain up to this may be chance
+        # Samples per second with the chosen settings: in evaluation (True) and in training (False).
+        self._speeds: dict[bool, float] = {}
 
     @property
     def config(self) -> Config:
-        return _changed(self._given, self.chosen)
+        """The given config with the settings chosen so far."""
+        return _with_settings(self._given, self.chosen)
 
-    def begin(self) -> None:
+    def ensure_it_runs(self) -> None:
         """Make sure that the given settings run, in smaller micro-batches if need be."""
         try:
             self._trials.time(self._given, needed=True)
         except NotTimed as reason:
             self.rows.append(Row("execution", [], note=str(reason)))
-            self._fit()
+            self._shrink_micro_batch()
 
-    def execution(self) -> None:
-        self._settle("execution")
-        self._workers()
+    def tune_training(self) -> None:
+        """Choose the `dataloader` settings that train fastest and keep each step's samples."""
+        self._time_baseline("execution")
+        self._choose_workers()
         loading = self.config.dataloader
         if loading.workers:
             self._choose("dataloader.prefetch_factor", {1, 2, 4, 8} - {loading.prefetch_factor})
@@ -66,20 +74,22 @@ class Search:
             now, batch = self.config.micro_batch_size(self._ranks), loading.batch_size
             share = math.ceil(batch / self._ranks)
             sizes = {math.ceil(share / passes) for passes in (1, 2, 4)} | {min(share, 2 * now)}
-            # Batch norm needs two samples in every piece.
+            # Batch norm needs two samples in every micro-batch.
             sizes = {size for size in sizes if batch // math.ceil(batch / size) > 1}
             self._choose("dataloader.micro_batch_size", sizes - {now})
         if self.chosen:
-            self._settle("execution")
+            self._time_baseline("execution")
 
-    def evaluation(self) -> None:
+    def tune_evaluation(self) -> None:
+        """Choose the fastest evaluation batch size, if the data has a split to score."""
         count = self._trials.splits.largest_scored()
-        if count and self._settle("evaluation"):
+        if count and self._time_baseline("evaluation"):
             now, most = self.config.eval_batch_size(self._ranks), math.ceil(count / self._ranks)
             sizes = {min(most, size) for size in (math.ceil(now / 2), 2 * now, 4 * now, 16 * now)}
             self._choose("dataloader.eval_batch_size", sizes - {min(most, now)}, "evaluation")
 
-    def other_choices(self) -> None:
+    def time_other_choices(self) -> None:
+        """Time settings that change the rounding or the experiment, but never recommend them."""
         config, on_gpu = self.config, self._runtime.device.type == "cuda"
         size, most = config.dataloader.batch_size, self._trials.splits.train_size or math.inf
         for other in (size // 2, 2 * size, 4 * size):
@@ -89,13 +99,16 @@ class Search:
         if not config.exact:
             is_fast = config.cudnn_mode() == "fast"
             self._try({"cudnn": "deterministic" if is_fast else "fast"}, "rounding")
-        for name in ["32-true", *["tf32"] * on_gpu, "bf16-mixed", "16-mixed"]:
+        precisions = ["32-true", "tf32", "bf16-mixed", "16-mixed"]
+        if not on_gpu:
+            precisions.remove("tf32")
+        for name in precisions:
             if name != config.precision.name:
                 self._try({"precision": name}, "rounding")
         self._try({"compile": not config.compile}, "rounding")
 
-    def _fit(self) -> None:
-        """The given settings ran out of memory."""
+    def _shrink_micro_batch(self) -> None:
+        """Choose the largest micro-batch size that fits, after the given one ran out of memory."""
         self._trials.discard_model()
         size = self._given.micro_batch_size(self._ranks)
         fitting = largest_micro_batch(
@@ -110,33 +123,35 @@ class Search:
                 "precision=bf16-mixed, strategy=fsdp on several GPUs, or a smaller model."
             ) from None
 
-    def _settle(self, kind: str) -> bool:
-        """Time the chosen settings a few times, which also shows how noisy this machine is."""
+    def _time_baseline(self, kind: str) -> bool:
+        """Time the chosen settings a few times, and return whether any timing succeeded.
+
+        The spread of these timings shows how noisy this machine is.
+        """
         row = Row(kind, as_overrides(self.chosen) if kind == "execution" else [])
         self.rows.append(row)
         timings: list[Timing] = []
         try:
             while len(timings) < _REPEATS:
-                is_first = not self._speeds
-                timings.append(
-                    self._trials.time(self.config, kind == "evaluation", is_first and not timings)
-                )
+                # Every gain is relative to the very first timing, so that one ignores the budget.
+                needed = not self._speeds and not timings
+                timings.append(self._trials.time(self.config, kind == "evaluation", needed))
         except NotTimed as reason:
             row.note = "" if timings else str(reason)
         if speeds := [timing.samples_per_second for timing in timings]:
-            row.samples_per_second = middle = statistics.median(speeds)
+            row.samples_per_second = median_speed = statistics.median(speeds)
             row.data_wait_fraction = statistics.median(t.wait_fraction for t in timings)
-            self._speeds[kind == "evaluation"] = middle
-            self.noise = max(self.noise, (max(speeds) - min(speeds)) / middle / 2)
+            self._speeds[kind == "evaluation"] = median_speed
+            self.noise = max(self.noise, (max(speeds) - min(speeds)) / median_speed / 2)
         return bool(timings)
 
-    def _workers(self) -> None:
+    def _choose_workers(self) -> None:
         key = "dataloader.num_workers"
         rows: dict[int, Row] = {}
 
         def measure(count: int) -> Timing:
             if count in rows:
-                self.rows.remove(rows[count])  # the table shows its later timing
+                self.rows.remove(rows[count])  # the table shows only the latest timing of a count
             rows[count], timing = self._try({key: count}, "execution")
             if timing is None:
                 raise NotTimed
@@ -147,24 +162,30 @@ class Search:
         except NotTimed:
             count = max(rows, key=lambda count: rows[count].samples_per_second or 0)
         if count == 0 and len(rows) == 1:
-            self._try({key: 1}, "execution")  # to show that they do not help
+            self._try({key: 1}, "execution")  # to show that workers do not help
         if count != self.config.dataloader.workers:
-            self._confirm(rows[count], {key: count})
+            self._adopt_if_faster(rows[count], {key: count})
 
     def _choose(self, key: str, values: set[Any], kind: str = "execution") -> None:
+        """Time each value of a key, and adopt the fastest if it gains more than the noise."""
         tried = [(self._try({key: value}, kind)[0], {key: value}) for value in sorted(values)]
         if tried:
-            self._confirm(*max(tried, key=lambda pair: pair[0].samples_per_second or 0))
+            self._adopt_if_faster(*max(tried, key=lambda pair: pair[0].samples_per_second or 0))
 
-    def _confirm(self, row: Row, settings: Settings) -> None:
-        """Adopt a setting only if it gains more than the noise each time that the two alternate."""
+    def _adopt_if_faster(self, row: Row, settings: Settings) -> None:
+        """Add the settings to `chosen` if their gain is more than noise.
+
+        Unless the gain is very large, the old and the new settings are timed in turn a few more
+        times, and the new ones must win every time.
+        """
         if (row.gain or 0) <= self.noise:
             return
-        evaluating, challenger = row.kind == "evaluation", _changed(self.config, settings)
+        evaluating, challenger = row.kind == "evaluation", _with_settings(self.config, settings)
+        is_far_beyond_noise = (row.gain or 0) > max(1, 5 * self.noise)
+        repeats = 0 if is_far_beyond_noise else _REPEATS
         speeds = []
         try:
-            # A gain far beyond the noise needs no second opinion.
-            for _ in range(0 if (row.gain or 0) > max(1, 5 * self.noise) else _REPEATS):
+            for _ in range(repeats):
                 before = self._trials.time(self.config, evaluating).samples_per_second
                 speeds.append(self._trials.time(challenger, evaluating).samples_per_second)
                 if speeds[-1] <= before * (1 + self.noise):
@@ -178,21 +199,23 @@ class Search:
         self._speeds[evaluating] = statistics.median([row.samples_per_second or 0, *speeds])
 
     def _try(self, settings: Settings, kind: str) -> tuple[Row, Timing | None]:
+        """Time the settings on top of the chosen ones, and add a row to the table."""
         row, evaluating = Row(kind, as_overrides(settings)), kind == "evaluation"
         self.rows.append(row)
         try:
-            timing = self._trials.time(_changed(self.config, settings), evaluating)
+            timing = self._trials.time(_with_settings(self.config, settings), evaluating)
         except NotTimed as reason:
             row.note = str(reason)
             return row, None
         row.samples_per_second = timing.samples_per_second
         row.data_wait_fraction = timing.wait_fraction
         row.gain = timing.samples_per_second / self._speeds[evaluating] - 1
-        row.note = "within the noise" * (abs(row.gain) <= self.noise)
+        if abs(row.gain) <= self.noise:
+            row.note = "within the noise"
         return row, timing
 
 
-def _changed(config: Config, settings: Settings) -> Config:
+def _with_settings(config: Config, settings: Settings) -> Config:
     for key, value in settings.items():
         if key.startswith("dataloader."):
             config = config.with_dataloader(**{key.removeprefix("dataloader."): value})
@@ -204,4 +227,5 @@ def _changed(config: Config, settings: Settings) -> Config:
 
 
 def as_overrides(settings: Settings) -> list[str]:
+    """Return the settings as `key=value` overrides for the command line."""
     return [f"{key}={str(value).lower()}" for key, value in settings.items()]

@@ -1,4 +1,4 @@
-"""Timing real steps of a model whose weights are thrown away afterwards."""
+"""Times real steps on a model whose weights are thrown away afterwards."""
 
 import itertools
 import math
@@ -36,7 +36,11 @@ from app.training.stop_sync import StopSync
 
 
 class Timer:
-    """All `ranks` must make the same calls, and all get the slowest one's timings."""
+    """Builds a throwaway model with its loaders, and times its training or evaluation.
+
+    All `ranks` must make the same calls. All get the timing of the rank that waited longest for
+    data.
+    """
 
     def __init__(
         self,
@@ -56,7 +60,7 @@ class Timer:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        """Take on other keys of `dataloader`. Steps are endless, and all have a full batch."""
+        """Switch to the config's `dataloader` settings, with endless steps and full batches."""
         self.config = config
         size = min(config.dataloader.batch_size, self.loaders.epochs.length)
         endless = replace(config, train=replace(config.train, max_steps=sys.maxsize))
@@ -66,11 +70,11 @@ class Timer:
         self.loaders.configure(endless.with_dataloader(batch_size=size, drop_last=True))
 
     def train_steps(self) -> Iterator[StepMetrics]:
-        """Runs a step each time that one is taken, from an epoch of its own on."""
+        """Run one training step for each item taken, starting at an epoch not yet timed."""
         epoch = next(self.loaders.splits.untimed_epochs)
         for number, step in enumerate(itertools.count(self.loaders.epochs.first_step(epoch))):
             self._observer.on_phase("data")
-            # The task sees the run's first steps, of which the schedule knows.
+            # Count from 0 and wrap around, to stay within the steps that the schedule covers.
             number %= self._length.steps
             progress = Progress(number, self._length.steps, epoch=0, step_in_epoch=number)
             metrics = self._train_step(self.loaders.train_batch(step), progress)
@@ -78,9 +82,9 @@ class Timer:
             yield metrics
 
     def eval_passes(self) -> Iterator[LocalBatch]:
-        """Runs a pass on each rank each time that one is taken."""
+        """Run one evaluation pass on each rank for each item taken."""
         self.model.module.progress = Progress(
-            0, self._length.steps, 0, split=_largest(self.loaders)
+            0, self._length.steps, 0, split=_largest_scored_split(self.loaders)
         )
         for batch in _eval_batches(self.loaders, self.model.runtime.ranks):
             self._observer.on_phase("data")
@@ -93,8 +97,9 @@ class Timer:
             yield batch
 
     def training(self, seconds: float) -> Timing:
+        """Time training steps for about this many seconds."""
         if not self._is_warm:
-            # A slow first step would let the workers get ahead, and flatter the steps after it.
+            # Workers get ahead during the slow first step, so the next steps would look too fast.
             next(self.train_steps())
             self._is_warm = True
         ranks = self.model.runtime.ranks.size
@@ -102,11 +107,12 @@ class Timer:
         return self._time(self.train_steps(), passes, seconds)
 
     def evaluation(self, seconds: float) -> Timing:
+        """Time evaluation passes for about this many seconds."""
         with self.model.eval_mode():
             return self._time(self.eval_passes(), 1, seconds)
 
-    def reading(self, seconds: float, of_evaluation: bool) -> Timing:
-        """Of reading batches alone, in a fork of this process."""
+    def reading(self, seconds: float, evaluating: bool) -> Timing:
+        """Time only the reading of batches, in a fork of this process."""
         first = self.loaders.epochs.first_step(next(self.loaders.splits.untimed_epochs))
         config = replace(self.loaders.config, channels_last=False)
 
@@ -116,9 +122,8 @@ class Timer:
             training = map(loaders.train_batch, itertools.count(first))
             stopwatch, end = Stopwatch(), time.perf_counter() + seconds
             stopwatch.on_phase("data")
-            for number, batch in enumerate(
-                _eval_batches(loaders, Ranks()) if of_evaluation else training
-            ):
+            batches = _eval_batches(loaders, Ranks()) if evaluating else training
+            for number, batch in enumerate(batches):
                 list(batch)
                 stopwatch.count_step(batch.global_size)
                 if number and time.perf_counter() > end:
@@ -140,25 +145,26 @@ class Timer:
         train_step.hooks.call("before_training", Progress(0, self._length.steps, epoch=0))
         return train_step
 
-    def _time(self, steps: Iterator[object], passes_a_step: int, seconds: float) -> Timing:
-        """Workers deliver in waves, so whole waves are timed, after one that starts them."""
-        wave = max(1, math.ceil(self.config.dataloader.workers / passes_a_step))
-        take(steps, wave)
+    def _time(self, steps: Iterator[object], passes_per_step: int, seconds: float) -> Timing:
+        """Run steps until `seconds` have passed on any rank, and return their timing."""
+        # Workers deliver their batches in waves, so time whole waves, after one that starts them.
+        wave = max(1, math.ceil(self.config.dataloader.workers / passes_per_step))
+        run_steps(steps, wave)
         self.model.runtime.synchronize()
         self._ranks.barrier()
         mark, end = self.stopwatch.mark(), time.perf_counter() + seconds
-        take(steps, wave)
+        run_steps(steps, wave)
         while not self._ranks.all_reduce_max([time.perf_counter() > end])[0]:
-            take(steps, wave)
+            run_steps(steps, wave)
         self.model.runtime.synchronize()
         timings = filter(None, self._ranks.all_gather(self.stopwatch.since(mark)))
         return max(timings, key=lambda timing: timing.wait_seconds)
 
 
 def _eval_batches(loaders: DataLoaders, ranks: Ranks) -> Iterator[LocalBatch]:
-    """Of one pass for each rank, round and round the largest split that is scored."""
+    """Cycle for ever through the largest scored split, in batches of one pass for each rank."""
     sizes, size = loaders.splits.scored_sizes, loaders.config.eval_batch_size(ranks.size)
-    split = _largest(loaders)
+    split = _largest_scored_split(loaders)
     indices = np.arange(min(size * ranks.size, sizes[split]))
     return loaders.by_split[split].load(
         split_batch(seeded((indices + start) % sizes[split], 0), size, ranks, 0)
@@ -166,12 +172,12 @@ def _eval_batches(loaders: DataLoaders, ranks: Ranks) -> Iterator[LocalBatch]:
     )
 
 
-def _largest(loaders: DataLoaders) -> str:
+def _largest_scored_split(loaders: DataLoaders) -> str:
     sizes = loaders.splits.scored_sizes
     return max(sizes, key=lambda name: (sizes[name], name))
 
 
-def take(steps: Iterator[object], count: int) -> None:
+def run_steps(steps: Iterator[object], count: int) -> None:
     for _ in range(count):
         next(steps)
 
@@ -180,7 +186,7 @@ def take(steps: Iterator[object], count: int) -> None:
 def dry_run(
     config: Config, runtime: Runtime, splits: Splits, *observers: Observer
 ) -> Iterator[Timer]:
-    """A copy of the model, on which each rank runs its share of a batch by itself."""
+    """Yield a timer on which each rank runs its share of a batch alone, on a copy of the model."""
     ranks = runtime.ranks
     alone = config.with_dataloader(
         batch_size=math.ceil(config.dataloader.batch_size / ranks.size),

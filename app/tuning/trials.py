@@ -1,4 +1,4 @@
-"""Timing one config after another on all ranks, within a budget of time."""
+"""Times one config after another on all ranks, within the time budget of mode=tune."""
 
 import time
 from contextlib import ExitStack, closing, nullcontext
@@ -21,58 +21,68 @@ from app.tuning.sizes import evaluation_fits, training_fits
 from app.tuning.timing import Timer
 
 OUT_OF_MEMORY = "out of memory"
-_TRIALS_IN_A_BUDGET = 240
-# A step cannot be interrupted, so what may be slow starts only with this much time left.
+_TRIALS_PER_BUDGET = 240
+# A step cannot be interrupted, so a trial that may be slow starts only with this much time left.
+# Mixed precision on a CPU may be very slow, and its allowance is counted in ordinary steps.
 _SECONDS_TO_COMPILE = 20
-_STEPS_FOR_HALVES_ON_A_CPU = 100
+_STEPS_FOR_MIXED_PRECISION_ON_CPU = 100
 
 
 class NotTimed(Exception):
-    """Says why, in a few words."""
+    """Raised when a trial gives no timing. Its message says why, in a few words."""
 
 
 class Trials:
-    """Every rank must make the same calls, and gets the same answers."""
+    """Times configs, and reuses the model between them where it can.
+
+    Every rank must make the same calls, and gets the same answers.
+    """
 
     def __init__(self, runtime: Runtime, splits: Splits, stop: Stop, seconds: float) -> None:
         self._runtime, self.splits, self._stop, self._budget = runtime, splits, stop, seconds
         self._began, self._step_seconds = time.monotonic(), 0.0
-        self._open = ExitStack()
+        self._exit_stack = ExitStack()
         self._timer: Timer | None = None
-        self._first: Config | None = None
-        self._fitted: set[tuple[str, bool, int]] = set()
+        self._first_config: Config | None = None
+        # Each entry is (model settings, whether evaluating, batch size of one pass).
+        self._known_to_fit: set[tuple[str, bool, int]] = set()
         self._countdown: Countdown | None = None
 
     def notices(self) -> list[str]:
-        """Those of the last trial."""
+        """Return the notices of the latest trial's runtime."""
         return self._timer.model.runtime.notices.texts if self._timer else []
 
     def show_progress(self) -> None:
         self._countdown = Countdown(self._budget) if self._runtime.ranks.is_main else None
 
     def time(self, config: Config, evaluating: bool = False, needed: bool = False) -> Timing:
-        """A trial that is `needed` runs even past the budget."""
-        self._first = self._first or config
+        """Time training or evaluation with a config, or raise `NotTimed`.
+
+        A trial that is `needed` runs even if the time budget is used up.
+        """
+        self._first_config = self._first_config or config
         spent = time.monotonic() - self._began
         ranks = self._runtime.ranks
         raise_if_stopped(self._stop, ranks)
-        (is_late,) = ranks.all_reduce_max([spent + self._may_take(config) > self._budget])
+        (is_late,) = ranks.all_reduce_max([spent + self._seconds_needed(config) > self._budget])
         if is_late and not needed:
-            compiles = config.compile and not self._first.compile
-            raise NotTimed("out of time" + f": it needs {_SECONDS_TO_COMPILE} s" * compiles)
+            if config.compile and not self._first_config.compile:
+                raise NotTimed(f"out of time: it needs {_SECONDS_TO_COMPILE} s")
+            raise NotTimed("out of time")
         if self._countdown:
             self._countdown.advance(spent)
         try:
-            # Sizes that a runtime would not survive are probed before they are timed.
+            # If the runtime cannot survive running out of memory, `_timer_for` probes the size
+            # first, and the timing itself needs no margin.
             survives = self._runtime.survives_a_failed_pass
             with with_margin(self._runtime) if survives else nullcontext():
                 timer = self._timer_for(config, evaluating)
-                seconds = max(0.1, self._budget / _TRIALS_IN_A_BUDGET)
-                timing = (timer.evaluation if evaluating else timer.training)(seconds)
+                seconds = max(0.1, self._budget / _TRIALS_PER_BUDGET)
+                timing = timer.evaluation(seconds) if evaluating else timer.training(seconds)
         except NotTimed:
             raise
         except Exception as error:
-            reason = self._excuse(error, config)
+            reason = self._reason_or_raise(error, config)
         else:
             self._step_seconds = self._step_seconds or timing.step_seconds - timing.wait_seconds
             return timing
@@ -81,7 +91,7 @@ class Trials:
 
     def discard_model(self) -> None:
         self._timer = None
-        self._open.close()
+        self._exit_stack.close()
         release_memory()
 
     def close(self) -> None:
@@ -89,51 +99,64 @@ class Trials:
         if self._countdown:
             self._countdown.close()
 
-    def _may_take(self, config: Config) -> float:
-        assert self._first is not None
-        if config.compile and not self._first.compile:
+    def _seconds_needed(self, config: Config) -> float:
+        """Return how much of the budget must be left to start a trial of this config."""
+        assert self._first_config is not None
+        if config.compile and not self._first_config.compile:
             return _SECONDS_TO_COMPILE
-        is_new_half = config.precision != self._first.precision and "mixed" in config.precision.name
+        is_new_precision = config.precision != self._first_config.precision
         on_cpu = self._runtime.device.type == "cpu"
-        return self._step_seconds * (_STEPS_FOR_HALVES_ON_A_CPU if is_new_half and on_cpu else 2)
+        if is_new_precision and "mixed" in config.precision.name and on_cpu:
+            return self._step_seconds * _STEPS_FOR_MIXED_PRECISION_ON_CPU
+        return self._step_seconds * 2
 
-    def _excuse(self, error: Exception, config: Config) -> str:
-        """Why a trial has no timing, for an error that the ranks can go on from."""
-        assert self._first is not None
+    def _reason_or_raise(self, error: Exception, config: Config) -> str:
+        """Return why a trial failed, if all ranks can go on after the error. Else raise it."""
+        assert self._first_config is not None
         survives = self._runtime.survives_a_failed_pass
-        is_own_fault = survives and config != self._first and not isinstance(error, Refusal)
+        is_caused_by_trial = config != self._first_config and not isinstance(error, Refusal)
+        # All ranks run the same model, so an operation that it does not support fails on them all.
+        is_other_model = _model_settings(config) != _model_settings(self._first_config)
         if is_out_of_memory(error):
             if survives:
                 return OUT_OF_MEMORY
-        # All ranks run the same model, so all meet an operation that it cannot do.
-        elif is_own_fault or _rounding(config) != _rounding(self._first):
-            return f"failed: {(str(error).strip().splitlines() or [repr(error)])[0][:70]}"
+        elif (survives and is_caused_by_trial) or is_other_model:
+            lines = str(error).strip().splitlines() or [repr(error)]
+            return f"failed: {lines[0][:70]}"
         raise error
 
     def _timer_for(self, config: Config, evaluating: bool) -> Timer:
-        """A model serves for as long as only its loading changes."""
+        """Return a timer for the config, and reuse the model if only `dataloader` has changed."""
         ranks = self._runtime.ranks
-        size = (config.eval_batch_size if evaluating else config.micro_batch_size)(ranks.size)
-        needs = _rounding(config), evaluating, size
-        is_unproven = not self._runtime.survives_a_failed_pass and needs not in self._fitted
-        if self._timer and not is_unproven and _rounding(self._timer.config) == needs[0]:
+        if evaluating:
+            size, fits = config.eval_batch_size(ranks.size), evaluation_fits
+        else:
+            size, fits = config.micro_batch_size(ranks.size), training_fits
+        settings = _model_settings(config)
+        workload = settings, evaluating, size
+        needs_probe = (
+            not self._runtime.survives_a_failed_pass and workload not in self._known_to_fit
+        )
+        if self._timer and not needs_probe and _model_settings(self._timer.config) == settings:
             self._timer.configure(config)
             return self._timer
 
         self.discard_model()
         placement = self._runtime.placement
-        self._open.enter_context(
+        self._exit_stack.enter_context(
             numerics(replace(config, threads=torch.get_num_threads()), placement)
         )
         runtime = create_runtime(placement, ranks, config.runtime_options())
-        if is_unproven:
-            if not (evaluation_fits if evaluating else training_fits)(config, runtime, self.splits):
+        if needs_probe:
+            if not fits(config, runtime, self.splits):
                 raise NotTimed(OUT_OF_MEMORY)
-            self._fitted.add(needs)
-        self._timer = self._open.enter_context(closing(Timer(config, runtime, self.splits, ranks)))
+            self._known_to_fit.add(workload)
+        self._timer = self._exit_stack.enter_context(
+            closing(Timer(config, runtime, self.splits, ranks))
+        )
         return self._timer
 
 
-def _rounding(config: Config) -> str:
-    """All that a trial may change outside `dataloader`."""
+def _model_settings(config: Config) -> str:
+    """Return the config without `dataloader`, as text. If this changes, the model is rebuilt."""
     return repr(replace(config, dataloader=Loading()))

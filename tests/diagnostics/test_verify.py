@@ -16,6 +16,7 @@ ALL = ["repeat", "workers", "resume", "ranks"]
     ("run", "depends"),
     [
         ("experiment=plain", False),
+        ("experiment=noisy strategy=fsdp", True),
         ("experiment=noisy strategy=fsdp exact=true dataloader.micro_batch_size=2", True),
     ],
 )

@@ -216,8 +216,26 @@ def test_loading_weights_never_runs_code(here, undisturbed):
     assert not (here.path / "touched").exists()
 
 
-def test_a_stored_run_of_format_1_continues(here):
-    """Written under FSDP on two ranks. It is data: never regenerate or edit it."""
+def test_a_stored_run_of_the_second_release_continues(here):
+    """239e0d9 wrote it, under exact FSDP. It is data: never regenerate or edit it.
+
+    It has two optimizers, one of torch's schedulers, and a task that counts its steps.
+    """
+    run = shutil.copytree(ROOT / "tests/format_1/paused", here.folder("a"), symlinks=True)
+    output = here.run("resume=outputs/a name=b strategy=none code=stored")
+    assert "starting from checkpoint" in output
+    shutil.copytree(run / "code", here.path, dirs_exist_ok=True)
+    output = here.run("--config-dir conf experiment=taught exact=true name=a")
+    assert "continuing from checkpoint step-00000004" in output
+    expected = torch.load(ROOT / "tests/format_1/paused_finished_weights.pt")
+    for name in ("a", "b"):
+        found = torch.load(here.folder(name) / "weights.pt")
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert [r["step"] for r in metrics_of(here.folder("a")) if "val/loss" in r] == [2, 4, 6]
+
+
+def test_a_stored_run_of_the_first_release_continues(here):
+    """279bc5d wrote it, under FSDP on two ranks. It is data: never regenerate or edit it."""
     copied(ROOT / "tests/format_1/stopped", here)
     output = here.run("resume=outputs/a name=b strategy=none")
     assert "starting from checkpoint" in output

@@ -30,9 +30,7 @@ def test_it_resumes_under_fsdp_and_from_one_strategy_to_another(project, optimiz
     project.run(f"{run} name=a strategy=fsdp {stopped_after(1)}", status=143)
     project.run(f"{run} name=a strategy=fsdp")
     assert project.sha("a") == project.sha("whole")
-    # DDP stores what plain torch does, which is several times quicker to start.
-    first = "ddp" if optimizer == "Pair" else "none"
-    project.run(f"{run} name=b strategy={first} {stopped_after(1)}", status=143)
+    project.run(f"{run} name=b strategy=ddp {stopped_after(1)}", status=143)
     project.run(f"{run} name=b strategy=fsdp devices=3")
     assert_as_by_hand(project.folder("b"), optimizer=optimizer)
 

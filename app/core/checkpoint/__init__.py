@@ -1,1 +1,1 @@
-"""Saving and loading anything that has a `state_dict`, alike under every strategy."""
+"""Saving and loading anything that has a `state_dict`, in the same way under every strategy."""

@@ -1,8 +1,8 @@
-"""Saving a mapping of stateful parts.
+"""Saving a mapping of stateful parts as a checkpoint.
 
 To checkpoint something new, give it `state_dict` and `load_state_dict`, and a name in the mapping
-that the `Checkpointer` is given. Of what is not sharded, rank 0's copy is saved, and all ranks load
-it. There is no generator state, as all randomness follows from the step.
+that the `Checkpointer` is given. For state that is not sharded, rank 0's copy is saved, and all
+ranks load it. No generator state is saved, since all random numbers are derived from the step.
 """
 
 import copy
@@ -25,8 +25,8 @@ from app.core.distributed.ranks import Ranks
 from app.core.nested import tensors_in, which_are_on_gpu
 from app.core.system.machine import free_bytes
 
-# Less is written at once, in about a tenth of a second.
-_WORTH_A_THREAD_BYTES = 2**25
+# A smaller state is written without a background thread, which takes about a tenth of a second.
+_MIN_BACKGROUND_BYTES = 2**25
 _SHARE_OF_FREE_MEMORY = 0.5
 Files = dict[str, dict[str, Any]]
 
@@ -55,9 +55,11 @@ class Checkpointer:
         fast_exit: bool = False,
         in_background: bool = False,
     ) -> None:
-        """Every rank must ask. Rank 0 calls `on_commit` with the checkpoint's name.
+        """Save a checkpoint. It is a collective.
 
-        `in_background` allows it to return as soon as the state is copied.
+        Once the checkpoint is complete, rank 0 calls `on_commit` with its name. `in_background`
+        allows this call to return as soon as the state is copied. `fast_exit` saves time by linking
+        best.pt instead of copying it.
         """
         self.wait()
         ranks, (state, entries) = self._runtime.ranks, self._collect()
@@ -70,7 +72,7 @@ class Checkpointer:
         if ranks.is_main:
             self._destination.check()
             staging = folders.stage(self._destination.directory)
-            self._writer.hold_best(staging, frozen)
+            self._writer.link_best(staging, frozen)
         staging, source = ranks.broadcast(staging), self._frozen.source
         draft = Draft(staging, step, files, log_sizes or {}, frozen, source, fast_exit)
 
@@ -79,14 +81,14 @@ class Checkpointer:
             if ranks.is_main and on_commit:
                 on_commit(path.name)
 
-        if in_background and self._is_worth_copying(files):
+        if in_background and self._should_write_in_background(files):
             draft.files = _copied_to_host(files)
-            self._start(write, ranks.for_another_thread())
+            self._start_thread(write, ranks.for_another_thread())
         else:
             write(ranks)
 
     def wait(self) -> None:
-        """Until the last checkpoint is whole."""
+        """Wait until the last checkpoint is written, and raise the error if writing it failed."""
         if self._thread:
             self._thread.join()
         self.raise_if_failed()
@@ -96,19 +98,22 @@ class Checkpointer:
         if error:
             raise error
 
-    def _start(self, write: Callable[[Ranks], None], ranks: Ranks) -> None:
+    def _start_thread(self, write: Callable[[Ranks], None], ranks: Ranks) -> None:
         def work() -> None:
             try:
                 write(ranks)
             except Exception as error:
                 self._error = error
 
-        # A daemon, so that a second Ctrl-C ends the process at once.
+        # The thread is a daemon, so that a second Ctrl-C ends the process at once.
         self._thread = threading.Thread(target=work, name="checkpoint", daemon=True)
         self._thread.start()
 
     def _collect(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The parts that are stored whole, by name, and the entries of the others."""
+        """Return the states that are stored as one value, by part, and the other parts' entries.
+
+        A part is stored entry by entry if it has sharded tensors or is listed in `PREFIXES`.
+        """
         runtime, state, entries = self._runtime, {}, dict[str, Any]()
         for name, part in self._parts.items():
             own = part.state_dict()
@@ -120,35 +125,44 @@ class Checkpointer:
         return state, entries
 
     def _frozen_keys(self) -> list[str]:
-        modules = {n: part for n, part in self._parts.items() if isinstance(part, ModuleState)}
-        return [prefix_of(n) + key for n, part in modules.items() for key in part.frozen_names()]
+        keys: list[str] = []
+        for name, part in self._parts.items():
+            if isinstance(part, ModuleState):
+                keys += [prefix_of(name) + key for key in part.frozen_names()]
+        return keys
 
     def _own_files(self, state: dict[str, Any], entries: dict[str, Any], frozen: set[str]) -> Files:
+        """Return the contents of the files that this rank writes, by file name."""
         runtime, whole, shapes = self._runtime, dict[str, Any](), dict[str, list[int]]()
         files: Files = {}
         for key, value in entries.items():
             value = value.detach() if isinstance(value, Tensor) else value
-            is_in_rows = runtime.is_sharded_by_rows(value)
+            is_sharded = runtime.is_sharded_by_rows(value)
             if key in frozen and self._frozen.source:
-                continue
-            if is_in_rows:
-                shapes |= {} if key in frozen else {key: list(value.shape)}
-                name = f"{'frozen' if key in frozen else 'shard'}-{runtime.ranks.rank}.pt"
+                continue  # an earlier checkpoint's frozen files already hold it
+            if is_sharded:
+                if key in frozen:
+                    name = f"frozen-{runtime.ranks.rank}.pt"
+                else:
+                    name = f"shard-{runtime.ranks.rank}.pt"
+                    shapes[key] = list(value.shape)
                 files.setdefault(name, {})[key] = runtime.to_local(value)
             else:
                 holder = files.setdefault("frozen.pt", {}) if key in frozen else whole
                 holder[key] = runtime.full_tensors(value)
         count = runtime.shard_count if shapes else 0
         files["state.pt"] = state | {"whole": whole, "shapes": shapes, "shards": count}
-        if not runtime.ranks.is_main:
+        if not runtime.ranks.is_main:  # other ranks write only files with their rank in the name
             files = {name: content for name, content in files.items() if "-" in name}
-        return files if runtime.ranks.rank < runtime.shard_count else {}  # of the first replica
+        # Only the ranks of the first replica write, since the others hold the same shards.
+        return files if runtime.ranks.rank < runtime.shard_count else {}
 
-    def _is_worth_copying(self, files: Files) -> bool:
+    def _should_write_in_background(self, files: Files) -> bool:
+        """Tell whether the state is large, yet a copy fits in host memory. It is a collective."""
         runtime = self._runtime
         size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(files))
         writers = min(runtime.shard_count, runtime.placement.ranks_a_node)
-        is_large = size > _WORTH_A_THREAD_BYTES
+        is_large = size > _MIN_BACKGROUND_BYTES
         is_too_large = is_large and size * writers > _SHARE_OF_FREE_MEMORY * free_bytes()
         is_large, is_too_large = map(bool, runtime.ranks.all_reduce_max([is_large, is_too_large]))
         if is_too_large:
@@ -173,7 +187,7 @@ def _tensors_on_gpu(state: dict[str, Any], entries: dict[str, Any]) -> dict[str,
 
 
 def _copied_to_host(files: Files) -> Files:
-    """Tied weights stay one tensor."""
+    """Return a deep copy of the files' contents in host memory. Tied weights stay one tensor."""
     copies: dict[object, Tensor] = {}
     memo = {}
     for tensor in tensors_in(files):
@@ -190,7 +204,10 @@ def _copied_to_host(files: Files) -> Files:
 
 
 def _copy_on_host(tensor: Tensor) -> Tensor:
-    """Page faults are most of the pause. NumPy asks Linux for huge pages, and torch does not."""
+    """Copy a tensor to the host, if possible into memory that NumPy allocates.
+
+    Page faults take most of the copy's time. NumPy asks Linux for huge pages, and torch does not.
+    """
     is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_quantized
     if not (is_plain and tensor.numel()):
         return tensor.to("cpu", copy=True)

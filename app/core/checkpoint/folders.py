@@ -1,6 +1,6 @@
-"""Checkpoints as folders of files: which are whole, which is newest, which to keep.
+"""Checkpoints as folders of files: committing, verifying, finding and deleting them.
 
-A checkpoint is filled under a hidden name and renamed once its manifest lists the checksum of
+A checkpoint is filled under a hidden name, and renamed once its manifest lists the checksum of
 every file. stored.py knows what the files hold.
 """
 
@@ -19,18 +19,19 @@ from app.errors import Refusal
 
 FORMAT = 1
 
-KEPT = 3
+_NEWEST_KEPT = 3  # older checkpoints are deleted, unless they hold the marker file
 MANIFEST = "manifest.json"
-_FOR_GOOD = "kept"
+_KEEP_MARKER = "kept"
 _STAGING = ".partial"
-_READERS = 4
+_CHECKSUM_THREADS = 4
 Checksums = Callable[[list[Path]], list[str | None]]
 
 
 def stage(directory: Path) -> Path:
-    """An empty folder for the next checkpoint's files."""
+    """Create an empty staging folder for the next checkpoint's files, and delete earlier ones."""
     discard_staged(directory)
-    # A new name each time: over NFS, another node may still know an old one by what it became.
+    # Use a new name each time. Over NFS, another node may still resolve an old name to the
+    # checkpoint that it was renamed to.
     staging = directory / f"{_STAGING}-{time.time_ns()}"
     staging.mkdir(parents=True)
     return staging
@@ -42,19 +43,23 @@ def discard_staged(directory: Path) -> None:
 
 
 def commit(
-    staging: Path, step: int, checksums: dict[str, str], logs: dict[str, int], for_good: bool
+    staging: Path, step: int, checksums: dict[str, str], logs: dict[str, int], keep_forever: bool
 ) -> Path:
+    """Write the manifest, rename the staging folder to its step, and delete old checkpoints.
+
+    `logs` holds the size of each log file at this step.
+    """
     write_json(
         staging / MANIFEST, {"format": FORMAT, "step": step, "files": checksums, "logs": logs}
     )
     final = staging.with_name(f"step-{step:08d}")
-    if for_good or (final / _FOR_GOOD).exists():
-        (staging / _FOR_GOOD).touch()
+    if keep_forever or (final / _KEEP_MARKER).exists():
+        (staging / _KEEP_MARKER).touch()
     if final.exists():
         _discard(final)
     staging.rename(final)
-    for old in newest_first(final.parent)[KEPT:]:
-        if not (old / _FOR_GOOD).exists():
+    for old in newest_first(final.parent)[_NEWEST_KEPT:]:
+        if not (old / _KEEP_MARKER).exists():
             _discard(old)
     return final
 
@@ -65,8 +70,8 @@ def checksum(path: Path) -> str:
 
 
 def checksums(paths: list[Path]) -> list[str | None]:
-    """None for a file that is missing."""
-    with ThreadPoolExecutor(_READERS) as pool:
+    """Return the checksum of each file, or None for a file that is missing."""
+    with ThreadPoolExecutor(_CHECKSUM_THREADS) as pool:
         return list(pool.map(lambda path: checksum(path) if path.exists() else None, paths))
 
 
@@ -85,7 +90,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def damage(checkpoint: Path, checksums: Checksums = checksums) -> str | None:
-    """What is wrong with a checkpoint, if anything."""
+    """Describe what is wrong with a checkpoint, or return None if it is intact."""
     try:
         listed = manifest(checkpoint)
         check_format(listed, checkpoint)
@@ -102,7 +107,7 @@ def damage(checkpoint: Path, checksums: Checksums = checksums) -> str | None:
 
 
 def newest_whole(directory: Path, checksums: Checksums = checksums) -> tuple[Path, list[str]]:
-    """The checkpoint to go on from, and a notice for each newer one that is damaged."""
+    """Return the newest intact checkpoint, and a notice for each newer one that is damaged."""
     damaged: list[str] = []
     for checkpoint in newest_first(directory):
         if not (fault := damage(checkpoint, checksums)):
@@ -115,7 +120,10 @@ def newest_whole(directory: Path, checksums: Checksums = checksums) -> tuple[Pat
 
 
 def rewind(checkpoint: Path | None, in_place: bool) -> dict[str, int]:
-    """Set later checkpoints aside, and return the sizes that the logs had at this one."""
+    """Set later checkpoints aside, and return the sizes that the logs had at this one.
+
+    It does nothing unless the run continues `in_place`, in the folder that holds the checkpoint.
+    """
     if not (checkpoint and in_place):
         return {}
     _set_aside_after(checkpoint)
@@ -131,7 +139,7 @@ def _set_aside_after(checkpoint: Path) -> None:
 
 
 def _discard(checkpoint: Path) -> None:
-    # Renamed first, so that a kill leaves nothing half-deleted under a checkpoint's name.
+    # Rename it first, so that a kill leaves nothing half-deleted under a checkpoint's name.
     trash = checkpoint.with_name(".trash")
     shutil.rmtree(trash, ignore_errors=True)
     shutil.rmtree(checkpoint.rename(trash))

@@ -1,4 +1,4 @@
-"""Frozen weights, which a run writes once. Each later checkpoint has links to the same files."""
+"""Writing frozen weights only once in a run. Each later checkpoint hard-links the same files."""
 
 import copy
 import itertools
@@ -13,12 +13,16 @@ from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import fingerprint_by_place
 
-# Less is written with the rest, since damage to a shared file reaches every checkpoint.
-_WORTH_SHARING_BYTES = 2**18
+# If the frozen weights are smaller than this, they are written with the other weights, since damage
+# to a shared file reaches every checkpoint.
+_MIN_SHARED_BYTES = 2**18
 
 
 class FrozenWeights:
-    """A hook may change a frozen parameter, which is from then on saved like any other."""
+    """Tracks which frozen weights are still the same as in the shared files.
+
+    A hook may change a frozen parameter, which is from then on saved like any other.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -27,7 +31,7 @@ class FrozenWeights:
         self._fingerprints: dict[str, int] = {}  # of this rank's rows, as they are in the files
 
     def adopt(self, checkpoint: Path, entries: Mapping[str, Any]) -> None:
-        """Go on with the files of the checkpoint that `entries` were just loaded from."""
+        """Keep using the frozen files of the checkpoint that `entries` were just loaded from."""
         self._stored = Checkpoint(checkpoint).frozen
         self._fingerprints = {
             key: self._fingerprint(entries[key]) for key in self._stored["shapes"]
@@ -35,16 +39,20 @@ class FrozenWeights:
         self.source = checkpoint if self._fingerprints else None
 
     def choose(self, entries: Mapping[str, Any], frozen: list[str]) -> dict[str, Any]:
-        """What state.pt says of them. Unless there is a `source`, they are yet to be written."""
+        """Decide which entries the frozen files hold, and return the record of that for state.pt.
+
+        It is a collective. If `source` is None afterwards, the files have yet to be written.
+        """
         runtime, ranks = self._runtime, self._runtime.ranks
         if self.source and ranks.broadcast(ranks.is_main and self._files_are_there(self.source)):
             before = self._fingerprints
             changes = [self._fingerprint(entries[key]) != old for key, old in before.items()]
+            # An entry that has changed on any rank is no longer taken from the frozen files.
             for key in itertools.compress(list(before), ranks.all_reduce_max([*changes, False])):
                 del before[key], self._stored["shapes"][key]
             return copy.deepcopy(self._stored)
         tensors = {key: entries[key] for key in frozen if isinstance(entries.get(key), Tensor)}
-        if sum(each.numel() * each.itemsize for each in tensors.values()) < _WORTH_SHARING_BYTES:
+        if sum(each.numel() * each.itemsize for each in tensors.values()) < _MIN_SHARED_BYTES:
             tensors = {}
         shapes = {
             k: list(t.shape) if runtime.is_sharded_by_rows(t) else None for k, t in tensors.items()
@@ -63,6 +71,6 @@ class FrozenWeights:
 
 
 def frozen_files_of(checkpoint: Path) -> dict[str, str]:
-    """With their checksums."""
+    """Return the checksum of each of a checkpoint's frozen files, by file name."""
     files = folders.manifest(checkpoint)["files"]
     return {name: checksum for name, checksum in files.items() if name.startswith("frozen")}

@@ -1,4 +1,7 @@
-"""The weights that `init` names: torch's, safetensors or Lightning's. Loading runs no code."""
+"""Loading the initial weights that `init` names, without running any code from the file.
+
+The file may be from `torch.save`, safetensors or Lightning.
+"""
 
 from collections import OrderedDict
 from fnmatch import fnmatchcase
@@ -17,6 +20,7 @@ _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 
 
 def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime) -> None:
+    """Load a weights file into the model, except for names that match a pattern in `skip`."""
     built = model.state_dict(keep_vars=True)
     stored, source = _read(path, list(built))
     for pattern in skip:
@@ -24,26 +28,32 @@ def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime
             raise unmatched_pattern("init_skip", pattern, built)
     skipped = [n for n in built | stored if any(fnmatchcase(n, pattern) for pattern in skip)]
     loaded = {name: value for name, value in stored.items() if name not in skipped}
-    # A file may hold a tied tensor under one of its names.
+    # A file may hold a tied tensor under only one of its names.
     by_identity = {id(built[name]): name for name in loaded if isinstance(built.get(name), Tensor)}
     for name in [name for name in built if name not in loaded and id(built[name]) in by_identity]:
-        twin = by_identity[id(built[name])]
+        tied_name = by_identity[id(built[name])]
         if name in skipped:
-            raise Refusal(f"init_skip: {name} and {twin} are one tensor. Skip both, or neither.")
-        loaded[name] = loaded[twin]
+            raise Refusal(
+                f"init_skip: {name} and {tied_name} are one tensor. Skip both, or neither."
+            )
+        loaded[name] = loaded[tied_name]
 
     left = [name for name in built if name in skipped]
     fix = "Use the model that they were trained with, or leave it out with init_skip=[PATTERN]."
     weights.ModuleState(model, runtime).load_state_dict(loaded, left_as_built=left, fix=fix)
-    said = [f"starting from the weights {source}: loaded {len(loaded)} of {len(built)} tensors"]
-    said += [f"left {_listed(left)} as built"] if left else []
+    clauses = [f"starting from the weights {source}: loaded {len(loaded)} of {len(built)} tensors"]
+    if left:
+        clauses.append(f"left {_listed(left)} as built")
     if unused := [name for name in skipped if name not in built]:
-        said.append(f"did not use the file's {_listed(unused)}")
-    runtime.notices.add("; ".join(said))
+        clauses.append(f"did not use the file's {_listed(unused)}")
+    runtime.notices.add("; ".join(clauses))
 
 
 def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
-    """The tensors by name, and words for where they are from."""
+    """Return the file's tensors by name, and a description of their source for the notice.
+
+    `names` are the keys of the model's own `state_dict`.
+    """
     if path.suffix == ".safetensors":
         try:
             return safetensors.torch.load_file(path), str(path)
@@ -56,31 +66,37 @@ def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
         return content, str(path)
     stored = content[keys[0]]
     # A LightningModule holds the model in an attribute, whose name comes first in each key.
-    prefixes = {key.removesuffix(n) for key in stored for n in names[:3] if key.endswith(f".{n}")}
+    # Choose the prefix under which the file has most of the model's names.
+    prefixes: set[str] = set()
+    for name in names[:3]:
+        prefixes.update(key.removesuffix(name) for key in stored if key.endswith(f".{name}"))
     counts = {
         each: sum(each + name in stored for name in names) for each in ["", *sorted(prefixes)]
     }
     prefix = max(counts, key=counts.__getitem__)
-    if rivals := [
-        each for each in counts if prefix and each != prefix and counts[each] == counts[prefix]
-    ]:
+    rivals = [each for each in counts if each != prefix and counts[each] == counts[prefix]]
+    if prefix and rivals:
         raise Refusal(
             f"{path} holds this model twice, as {prefix}* and {rivals[0]}*. Save the one that you "
             "mean with torch.save(part.state_dict(), PATH)."
         )
-    # One from outside that attribute may have the name of one within it, and then gives way.
+    # If a key outside that attribute has the same name as one within it, the one within wins.
     outside = {key: value for key, value in stored.items() if not key.startswith(prefix)}
     within = {key.removeprefix(prefix): v for key, v in stored.items() if key.startswith(prefix)}
-    return outside | within, f"{path} (its {keys[0]}{f', under {prefix}*' * bool(prefix)})"
+    under_prefix = f", under {prefix}*" if prefix else ""
+    return outside | within, f"{path} (its {keys[0]}{under_prefix})"
 
 
 def _read_with_stand_ins(path: Path) -> dict[str, Any]:
-    """Lightning pickles hyperparameters of any class. Inert objects take their places."""
+    """Read a Lightning checkpoint, with inert objects in place of classes that are unsafe to load.
+
+    Lightning pickles hyperparameters, which may be of any class.
+    """
     try:
-        strangers = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        unsafe_names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     except Exception:
-        strangers = []  # `read` says what is wrong with the file
-    stand_ins: list[Any] = [(_stand_in(name), name) for name in strangers]
+        unsafe_names = []  # `weights.read` reports what is wrong with the file
+    stand_ins: list[Any] = [(_stand_in(name), name) for name in unsafe_names]
     with torch.serialization.safe_globals(stand_ins):
         return weights.read(path)
 
@@ -88,7 +104,7 @@ def _read_with_stand_ins(path: Path) -> dict[str, Any]:
 def _stand_in(name: str) -> type:
     class StandIn:
         def __new__(cls, *_: Any) -> Any:
-            # torch's unpickler puts items into none but its own few kinds of dict.
+            # torch's safe unpickler sets items only on a few kinds of dict, such as this one.
             return OrderedDict() if name.lower().endswith("dict") else super().__new__(cls)
 
         def __setstate__(self, _: Any) -> None:

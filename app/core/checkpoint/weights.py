@@ -1,4 +1,4 @@
-"""A model's weights as a plain `state_dict`, whatever the strategy."""
+"""Reading, writing and loading a model's weights as a plain `state_dict`, under any strategy."""
 
 import hashlib
 import io
@@ -19,7 +19,7 @@ from app.errors import Refusal
 
 
 def gather(model: nn.Module, runtime: Runtime) -> dict[str, Any]:
-    """Every rank must ask; only rank 0 keeps them."""
+    """Return the full `state_dict` on rank 0's CPU, and {} on other ranks. It is a collective."""
     weights = {}
     for name, value in model.state_dict().items():
         whole = runtime.full_tensor(value) if isinstance(value, Tensor) else value
@@ -30,7 +30,7 @@ def gather(model: nn.Module, runtime: Runtime) -> dict[str, Any]:
 
 
 def sha256(weights: dict[str, Any]) -> str:
-    """Over each tensor's name and bytes, in the order of the names."""
+    """Hash each tensor's name and bytes, in the order of the names."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         if isinstance(weights[name], Tensor):
@@ -45,7 +45,7 @@ def write(path: Path, content: dict[str, Any]) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Never runs code, and reads a tensor's bytes only when they are used."""
+    """Load a file without running code from it. A tensor's bytes are read only when it is used."""
     try:
         is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
@@ -72,8 +72,12 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def _torch_reads_old_files_safely() -> bool:
-    """Try it out, since torch 2.14 does and 2.16 does not."""
+    """Test whether `weights_only` can load the format from before torch 1.6.
+
+    torch 2.14 can, and 2.16 cannot.
+    """
     file = io.BytesIO()
+    # Despite its underscore, this argument is torch's documented way to write the old format.
     torch.save({}, file, _use_new_zipfile_serialization=False)
     file.seek(0)
     try:
@@ -84,7 +88,7 @@ def _torch_reads_old_files_safely() -> bool:
 
 
 def check_storable(state: Any, owner: str) -> None:
-    """Long before the first checkpoint."""
+    """Refuse a state that could not be loaded safely, without waiting for the first checkpoint."""
     file = io.BytesIO()
     torch.save(map_tensors(lambda _: torch.empty(0), state), file)
     file.seek(0)
@@ -92,6 +96,7 @@ def check_storable(state: Any, owner: str) -> None:
 
 
 def refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
+    """Refuse a saved file that could not be loaded without running code."""
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
         raise Refusal(
             f"the state of {owner} holds {unsafe[0]}, which could not be loaded without running "
@@ -105,13 +110,19 @@ def is_extra_state(key: str) -> bool:
 
 
 def self_sizing_buffers(module: nn.Module) -> set[str]:
-    """Those of torch's quantization, which take their shape in the first pass and in loading."""
-    layers = [pair for pair in module.named_modules() if ".ao.quantization." in str(type(pair[1]))]
-    return {name for prefix, layer in layers for name, _ in layer.named_buffers(prefix)}
+    """Return the names of the buffers of torch's quantization modules.
+
+    These buffers take their shape in the first forward pass, or when they are loaded.
+    """
+    names: set[str] = set()
+    for prefix, layer in module.named_modules():
+        if ".ao.quantization." in str(type(layer)):
+            names.update(name for name, _ in layer.named_buffers(prefix))
+    return names
 
 
 class ModuleState:
-    """A module's `state_dict`, which loads from whole tensors whether it is sharded or not."""
+    """Saves and loads a module's `state_dict`. It can load full tensors into a sharded module."""
 
     def __init__(self, module: nn.Module, runtime: Runtime) -> None:
         self._module, self._runtime = module, runtime
@@ -129,10 +140,15 @@ class ModuleState:
         left_as_built: Collection[str] = (),
         fix: str = "Use the model and data that they were trained with.",
     ) -> None:
-        """One tensor at a time, so that a rank never holds more than its shards."""
-        own = self.state_dict()  # updated in place, to keep the version notes that modules attach
+        """Check the names and shapes in `state`, and load it into the module.
+
+        Tensors are sharded one at a time, so that a rank never holds more than its shards. The
+        names in `left_as_built` keep their values. `fix` is the advice that ends an error message.
+        """
+        own = self.state_dict()  # updated in place, to keep the modules' versions in `_metadata`
         wanted = {name: value for name, value in own.items() if name not in left_as_built}
-        for name in sorted(wanted.keys() ^ state.keys()):
+        if unmatched := wanted.keys() ^ state.keys():
+            name = min(unmatched)
             side = "file" if name in state else "model"
             raise Refusal(
                 f"the stored weights are of another model: only the {side} has {name}. {fix}"

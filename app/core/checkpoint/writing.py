@@ -1,4 +1,4 @@
-"""From the ranks' copies of the state to a whole checkpoint. It may run beside training."""
+"""Writing each rank's files and committing them as a checkpoint, possibly in the background."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -20,7 +20,7 @@ from app.errors import Failure, Refusal, describe
 
 @dataclass(frozen=True)
 class Destination:
-    """Where checkpoints go, and what they hold besides the state."""
+    """Says where checkpoints go, and what they hold besides the state."""
 
     directory: Path
     keep_every: int | None = None  # checkpoints at multiples of this step are never deleted
@@ -32,78 +32,101 @@ class Destination:
 
 @dataclass
 class Draft:
-    staging: Path
+    """A checkpoint whose state has been collected, but not yet written."""
+
+    staging: Path  # the hidden folder that becomes the checkpoint
     step: int
-    files: dict[str, dict[str, Any]]  # this rank's, by name
+    files: dict[str, dict[str, Any]]  # the contents of this rank's files, by file name
     log_sizes: dict[str, int]
     frozen_keys: list[str]
-    frozen_source: Path | None  # an earlier checkpoint, unless they are among the files
-    fast_exit: bool
+    # An earlier checkpoint whose frozen files are linked. If None, frozen weights are in `files`.
+    frozen_source: Path | None
+    fast_exit: bool  # whether the process must end soon, so that best.pt is linked and not copied
 
 
 class Writer:
     def __init__(self, destination: Destination, notices: Notices) -> None:
         self._destination, self._notices = destination, notices
-        # Of the latest best.pt alone, by its inode and time: its checksum, or what is not frozen.
+        # The latest best.pt is known by its inode and modification time. Its checksum, or its
+        # weights that are not frozen, are cached until it changes.
         self._best_version: object = None
         self._best_checksum: str | None = None
         self._trained_best: dict[str, Any] | None = None
 
-    def hold_best(self, staging: Path, frozen_keys: list[str]) -> None:
-        """On rank 0, before training goes on and perhaps replaces best.pt."""
+    def link_best(self, staging: Path, frozen_keys: list[str]) -> None:
+        """Link best.pt into the staging folder, before training goes on and may replace it.
+
+        Only rank 0 calls this.
+        """
         best = self._destination.best_weights
         if best and best.exists():
-            _link(best, staging / BEST)
+            _link_or_copy(best, staging / BEST)
             version = best.stat().st_ino, best.stat().st_mtime_ns, frozen_keys
             if version != self._best_version:
                 self._best_version, self._best_checksum, self._trained_best = version, None, None
 
     def write(self, draft: Draft, ranks: Ranks) -> Path:
-        """Every rank must ask, and learns how it has ended."""
-        outcomes = ranks.gather(_or_error(self._write_own, draft))
+        """Write the checkpoint and return its folder.
+
+        It is a collective, and an error on any rank is raised on all of them.
+        """
+        outcomes = ranks.gather(_result_or_error(self._write_own, draft))
         draft.files.clear()
-        outcome = ranks.broadcast(_or_error(self._commit, draft, outcomes) if outcomes else None)
+        # Only rank 0 has the outcomes, so only rank 0 commits.
+        outcome = ranks.broadcast(
+            _result_or_error(self._commit, draft, outcomes) if outcomes else None
+        )
         if isinstance(outcome, Exception):
             raise outcome
         assert isinstance(outcome, Path)
         return outcome
 
     def _write_own(self, draft: Draft) -> dict[str, str]:
+        """Write this rank's files, and return their checksums."""
         for name, content in draft.files.items():
             weights.write(draft.staging / name, content)
             weights.refuse_code_in(draft.staging / name, "the model, task, optimizer or a callback")
         return {name: folders.checksum(draft.staging / name) for name in draft.files}
 
     def _commit(self, draft: Draft, outcomes: list[Any]) -> Path:
-        staging, listed = draft.staging, dict[str, str]()
+        """Add the texts, frozen files and best weights, and commit. Each outcome is one rank's."""
+        staging, checksums = draft.staging, dict[str, str]()
         for outcome in outcomes:
             if isinstance(outcome, Exception):
                 raise outcome
-            listed |= outcome
+            checksums |= outcome
         for name, text in self._destination.texts.items():
             write_text(staging / name, text)
-            listed[name] = folders.checksum(staging / name)
+            checksums[name] = folders.checksum(staging / name)
         if draft.frozen_source and draft.frozen_keys:
-            listed |= (shared := frozen_files_of(draft.frozen_source))
-            if not all([_link(draft.frozen_source / name, staging / name) for name in shared]):  # noqa: C419
+            shared = frozen_files_of(draft.frozen_source)
+            checksums |= shared
+            were_linked = [
+                _link_or_copy(draft.frozen_source / name, staging / name) for name in shared
+            ]
+            if not all(were_linked):
                 self._notices.add(
                     "this file system has no hard links, so checkpoints copy the frozen weights"
                 )
         if (staging / BEST).exists():
-            listed |= self._settle_best(draft)
+            checksums |= self._store_best(draft)
         self._destination.check()
         every = self._destination.keep_every
-        for_good = every is not None and draft.step % every == 0
-        return folders.commit(staging, draft.step, listed, draft.log_sizes, for_good)
+        keep_forever = every is not None and draft.step % every == 0
+        return folders.commit(staging, draft.step, checksums, draft.log_sizes, keep_forever)
 
-    def _settle_best(self, draft: Draft) -> dict[str, str]:
-        """Only haste shares the run's own file, since damage would then reach both."""
+    def _store_best(self, draft: Draft) -> dict[str, str]:
+        """Give the checkpoint its own copy of the best weights, and return that file's checksum.
+
+        Only a fast exit keeps the hard link to the run's best.pt, since damage to a shared file
+        would reach both. If there are frozen files, the copy leaves out what they hold.
+        """
         best = draft.staging / BEST
         if draft.fast_exit:
             return {BEST: self._best_checksum or folders.checksum(best)}
         if not draft.frozen_keys:
             if best.stat().st_nlink > 1:
-                copy_file(best, best)
+                copy_file(best, best)  # replaces the hard link with a file of its own
             self._best_checksum = folders.checksum(best)
             return {BEST: self._best_checksum}
         if self._trained_best is None:
@@ -114,7 +137,7 @@ class Writer:
 
 
 def _without_frozen(best: Path, checkpoint: Checkpoint) -> dict[str, Any]:
-    """None stands for a tensor that the frozen files have."""
+    """Return the best weights, with None for each tensor that the frozen files already hold."""
     frozen, trained = checkpoint.frozen["shapes"], {}
     for name, value in weights.read(best).items():
         key = prefix_of("model") + name
@@ -124,8 +147,8 @@ def _without_frozen(best: Path, checkpoint: Checkpoint) -> dict[str, Any]:
     return trained
 
 
-def _link(source: Path, target: Path) -> bool:
-    """Or else copy, and say so."""
+def _link_or_copy(source: Path, target: Path) -> bool:
+    """Hard-link the file and return True. If the file system cannot, copy it and return False."""
     with suppress(OSError):  # not every file system has links
         target.hardlink_to(source)
         return True
@@ -133,8 +156,8 @@ def _link(source: Path, target: Path) -> bool:
     return False
 
 
-def _or_error(work: Any, *arguments: Any) -> Any:
-    """As a value, which can be sent to the other ranks."""
+def _result_or_error(work: Any, *arguments: Any) -> Any:
+    """Call `work` and return its result or its error, so that either can be sent to other ranks."""
     try:
         return work(*arguments)
     except (Refusal, Failure) as error:

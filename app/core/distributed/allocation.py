@@ -1,4 +1,4 @@
-"""Ranks that something else has started: torchrun, srun, or submitit's local executor."""
+"""Detecting ranks that torchrun, srun or submitit's local executor has started."""
 
 import os
 import re
@@ -11,6 +11,8 @@ from app.errors import Refusal
 
 @dataclass(frozen=True)
 class Allocation:
+    """Says what has started the ranks, how many there are, and which one this process is."""
+
     starter: str
     ranks_a_node: int
     nodes: int
@@ -21,7 +23,10 @@ class Allocation:
 
 
 def allocation() -> Allocation | None:
-    """None for a lone process, which starts the ranks that it needs."""
+    """Read this process's allocation from the environment.
+
+    Return None for a lone process, which starts the ranks that it needs by itself.
+    """
     env = os.environ
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= env.keys():
         world, local = int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"])
@@ -32,7 +37,7 @@ def allocation() -> Allocation | None:
         rank, tasks = int(env["SUBMITIT_LOCAL_GLOBALID"]), int(env["SUBMITIT_LOCAL_NTASKS"])
         address = _address("127.0.0.1", env["SUBMITIT_LOCAL_JOB_ID"])
         return Allocation("submitit", tasks, 1, rank, rank, address)
-    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and _is_every_tasks_command():
+    if int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and _runs_on_every_task():
         world, nodes = int(env["SLURM_STEP_NUM_TASKS"]), int(env["SLURM_STEP_NUM_NODES"])
         _require_even("," not in env["SLURM_STEP_TASKS_PER_NODE"], "--ntasks-per-node")
         first_node = re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
@@ -46,7 +51,7 @@ def allocation() -> Allocation | None:
 
 
 def is_follower() -> bool:
-    """Whether this process was started as a rank other than the first."""
+    """Tell whether this process was started as a rank other than rank 0."""
     try:
         started = allocation()
     except Refusal:
@@ -54,11 +59,12 @@ def is_follower() -> bool:
     return started is not None and started.rank > 0
 
 
-def _is_every_tasks_command() -> bool:
-    """Not so in `srun --pty bash`, nor in a batch script that has inherited that step's variables.
+def _runs_on_every_task() -> bool:
+    """Tell whether srun runs this command on every task of the step that the environment names.
 
-    The steps that either of them starts inherit SLURM_PTY_PORT too. Only there is a task's input
-    a pipe from srun: the shell has its terminal, and the script /dev/null.
+    That is not so in `srun --pty bash`, nor in a batch script that has inherited its variables.
+    SLURM_PTY_PORT is set in both, but also in the real steps that they start. Only a real step's
+    task has a pipe from srun as its stdin: the shell has its terminal, and the script /dev/null.
     """
     if "SLURM_PTY_PORT" not in os.environ:
         return True
@@ -67,9 +73,12 @@ def _is_every_tasks_command() -> bool:
 
 
 def _address(host: str, job: str) -> tuple[str, int]:
+    """Return the host and the port at which rank 0 listens."""
     # Every task works out the same port, below those that the kernel hands out.
     port = int(os.environ.get("MASTER_PORT", 20000 + zlib.crc32(job.encode()) % 10000))
-    return (host if host == "127.0.0.1" else os.environ.get("MASTER_ADDR", host)), port
+    if host != "127.0.0.1":
+        host = os.environ.get("MASTER_ADDR", host)
+    return host, port
 
 
 def _require_even(is_even: bool, flag: str) -> None:

@@ -1,4 +1,4 @@
-"""The interface of every runtime, and its plain-torch form."""
+"""The interface that every runtime has, and its implementation for a single device."""
 
 import itertools
 import math
@@ -29,8 +29,8 @@ class Runtime:
     Code outside this folder never asks for the strategy. It uses these methods and attributes.
     """
 
-    # Whether a step can be run again after a pass has failed. A strategy is left in the middle of
-    # its communication.
+    # Whether a step can be run again after a pass has failed. DDP and FSDP cannot, since the
+    # failure leaves them in the middle of their communication.
     survives_a_failed_pass = True
     # Whether a forward pass with gradients must be followed by a backward pass through the model.
     needs_backward_after_forward = False
@@ -99,7 +99,7 @@ class Runtime:
         """Leave the mean of the ranks' gradients in `.grad`, after a batch's last pass."""
 
     def _average_by_hand(self, parameters: list[nn.Parameter]) -> None:
-        """Average gradients that the strategy leaves alone. Some ranks may lack some of them."""
+        """Average gradients that the strategy does not reduce. Some ranks may lack some."""
         are_used = self.ranks.all_reduce_max([p.grad is not None for p in parameters])
         gradients = []
         for parameter in itertools.compress(parameters, are_used):
@@ -107,6 +107,7 @@ class Runtime:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
         if gradients:
+            # One kernel launch for all. torch has no public name for its foreach kernels.
             torch._foreach_div_(gradients, self.ranks.size)
         for gradient in gradients:
             self.ranks.all_reduce_sum_into(gradient)
@@ -149,10 +150,10 @@ class Runtime:
     # Tensors that may be sharded
 
     def reshard(self) -> None:
-        """Free the whole copies of sharded weights that passes without a backward have left."""
+        """Free the gathered weights that forward passes without a backward pass have left."""
 
     def whole_weights(self) -> AbstractContextManager[object]:
-        """Give the module ordinary parameters within the block. Changes to them last."""
+        """Give the module unsharded parameters within the block. Changes to them are kept."""
         return nullcontext()
 
     def is_sharded_by_rows(self, tensor: object) -> bool:

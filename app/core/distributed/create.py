@@ -12,9 +12,10 @@ def create_runtime(placement: Placement, ranks: Ranks, options: RuntimeOptions) 
 
 
 def runtime_class(placement: Placement, options: RuntimeOptions) -> type[Runtime]:
-    """Import and return the class. Lightning takes seconds to import, which a plain run saves."""
+    """Return the strategy's runtime class. Only DDP and FSDP pay for importing Lightning."""
     if placement.strategy == "none":
         return Runtime
+    # Lightning takes seconds to import.
     from app.core.distributed.fabric import DDPRuntime, FSDPRuntime
     from app.core.distributed.fsdp.exact import ExactFSDPRuntime
 

@@ -1,7 +1,8 @@
-"""DDP and FSDP through Lightning Fabric. Nothing else imports Lightning.
+"""DDP and FSDP through Lightning Fabric. Nothing else in the engine imports Lightning.
 
 Fabric is left in fp32. Its mixed precision would turn fp16 into bf16 on a CPU, and would round
-every float of a batch, targets included; `Precision` does the same on every runtime instead.
+every float of a batch, targets included. `Precision` applies autocast instead, alike on every
+runtime.
 """
 
 import inspect
@@ -26,6 +27,8 @@ from app.errors import Refusal
 
 
 class _FabricRuntime(Runtime):
+    """Sets up Fabric on ranks that are running already, for both DDP and FSDP."""
+
     survives_a_failed_pass = False
 
     def _set_up(self, module: nn.Module, strategy: Strategy) -> nn.Module:
@@ -53,8 +56,11 @@ class _FabricRuntime(Runtime):
 
 class _DDPStrategy(DDPStrategy):
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
-        """Fabric's own builds DDP on a side stream, about which torch warns in every backward."""
-        # The loop keeps the buffers in step. torch 2.13 renamed this option.
+        """Wrap the module in DDP, on the current stream.
+
+        Fabric's own method uses a side stream, about which torch warns in every backward pass.
+        """
+        # `BufferSync` broadcasts the buffers, so DDP need not. torch 2.13 renamed this option.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         buffers: dict[str, Any] = {
             "forward_sync_buffers" if renamed else "broadcast_buffers": False
@@ -67,36 +73,44 @@ class _DDPStrategy(DDPStrategy):
 
 
 class DDPRuntime(_FabricRuntime):
+    """Runs a model under DistributedDataParallel, with a whole copy on each rank."""
+
     def setup(self, module: nn.Module) -> nn.Module:
         self._trainable = [p for p in module.parameters() if p.requires_grad]
-        self._tables = [t.weight for t in sparse_tables(module) if t.weight.requires_grad]
-        if self._tables and self.device.type == "cuda" and not self.options.exact:
+        self._sparse_weights = [t.weight for t in sparse_tables(module) if t.weight.requires_grad]
+        if self._sparse_weights and self.device.type == "cuda" and not self.options.exact:
             raise Refusal(
                 "NCCL cannot add up the gradients of an embedding with sparse=True. Give it "
                 "sparse=False, or set exact=true, which adds them densely."
             )
         self._averages_by_hand, self._this_pass = False, ExitStack()
-        self._first_pass_hook = module.register_forward_hook(self._look_for_reentrance)
+        self._first_pass_hook = module.register_forward_hook(self._detect_reentrant_checkpoint)
         return self._set_up(super().setup(module), _DDPStrategy())
 
     @contextmanager
     def no_sync(self, enabled: bool) -> Iterator[None]:
-        for table in [] if enabled else self._tables:
-            if table.grad is None:  # DDP fails on an unused table, unless that has a gradient
-                table.grad = rows_of(table.detach(), table.new_empty(0, dtype=torch.long))
-        waits = self._fabric.no_backward_sync(self._module, enabled or self._averages_by_hand)
-        with waits, self._this_pass:
+        if not enabled:
+            # DDP fails on an unused sparse embedding, so give each an empty gradient first.
+            for table in self._sparse_weights:
+                if table.grad is None:
+                    table.grad = rows_of(table.detach(), table.new_empty(0, dtype=torch.long))
+        skips_sync = enabled or self._averages_by_hand
+        with self._fabric.no_backward_sync(self._module, skips_sync), self._this_pass:
             yield
 
     def average_gradients(self) -> None:
         if self._averages_by_hand:
             self._average_by_hand(self._trainable)
-        for table in self._tables:
+        for table in self._sparse_weights:
             if table.grad is not None and not dense_values(table.grad).numel():
                 table.grad = None  # no rank has used it
 
-    def _look_for_reentrance(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        """Reentrant checkpointing hides parameters from DDP, which then takes them for unused."""
+    def _detect_reentrant_checkpoint(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        """Turn off DDP's averaging if the first pass with gradients has a reentrant checkpoint.
+
+        Such a checkpoint hides parameters from DDP, which then takes them for unused. The gradients
+        are averaged after the last backward pass instead.
+        """
         if not torch.is_grad_enabled():
             return
         self._first_pass_hook.remove()
@@ -114,6 +128,8 @@ class DDPRuntime(_FabricRuntime):
 
 
 class _DDPDryRun(Runtime):
+    """Needs as much memory as DDP, by allocating its gradient buckets, but sends nothing."""
+
     def setup(self, module: nn.Module) -> nn.Module:
         module = super().setup(module)
         self._buckets = [torch.zeros_like(p) for p in module.parameters() if p.requires_grad]
@@ -121,6 +137,8 @@ class _DDPDryRun(Runtime):
 
 
 class FSDPRuntime(_FabricRuntime, ShardedRuntime):
+    """Runs a model under FSDP2, with a shard of the weights on each rank."""
+
     def setup(self, module: nn.Module) -> nn.Module:
         if self.options.channels_last:
             self.notices.add("under FSDP, channels_last converts the inputs but not the weights")

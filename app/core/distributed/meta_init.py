@@ -1,7 +1,7 @@
-"""A large model that a node's ranks build once, and share until each has taken its part.
+"""Building a large model once on each node, and sharing it until each rank has taken its part.
 
-Every rank runs the constructor, but only the node's first gives the weights memory and values. The
-others' are on the meta device, until they are mapped from the first rank's.
+Every rank runs the constructor, but only the node's first rank gives the weights memory and values.
+The other ranks create theirs on the meta device, and then memory-map the first rank's.
 """
 
 import hashlib
@@ -26,20 +26,25 @@ from app.core.seeding import generator_states, set_generator_states
 from app.core.system.machine import file_in_memory
 from app.core.system.memory import release_memory, trim_heap
 
-# A model's first weights are real on every rank, so a small one is built as if by each alone.
+# This many bytes of parameters are real on every rank, so a small model is built in the usual way.
 _REAL_BYTES = 2**24
 
 
 def build_once_a_node(build: Callable[[], Any], runtime: Runtime) -> Any:
-    """Every rank must ask. `build` seeds the generators itself."""
+    """Return `build()`, with its weights in memory only once on each node. It is a collective.
+
+    `build` must seed the generators itself. If the weights cannot be shared, every rank builds the
+    whole model, and a notice says why.
+    """
     ranks = runtime.ranks
-    has_company = ranks.size > 1 and runtime.placement.ranks_a_node > 1
-    if runtime.keeps_model_on_host or not has_company or sys.platform != "linux":
+    shares_node = ranks.size > 1 and runtime.placement.ranks_a_node > 1
+    if runtime.keeps_model_on_host or not shares_node or sys.platform != "linux":
         return build()
-    model, obstacle = _built(build, on_meta_device=ranks.local_rank > 0)
+    model, obstacle = _try_build(build, on_meta_device=ranks.local_rank > 0)
     if not ranks.all_reduce_max([_has_meta_tensors(model) or bool(obstacle)])[0]:
         return model
-    if not (obstacle := _share(model, obstacle, runtime)):
+    obstacle = _share(model, obstacle, runtime)
+    if not obstacle:
         return model
     runtime.notices.add(f"each rank builds the whole model, since {obstacle}")
     del model
@@ -47,59 +52,60 @@ def build_once_a_node(build: Callable[[], Any], runtime: Runtime) -> Any:
     return build()  # on all ranks again, as the constructor may wait for the others
 
 
-def _built(build: Callable[[], Any], on_meta_device: bool) -> tuple[Any, str | None]:
-    seen: dict[int, nn.Parameter] = {}  # the real ones
+def _try_build(build: Callable[[], Any], on_meta_device: bool) -> tuple[Any, str | None]:
+    """Return the model and None, or None and the reason why the meta device cannot build it."""
+    kept_real: dict[int, nn.Parameter] = {}
 
-    def emptied(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    def move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         is_plain = type(parameter) is nn.Parameter and parameter.is_cpu
-        # A recurrent layer has weak references to its own, which then could not be swapped.
-        if (
-            not (on_meta_device and is_plain)
-            or id(parameter) in seen
-            or isinstance(module, nn.RNNBase)
-        ):
+        if not on_meta_device or not is_plain or id(parameter) in kept_real:
             return None
-        if sum(p.nbytes for p in [*seen.values(), parameter]) <= _REAL_BYTES:
-            seen[id(parameter)] = parameter
+        # A recurrent layer holds weak references to its weights, which `swap_tensors` refuses.
+        if isinstance(module, nn.RNNBase):
+            return None
+        if sum(p.nbytes for p in [*kept_real.values(), parameter]) <= _REAL_BYTES:
+            kept_real[id(parameter)] = parameter
             return None
         meta_tensor = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         vars(meta_tensor).update(vars(parameter))
         return meta_tensor
 
-    # On the first rank too, so that the model's own hooks get the same numbers on all.
-    with nn.modules.module.register_module_parameter_registration_hook(emptied):
+    # The first rank registers the hook too, so that the model's hooks get the same ids everywhere.
+    with nn.modules.module.register_module_parameter_registration_hook(move_to_meta):
         if not on_meta_device:
             return build(), None
         try:
-            with warnings.catch_warnings(action="ignore"):  # the first rank gives any real ones
+            with warnings.catch_warnings(action="ignore"):  # the first rank shows the real ones
                 return build(), None
         except Exception:
             return None, "its constructor needs the values of its weights"
 
 
 def _share(model: Any, obstacle: str | None, runtime: Runtime) -> str | None:
-    """Give each node's ranks the tensors of its first. Returns what has kept any rank from that."""
-    ranks, outline, path = runtime.ranks, None, None
-    if not ranks.local_rank and _has_meta_tensors(model):
+    """Give all ranks of a node its first rank's tensors. Return None, or why that has failed."""
+    ranks, structure, path = runtime.ranks, None, None
+    if ranks.local_rank == 0 and _has_meta_tensors(model):
         obstacle = "its constructor leaves tensors on the meta device"
     with ExitStack() as cleanup:
         if not obstacle:
             try:
-                outline = _outline(model)
+                structure = _hash_structure(model)
             except Exception:
                 obstacle = "it cannot be pickled to compare the ranks' copies"
-        if not obstacle and not ranks.local_rank:
+        if not obstacle and ranks.local_rank == 0:
             file = cleanup.enter_context(file_in_memory())
-            _map(model, file, is_source=True)
+            _map_weights(model, file, is_source=True)
             path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        told = ranks.all_gather((obstacle, outline, path))
-        _, first_outline, path = told[ranks.rank - ranks.local_rank]
-        obstacle = next((each for each, _, _ in told if each), None)
-        if not obstacle and outline != first_outline:
+        gathered = ranks.all_gather((obstacle, structure, path))
+        _, first_structure, path = gathered[ranks.rank - ranks.local_rank]
+        obstacle = next((each for each, _, _ in gathered if each), None)
+        if not obstacle and structure != first_structure:
             obstacle = "more than its parameters and buffers follows from the weights or the rank"
-        if not obstacle and ranks.local_rank:
+        if not obstacle and ranks.local_rank > 0:
             try:
-                _map(model, cleanup.enter_context(Path(str(path)).open("rb")), is_source=False)
+                _map_weights(
+                    model, cleanup.enter_context(Path(str(path)).open("rb")), is_source=False
+                )
             except (OSError, RuntimeError) as error:
                 obstacle = f"the first rank's weights cannot be mapped ({error})"
             if not obstacle and _has_meta_tensors(model):  # Fabric would reset all its weights
@@ -118,8 +124,11 @@ def _has_meta_tensors(model: Any) -> bool:
 
 
 @torch.no_grad()
-def _map(model: nn.Module, file: BinaryIO, is_source: bool) -> None:
-    """The mapping is private, so a page is copied for the rank that writes to it."""
+def _map_weights(model: nn.Module, file: BinaryIO, is_source: bool) -> None:
+    """Back the model's weights by a memory map of `file`, which the source rank writes first.
+
+    The mapping is private, so a page is copied for the rank that writes to it.
+    """
     tensors = [tensor for tensor in _tensors_of(model) if tensor.numel()]
     pages = [(tensor.nbytes + mmap.PAGESIZE - 1) // mmap.PAGESIZE for tensor in tensors]
     *offsets, size = (n * mmap.PAGESIZE for n in itertools.accumulate(pages, initial=0))
@@ -135,10 +144,10 @@ def _map(model: nn.Module, file: BinaryIO, is_source: bool) -> None:
             file.flush()
         flat = torch.frombuffer(memory, dtype=tensor.dtype, count=tensor.numel(), offset=offset)
         values = flat.as_strided(tensor.shape, strides)
-        # The others outlast sharding, and would keep the mapping alive.
+        # Buffers and scalars are not sharded, and so would keep the mapping alive for good.
         may_be_mapped = isinstance(tensor, nn.Parameter) and tensor.ndim > 0
-        if tensor.is_meta:  # also a buffer that was computed from a weight
-            _fill(tensor, values if may_be_mapped else values.clone())
+        if tensor.is_meta:  # a parameter, or a buffer that was computed from one
+            _materialize(tensor, values if may_be_mapped else values.clone())
         elif may_be_mapped and tensor.is_cpu:
             tensor.data = values
             trim_heap()
@@ -146,35 +155,37 @@ def _map(model: nn.Module, file: BinaryIO, is_source: bool) -> None:
             tensor.copy_(values)
 
 
-def _fill(meta_tensor: Tensor, values: Tensor) -> None:
+def _materialize(meta_tensor: Tensor, values: Tensor) -> None:
+    """Turn a meta tensor into a real one in place, so that all references to it stay valid."""
     if isinstance(meta_tensor, nn.Parameter):
         values = nn.Parameter(values, meta_tensor.requires_grad)
     vars(values).update(vars(meta_tensor))
     torch.utils.swap_tensors(meta_tensor, values)
 
 
-def _outline(model: nn.Module) -> str:
-    """A hash of all that the model holds, but for the values of its parameters and buffers."""
+def _hash_structure(model: nn.Module) -> str:
+    """Return a hash of all that the model holds, except the values of parameters and buffers."""
     numbers = {id(tensor): number for number, tensor in enumerate(_tensors_of(model))}
 
-    class Outliner(cloudpickle.Pickler):  # type: ignore[misc]
+    class StructurePickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, set | frozenset):  # whose order follows the process
+            if isinstance(value, set | frozenset):  # its order differs between processes
                 return sorted(map(repr, value))
-            if isinstance(value, type):  # which cloudpickle may give a random name
+            if isinstance(value, type):  # cloudpickle may give a class a random id
                 return repr(value).encode()
-            if isinstance(value, str):  # of which pickle would note whether they are one object
+            if isinstance(value, str):  # pickle would record which equal strings are one object
                 return value.encode()
             if not isinstance(value, Tensor):
                 return None
-            is_weight = id(value) in numbers
-            content = (
-                numbers[id(value)]
-                if is_weight
-                else value.is_meta or Fingerprint(value, in_full=True)
-            )
+            content: object
+            if id(value) in numbers:  # a parameter or a buffer
+                content = numbers[id(value)]
+            elif value.is_meta:
+                content = True
+            else:
+                content = Fingerprint(value, in_full=True)
             return repr([value.shape, value.dtype, value.requires_grad, content]).encode()
 
     pickled = io.BytesIO()
-    Outliner(pickled).dump(model)
+    StructurePickler(pickled).dump(model)
     return hashlib.sha256(pickled.getvalue()).hexdigest()

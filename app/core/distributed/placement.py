@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Placement:
-    """By default, there is one process on the CPU."""
+    """The strategy, nodes and devices of a run. The default is one process on the CPU."""
 
     strategy: str = "none"  # or ddp or fsdp
     ranks_a_node: int = 1

@@ -14,6 +14,8 @@ HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
 class Precision:
+    """Holds the autocast context and the GradScaler for a precision such as bf16-mixed."""
+
     def __init__(self, name: str, device: torch.device, notices: Notices) -> None:
         self.name = name
         self._device, self._notices = device, notices
@@ -26,6 +28,7 @@ class Precision:
         return torch.autocast(self._device.type, HALVES[self.name])
 
     def _caveats(self) -> list[str]:
+        """Return a notice if this device gains nothing from the precision."""
         on_cpu = self._device.type == "cpu"
         if on_cpu and self.name in HALVES:
             return [f"{self.name} runs as asked, but on most CPUs it is slower than 32-true"]
@@ -37,17 +40,18 @@ class Precision:
         return []
 
     def accommodate(self, model: nn.Module) -> None:
-        """Work around what autocast cannot run in this model, and say so."""
+        """Work around the layers of this model that autocast cannot run, and add a notice."""
         has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
         if has_lstm and self._device.type == "cpu" and self.name in HALVES:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             self._notices.add(
                 "oneDNN crashes on an LSTM under autocast, so it is off and the LSTM runs in fp32"
             )
-        if self._device.type == "cuda" and self.name == "bf16-mixed":
+        uses_cudnn = self._device.type == "cuda" and torch.backends.cudnn.enabled
+        if uses_cudnn and self.name == "bf16-mixed":
             recurrent = [layer for layer in model.modules() if isinstance(layer, nn.RNNBase)]
-            for layer in recurrent if torch.backends.cudnn.enabled else []:
-                # A partial, since in a deep copy of the model a closure would run the original.
+            for layer in recurrent:
+                # Not a closure, which in a deep copy of the model would run the original layer.
                 layer.forward = partial(_forward_without_autocast, layer)
                 self._notices.add(
                     "autocast would run cuDNN's recurrent layers in fp16 with no loss scaling, so "
@@ -56,6 +60,7 @@ class Precision:
 
 
 def _forward_without_autocast(layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+    """Run the layer with autocast off, on inputs that are cast to the dtype of its weights."""
     weight = next(layer.parameters())
 
     def cast(tensor: Tensor) -> Tensor:

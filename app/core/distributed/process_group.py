@@ -1,4 +1,4 @@
-"""`Ranks` over torch.distributed."""
+"""The collectives of `Ranks` for several processes, implemented with torch.distributed."""
 
 import atexit
 import copy
@@ -27,11 +27,11 @@ from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks, T
 from app.errors import Refusal
 
-_SECONDS_TO_LEAVE = 20
-# For another rank. torch's 10 or 30 minutes would end one that waits while that builds its data,
-# compiles or is debugged. train.stall_seconds tells those from a hang.
-_LONGEST_WAIT = timedelta(hours=12)
-_OF_ONE_RANK = {
+_SHUTDOWN_SECONDS = 20
+# How long a collective may wait. torch's 10 or 30 minutes would end a rank that waits while another
+# builds its data, compiles or is debugged. train.stall_seconds tells those cases from a hang.
+_COLLECTIVE_TIMEOUT = timedelta(hours=12)
+_SINGLE_RANK_ENV = {
     **dict.fromkeys(["RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"], "0"),
     **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0"),
     **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_NTASKS", "SLURM_NNODES"], "1"),
@@ -40,10 +40,13 @@ _OF_ONE_RANK = {
 
 class ProcessGroup(Ranks):
     _has_failed = False  # in this process's last job
-    _group: dist.ProcessGroup | None = None  # of `gather` and `broadcast`, if not the default
+    _group: dist.ProcessGroup | None = None  # for `gather` and `broadcast`; None is the default
 
     def __init__(self, placement: Placement, own: Allocation, meeting: str | None = None) -> None:
-        """The ranks meet through the file `meeting`, or else as their starter has arranged."""
+        """Join the other ranks, and initialize torch.distributed unless that has been done.
+
+        `meeting` is the path of a `FileStore`. Without it, the ranks meet as `own` describes.
+        """
         self.rank, self.local_rank, self.size = own.rank, own.local_rank, placement.world_size
         # Fabric reads these.
         os.environ.update(
@@ -61,24 +64,24 @@ class ProcessGroup(Ranks):
         backend = "cpu:gloo,cuda:nccl" if placement.gpus else "gloo"
         store = dist.FileStore(meeting, self.size) if meeting else _tcp_store(own, self.size)
         dist.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.size, timeout=_LONGEST_WAIT
+            backend, store=store, rank=self.rank, world_size=self.size, timeout=_COLLECTIVE_TIMEOUT
         )
         assert dist.group.WORLD is not None
-        dist.group.WORLD.get_group_store().set_timeout(_LONGEST_WAIT)
+        dist.group.WORLD.get_group_store().set_timeout(_COLLECTIVE_TIMEOUT)
         peer_failure = None if meeting else PeerFailureMonitor(dist.group.WORLD.get_group_store())
-        atexit.register(_leave, peer_failure, has_nccl=bool(placement.gpus))
+        atexit.register(_shut_down, peer_failure, has_nccl=bool(placement.gpus))
 
     def note_outcome(self, has_failed: bool) -> None:
-        """The others hear of it only at exit, as a caller may catch the error and go on."""
+        """Record a failure. The other ranks learn of it only at exit, as a caller may go on."""
         ProcessGroup._has_failed = has_failed
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
         # Datasets that shard themselves call dist.get_rank() and dist.get_world_size() with no
         # group, so nothing but another default group makes them give all their samples.
-        before = {name: os.environ[name] for name in _OF_ONE_RANK if name in os.environ}
+        before = {name: os.environ[name] for name in _SINGLE_RANK_ENV if name in os.environ}
         world, dist.group.WORLD = dist.group.WORLD, _group_of_one(self.rank)
-        os.environ.update({name: _OF_ONE_RANK[name] for name in before})
+        os.environ.update({name: _SINGLE_RANK_ENV[name] for name in before})
         try:
             yield
         finally:
@@ -96,8 +99,8 @@ class ProcessGroup(Ranks):
         longest = torch.tensor(len(message))
         dist.all_reduce(longest, dist.ReduceOp.MAX, self._group)
         padded = functional.pad(message, (0, int(longest) - len(message)))
-        received = padded.new_empty(self.size * self.is_main, len(padded))
-        dist.gather(padded, list(received) or None, 0, self._group)
+        received = padded.new_empty(self.size if self.is_main else 0, len(padded))
+        dist.gather(padded, list(received) if self.is_main else None, 0, self._group)
         return [pickle.loads(row) for row in received.numpy()]
 
     def broadcast(self, value: T, source: int = 0) -> T:
@@ -114,19 +117,19 @@ class ProcessGroup(Ranks):
         return self.all_reduce_max_async(lambda: numbers)()
 
     def all_reduce_max_async(self, read: Callable[[], list[int]]) -> Callable[[], list[int]]:
-        result = _begin_reducing(torch.tensor(read(), dtype=torch.int64), dist.ReduceOp.MAX)
+        result = _start_all_reduce(torch.tensor(read(), dtype=torch.int64), dist.ReduceOp.MAX)
         return lambda: result().tolist()
 
     def all_reduce_sum_async(
         self, numbers: NDArray[np.float64]
     ) -> Callable[[], NDArray[np.float64]]:
-        return _begin_reducing(torch.from_numpy(numbers), dist.ReduceOp.SUM)
+        return _start_all_reduce(torch.from_numpy(numbers), dist.ReduceOp.SUM)
 
     def all_reduce_sum_into(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
     def broadcast_into(self, tensors: list[Tensor]) -> None:
-        # One message of bytes. The widest types go first, which keeps each tensor aligned.
+        # Send them as one message of bytes. The widest dtypes go first, to keep each one aligned.
         tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)
         message = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors])
         dist.broadcast(message, src=0)
@@ -151,7 +154,7 @@ class ProcessGroup(Ranks):
 
 
 class _ToOwnGpuPickler(pickle.Pickler):
-    """A tensor on the sender's GPU arrives on the receiver's, and one on the CPU stays there.
+    """Pickles a GPU tensor so that it arrives on the receiver's GPU. CPU tensors stay as they are.
 
     torch would restore it on the sender's GPU, where every rank would then open a CUDA context.
     """
@@ -174,7 +177,7 @@ def _pickled(value: Any) -> bytes:
 
 @functools.cache
 def _second_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    return dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
 
 
 @functools.cache
@@ -182,20 +185,25 @@ def _group_of_one(rank: int) -> Any:
     return dist.new_group([rank], backend="gloo", use_local_synchronization=True)
 
 
-def _leave(peer_failure: PeerFailureMonitor | None, has_nccl: bool) -> None:
-    """At exit, without waiting for the others. They may be waiting for this rank's next message."""
-    with suppress(OSError, ValueError):  # it may be closed
+def _shut_down(peer_failure: PeerFailureMonitor | None, has_nccl: bool) -> None:
+    """Shut down the process group at exit, without waiting for the other ranks.
+
+    They may be waiting for this rank's next message.
+    """
+    with suppress(OSError, ValueError):  # stdout may be closed
         sys.stdout.flush()
-    # Even an abort can hang. The kernel then ends this rank, and its starter the others.
+    # Even an abort can hang. SIGALRM then kills this rank, and its launcher ends the others.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_SECONDS_TO_LEAVE)
+    signal.alarm(_SHUTDOWN_SECONDS)
     try:
         if peer_failure:
             peer_failure.close(ProcessGroup._has_failed)
         if not dist.is_initialized():
             return
         if has_nccl:
-            # Destroying waits for NCCL's collectives. A job that went well has none left.
+            # `destroy_process_group` would wait for NCCL's pending collectives, of which a job that
+            # went well has none. The public `ProcessGroup.abort` covers only one group. This
+            # private function aborts all of them together, so that they cannot deadlock.
             dist.distributed_c10d._abort_process_group()
         else:
             dist.destroy_process_group()
@@ -203,7 +211,8 @@ def _leave(peer_failure: PeerFailureMonitor | None, has_nccl: bool) -> None:
         signal.alarm(0)
 
 
-def _begin_reducing(tensor: Tensor, operation: Any) -> Callable[[], NDArray[Any]]:
+def _start_all_reduce(tensor: Tensor, operation: Any) -> Callable[[], NDArray[Any]]:
+    """Start an all-reduce of a CPU tensor, and return a function that waits for the result."""
     work = dist.all_reduce(tensor, operation, async_op=True)
 
     def result() -> NDArray[Any]:
@@ -214,6 +223,7 @@ def _begin_reducing(tensor: Tensor, operation: Any) -> Callable[[], NDArray[Any]
 
 
 def _tcp_store(own: Allocation, world_size: int) -> dist.Store | None:
+    """Connect to rank 0's store, or host it. Return None under torchrun, which has its own."""
     if own.address is None:
         return None
     host, port = own.address

@@ -1,4 +1,4 @@
-"""What the ranks of a run say to each other. With one rank, nothing is sent."""
+"""The collectives by which the ranks of a run communicate. With one rank, nothing is sent."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -15,12 +15,12 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """One rank alone. `ProcessGroup` is the same for several."""
+    """Implements the collectives for a single rank. `ProcessGroup` does so for several."""
 
     rank = 0
     local_rank = 0  # within its node
     size = 1
-    started_by: tuple[int, ...] = ()  # ids of the run's own processes that start its ranks
+    started_by: tuple[int, ...] = ()  # pids of samerun's processes that have started this rank
 
     @property
     def is_main(self) -> bool:
@@ -28,50 +28,61 @@ class Ranks:
         return self.rank == 0
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return the list of all ranks' values, on every rank."""
         return [value]
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value on rank 0, and none elsewhere."""
+        """Return the list of all ranks' values on rank 0, and an empty list on the others."""
         return [value]
 
     def broadcast(self, value: T, source: int = 0) -> T:
-        """That rank's value, on every rank."""
+        """Return the value of rank `source`, on every rank."""
         return value
 
     def for_another_thread(self) -> "Ranks":
-        """The same ranks, whose `gather` and `broadcast` do not cross what these send meanwhile."""
+        """Return a copy whose `gather` and `broadcast` are safe to call from a second thread.
+
+        They use a process group of their own, so they cannot mix with this thread's collectives.
+        """
         return self
 
     def agree(self, numbers: list[int]) -> bool:
-        """Whether all ranks have these numbers. Unlike `all_gather`, it costs no more with many."""
+        """Tell whether all ranks have the same numbers.
+
+        It is one all-reduce, so unlike `all_gather` its messages do not grow with the ranks.
+        """
         bounds = self.all_reduce_max([*numbers, *(-number for number in numbers)])
         return bounds[: len(numbers)] == [-bound for bound in bounds[len(numbers) :]]
 
     def hidden(self) -> AbstractContextManager[object]:
-        """Within, torch.distributed and the environment tell the user's code of one rank alone."""
+        """Make torch.distributed and the environment report a single rank, within the block."""
         return nullcontext()
 
     def raise_first(self, own: Exception | None) -> None:
-        """Raise on every rank the error of the first that has one."""
+        """Raise, on every rank, the error of the lowest rank that has one."""
         for error in self.all_gather(own):
             if error:
                 raise error
 
     def note_outcome(self, has_failed: bool) -> None:
-        """Of this rank's part in a job."""
+        """Record whether this rank's part of the current job has failed."""
 
     def barrier(self) -> None:
         self.all_reduce_max([0])
 
     def all_reduce_max(self, numbers: list[int]) -> list[int]:
+        """Return the elementwise maximum of all ranks' numbers."""
         return numbers
 
     def all_reduce_max_async(self, read: Callable[[], list[int]]) -> Callable[[], list[int]]:
-        """Returns what waits for the result. One rank alone does not read before then."""
+        """Start `all_reduce_max(read())`, and return a function that waits for the result.
+
+        A single rank does not call `read` until the result is asked for.
+        """
         return read
 
     def all_reduce_sum_async(self, numbers: "Floats") -> Callable[[], "Floats"]:
+        """Start to sum all ranks' arrays, and return a function that waits for the result."""
         return lambda: numbers
 
     def all_reduce_sum_into(self, tensor: "Tensor") -> None:
@@ -81,9 +92,12 @@ class Ranks:
         """Overwrite the tensors with rank 0's."""
 
     def scatter_columns(self, rows: "Tensor", rows_of_each_rank: list[int]) -> "Tensor":
-        """Of all the ranks' rows in rank order, this rank's equal share of the columns."""
+        """Stack all ranks' rows in rank order, and return this rank's share of the columns.
+
+        The number of columns must be a multiple of the number of ranks.
+        """
         return rows
 
     def concatenate(self, part: "Tensor") -> "Tensor":
-        """All the ranks' equally long parts, in rank order."""
+        """Concatenate all ranks' vectors, which must be equally long, in rank order."""
         return part

@@ -8,13 +8,18 @@ from app.errors import Refusal
 
 
 def all_gather_rows(own: dict[int, dict[str, Tensor]], ranks: Ranks) -> dict[str, Tensor]:
-    """All the ranks' parts, joined by their indices. Only this rank's own keep their gradients."""
-    layouts = [{n: f"{t.dtype} {list(t.shape[1:])}" for n, t in p.items()} for p in own.values()]
+    """Concatenate each named output over the micro-batches of all ranks. It is a collective.
+
+    `own` has this rank's outputs by the index of their micro-batch, and the rows are joined in the
+    order of those indices. Only this rank's own rows keep their gradients.
+    """
+    layouts = [_row_layouts(outputs) for outputs in own.values()]
     counts = {index: len(next(iter(part.values()), ())) for index, part in own.items()}
     gathered = ranks.all_gather((layouts, counts))
-    first, *others = [layout for of_rank, _ in gathered for layout in of_rank]
+    first, *others = [layout for rank_layouts, _ in gathered for layout in rank_layouts]
     for other in others:
-        for name in sorted({name for name, _ in first.items() ^ other.items()}):
+        if differing := first.items() ^ other.items():
+            name = min(key for key, _ in differing)
             raise Refusal(
                 f"the task's outputs['{name}'] cannot be joined: a row is {first.get(name)} in one "
                 f"micro-batch, and {other.get(name)} in another. Give all the same names and "
@@ -24,20 +29,31 @@ def all_gather_rows(own: dict[int, dict[str, Tensor]], ranks: Ranks) -> dict[str
     for name in first:
         parts = [(index, part[name]) for index, part in own.items()]
         if ranks.size > 1:
-            totals = [sum(of_rank.values()) for _, of_rank in gathered]
-            received = _exchange(torch.cat([rows for _, rows in parts]).detach(), totals, ranks)
-            for rank, (_, of_rank) in enumerate(gathered):
+            totals = [sum(rank_counts.values()) for _, rank_counts in gathered]
+            received = _all_gather_uneven(
+                torch.cat([rows for _, rows in parts]).detach(), totals, ranks
+            )
+            for rank, (_, rank_counts) in enumerate(gathered):
                 if rank != ranks.rank:
-                    parts += zip(of_rank, received[rank].split(list(of_rank.values())), strict=True)
+                    pieces = received[rank].split(list(rank_counts.values()))
+                    parts += zip(rank_counts, pieces, strict=True)
         parts.sort(key=lambda part: part[0])
         joined[name] = torch.cat([rows for _, rows in parts]).contiguous()
     return joined
 
 
-def _exchange(rows: Tensor, counts: list[int], ranks: Ranks) -> list[Tensor]:
-    """As bytes, which every backend takes, and padded to one length."""
+def _row_layouts(outputs: dict[str, Tensor]) -> dict[str, str]:
+    """Describe the dtype and the shape of one row of each output."""
+    return {name: f"{rows.dtype} {list(rows.shape[1:])}" for name, rows in outputs.items()}
+
+
+def _all_gather_uneven(rows: Tensor, counts: list[int], ranks: Ranks) -> list[Tensor]:
+    """Return every rank's rows, of which rank r has `counts[r]`.
+
+    They are padded to one length, and sent as bytes, which every backend takes.
+    """
     padded = rows.new_zeros(max(counts), *rows.shape[1:])
     padded[: len(rows)] = rows
     received = ranks.concatenate(padded.view(-1).view(torch.uint8))
-    of_ranks = received.view(rows.dtype).view(ranks.size, *padded.shape)
-    return [part[:count] for part, count in zip(of_ranks, counts, strict=True)]
+    by_rank = received.view(rows.dtype).view(ranks.size, *padded.shape)
+    return [part[:count] for part, count in zip(by_rank, counts, strict=True)]

@@ -13,7 +13,7 @@ from app.core.gradients.autograd import make_backward_add_zeros
 from app.core.gradients.buffers import BufferSync
 from app.core.gradients.clipping import scale_gradients
 from app.core.gradients.loss_weights import LossWeights
-from app.core.gradients.sums import PairwiseSum, RunningSum
+from app.core.gradients.sums import ExactSum, RunningSum
 from app.core.loading.batches import LocalBatch, MicroBatch
 
 
@@ -49,13 +49,13 @@ class GradientAccumulator:
         self._may_be_undone = may_be_undone
         self._sum = RunningSum(runtime)
         if runtime.needs_tree_sum:
-            self._sum = PairwiseSum(runtime, self.parameters, optimizers)
+            self._sum = ExactSum(runtime, self.parameters, optimizers)
         self.is_last_pass = False
 
     def begin(self, batch: LocalBatch) -> None:
         """Prepare for the passes over this rank's part of a global batch."""
         self._batch = batch
-        # A run's only pass keeps all that it writes, so it can do without a copy of the buffers.
+        # If the step has a single pass, whose writes are sure to be kept, the buffers need no copy.
         has_other_passes = len(batch.micro_batches) > 1 or self._runtime.ranks.size > 1
         may_weigh_nothing = bool(self._loss_weights and self._loss_weights.may_be_zero)
         self._buffers.begin(has_other_passes or may_weigh_nothing or self._may_be_undone)

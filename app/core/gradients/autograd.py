@@ -19,12 +19,17 @@ def graph_of(outputs: list[Tensor], ends: Container[Any] = ()) -> Iterator[Any]:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            pending += [] if node in ends else _next_nodes(node)
+            if node not in ends:
+                pending += _next_nodes(node)
             yield node
 
 
 def is_reentrant(node: Any) -> bool:
-    """A reentrant checkpoint hides its parameters from the graph, until its backward pass."""
+    """Tell whether the node is a reentrant checkpoint, which hides its parameters from the graph.
+
+    They show up only during its backward pass.
+    """
+    # torch's CheckpointFunction stores this attribute on its context, which is the node.
     return hasattr(node, "preserve_rng_state")
 
 
@@ -34,16 +39,18 @@ def make_backward_add_zeros(loss: Tensor) -> None:
     The pass itself must run, because the other ranks wait for its communication.
     """
     for node in graph_of([loss]):
-        # Nodes that lead nowhere add into a `.grad`, and outlive this pass.
+        # Skip the AccumulateGrad nodes. They outlive this pass, and so would a hook on them.
         if node.next_functions:
-            node.register_hook(partial(_zeros, [False] * len(node.next_functions)))
+            node.register_hook(partial(_zero_gradients, [False] * len(node.next_functions)))
 
 
 def make_backward_reach_only(loss: Tensor, ends: list[Any]) -> None:
-    """Make this loss's backward pass give zeros to all that is not on the way to these nodes."""
+    """Make this loss's backward pass give zeros to every node that does not lead to `ends`."""
     callers: dict[Any, list[Any]] = {}
     for node in graph_of([loss], ends):
-        for following in [] if node in ends else _next_nodes(node):
+        if node in ends:
+            continue
+        for following in _next_nodes(node):
             callers.setdefault(following, []).append(node)
     on_the_way, pending = {loss.grad_fn}, list(ends)
     while pending:
@@ -54,14 +61,16 @@ def make_backward_reach_only(loss: Tensor, ends: list[Any]) -> None:
         assert node is not None
         if is_reentrant(node):
             raise Refusal("batch_loss has a reentrant checkpoint. Give it use_reentrant=False.")
-        node.register_hook(partial(_zeros, [each in on_the_way for each in _next_nodes(node)]))
+        are_kept = [each in on_the_way for each in _next_nodes(node)]
+        node.register_hook(partial(_zero_gradients, are_kept))
 
 
 def _next_nodes(node: Any) -> list[Any]:
     return [following for following, _ in node.next_functions]
 
 
-def _zeros(are_kept: list[bool], gradients: Gradients, _: Any) -> Gradients:
+def _zero_gradients(are_kept: list[bool], gradients: Gradients, _: Any) -> Gradients:
+    """Replace a node's gradients by zeros, except those that `are_kept` marks."""
     return tuple(
         gradient if is_kept or gradient is None else torch.zeros_like(gradient)
         for gradient, is_kept in zip(gradients, are_kept, strict=True)

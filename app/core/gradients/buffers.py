@@ -33,6 +33,7 @@ def saved_buffers(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def has_extra_state(owner: object) -> bool:
+    """Tell whether the object is a module that overrides both methods for `extra_state`."""
     methods = ("get_extra_state", "set_extra_state")
     return isinstance(owner, nn.Module) and all(
         getattr(type(owner), name) is not getattr(nn.Module, name) for name in methods
@@ -40,7 +41,10 @@ def has_extra_state(owner: object) -> bool:
 
 
 class BufferSync:
-    """It leaves buffers with `persistent=False` alone, which are taken for constants and caches."""
+    """Saves, restores and broadcasts a module's buffers and extra states around its passes.
+
+    Buffers with `persistent=False` are left alone, since they are taken for constants and caches.
+    """
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks

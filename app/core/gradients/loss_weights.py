@@ -23,7 +23,10 @@ def weight_of(micro_batch: MicroBatch, given: float | None) -> float:
 
 
 class LossWeights:
-    """It belongs into a checkpoint, since its estimate decides how fp16 rounds."""
+    """Gives each pass the factor for its loss, and the summed gradient its correction.
+
+    Its state must be checkpointed, since the estimate decides how fp16 rounds.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
@@ -33,25 +36,25 @@ class LossWeights:
 
     @property
     def may_be_zero(self) -> bool:
-        """Whether a pass that is no padding may have the weight 0."""
+        """Whether a pass that is not padding may have the weight 0."""
         return self._are_given is not False
 
     def begin(self, batch: LocalBatch) -> None:
         self._batch = batch
-        self._own: list[float] = []
+        self._own_weights: list[float] = []
 
     def share_of(self, micro_batch: MicroBatch, given: float | None, is_last: bool) -> float:
         """Note a pass's weight, and return its share of the estimated total. It is a collective."""
         weight = weight_of(micro_batch, given)
-        self._own.append(weight)
+        self._own_weights.append(weight)
         # The ranks exchange their weights only if these are given, so they must agree on that.
         if self._are_given is None:
             self._are_given = self._ranks.broadcast(given is not None)
         if self._are_given != (given is not None):
             raise Refusal("the task returns `weight` for some batches only. Return it for all.")
         if self._weight_per_sample is None:
-            # Without it, a weight of thousands of tokens would overflow fp16. It comes from the
-            # run's first micro-batch, and as a power of two it changes no bits in fp32.
+            # Without this estimate, a weight of thousands of tokens would overflow fp16. It comes
+            # from the run's first micro-batch, and as a power of two it changes no bits in fp32.
             first = self._ranks.broadcast(weight / len(micro_batch.samples))
             self._weight_per_sample = 2.0 ** round(math.log2(first)) if first else 1.0
         if is_last and self._are_given:
@@ -78,6 +81,6 @@ class LossWeights:
     def _send(self) -> None:
         """Start to exchange the weights, which then travel during the last backward pass."""
         # Each weight has a slot of its own, so that the ranks do not round the sum.
-        slots = np.zeros((self._ranks.size, len(self._own)))
-        slots[self._ranks.rank] = self._own
+        slots = np.zeros((self._ranks.size, len(self._own_weights)))
+        slots[self._ranks.rank] = self._own_weights
         self._wait_for_all = self._ranks.all_reduce_sum_async(slots.reshape(-1))

@@ -7,14 +7,15 @@ from torch import Tensor, nn
 
 
 def sparse_tables(module: nn.Module) -> list[Any]:
+    """Return the submodules that have `sparse=True`."""
     return [layer for layer in module.modules() if getattr(layer, "sparse", None) is True]
 
 
 def dense_values(gradient: Tensor) -> Tensor:
-    """A dense tensor with the same norm."""
+    """Return the stored values of a sparse gradient, which have its norm, or a dense one as is."""
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def rows_of(dense: Tensor, rows: Tensor) -> Tensor:
-    """A sparse tensor with those rows of a dense one."""
+    """Return a sparse tensor that holds only these rows of a dense one."""
     return torch.sparse_coo_tensor(rows[None], dense[rows], dense.shape, check_invariants=False)

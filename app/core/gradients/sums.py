@@ -1,5 +1,6 @@
 """The two ways to add up the gradients of a step's micro-batches."""
 
+import itertools
 from collections.abc import Iterable
 
 import torch
@@ -14,29 +15,29 @@ from app.core.optimizers import optimizers_within
 
 
 class RunningSum:
-    """autograd adds a rank's passes, and the strategy averages over the ranks."""
+    """Lets autograd add up a rank's passes, and the strategy average over the ranks."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self.divisor = runtime.gradient_divisor
 
     def defers_sync(self, is_last_pass: bool) -> bool:
-        """Whether the strategy should leave the gradient of this pass on its rank."""
+        """Tell whether the strategy should leave the gradient of this pass on its rank."""
         return not is_last_pass
 
     def add(self, micro_batch: MicroBatch) -> None:
-        """After each backward pass."""
+        """Add the gradient of the backward pass that has just run. Here autograd has done so."""
 
     def reduce(self, batch: LocalBatch) -> None:
         """Leave in each `.grad` the sum over all passes of all ranks, divided by `divisor`."""
         self._runtime.average_gradients()
 
 
-class PairwiseSum(RunningSum):
-    """exact=true: adds along one fixed binary tree over the micro-batches, whoever holds them.
+class ExactSum(RunningSum):
+    """Adds the micro-batches along one fixed binary tree, whichever rank runs them (exact=true).
 
-    A rank adds up the subtrees that it holds whole. Each rank then completes the tree for its
-    share of the coordinates, so the traffic is about that of an all-reduce for each subtree.
+    A rank adds up the subtrees that it holds whole. Each rank then completes the tree for its share
+    of the coordinates, so the traffic is about that of an all-reduce for each subtree.
     """
 
     def __init__(
@@ -46,18 +47,19 @@ class PairwiseSum(RunningSum):
         self.divisor, self.parameters = 1, parameters
         self._sizes = [parameter.numel() for parameter in parameters]
         # Gradients are added densely. SparseAdam must get back the rows that were looked up.
-        self._sparse = [
-            parameter
-            for optimizer in optimizers
-            for each in optimizers_within(optimizer)
-            for group in (each.param_groups if isinstance(each, torch.optim.SparseAdam) else [])
-            for parameter in group["params"]
-        ]
-        # A row holds the gradients, then a count of lookups for each row of those tables, then a
-        # count for each parameter of the passes that used it, then padding up to a multiple of
-        # the ranks.
-        self._lookups = [len(parameter) for parameter in self._sparse]
-        used = sum(self._sizes) + sum(self._lookups) + len(parameters)
+        self._sparse_tables: list[Tensor] = []
+        for optimizer in optimizers:
+            for each in optimizers_within(optimizer):
+                if isinstance(each, torch.optim.SparseAdam):
+                    for group in each.param_groups:
+                        self._sparse_tables.extend(group["params"])
+        # One flat row is added up for each pass. It holds, in this order:
+        # - the gradients;
+        # - for each row of SparseAdam's tables, 1 if the pass has looked it up;
+        # - for each parameter, 1 if the pass has used it;
+        # - padding, up to a multiple of the number of ranks.
+        self._table_lengths = [len(parameter) for parameter in self._sparse_tables]
+        used = sum(self._sizes) + sum(self._table_lengths) + len(parameters)
         self._padding = -used % runtime.ranks.size
         self._ones = torch.ones(len(parameters) + self._padding, device=runtime.device)
         self._tree = TreeSum()
@@ -67,13 +69,14 @@ class PairwiseSum(RunningSum):
         return True
 
     def add(self, micro_batch: MicroBatch) -> None:
+        """Move the gradients out of `.grad` into one flat row, and add that to the tree."""
         counts, gradients = self._ones.clone(), []
         for number, parameter in enumerate(self.parameters):
             if parameter.grad is None:
                 counts[number] = 0
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(gradient.to_dense().reshape(-1))
-        self._row = torch.cat([*gradients, *map(_looked_up, self._sparse), counts])
+        self._row = torch.cat([*gradients, *map(_looked_up, self._sparse_tables), counts])
         if not micro_batch.is_padding:
             self._tree.push(micro_batch.index, 1, self._row)
             self._all_were_used |= all(p.grad is not None for p in self.parameters)
@@ -87,31 +90,33 @@ class PairwiseSum(RunningSum):
         ]
         own = [row for _, _, row in self._tree.stack]
         rows = torch.stack(own) if own else self._row.new_empty(0, len(self._row))
-        columns = ranks.scatter_columns(rows, [len(of_rank) for of_rank in spans])
+        columns = ranks.scatter_columns(rows, [len(rank_spans) for rank_spans in spans])
         tree = TreeSum()
-        for span, row in zip([s for of_rank in spans for s in of_rank], columns, strict=True):
+        for span, row in zip(itertools.chain(*spans), columns, strict=True):
             tree.push(*span, row)
         *parts, counts, _ = ranks.concatenate(tree.total()).split(
-            [*self._sizes, *self._lookups, len(self._sizes), self._padding]
+            [*self._sizes, *self._table_lengths, len(self._sizes), self._padding]
         )
         sums, lookups = parts[: len(self._sizes)], parts[len(self._sizes) :]
         used = [1] * len(sums) if self._all_were_used else counts.tolist()
         targets, sources = [], []
         for parameter, gradient, was_used in zip(self.parameters, sums, used, strict=True):
             if was_used:
-                # In the parameter's strides, or a fused optimizer would pair the wrong elements.
+                # Keep the parameter's strides, or a fused optimizer would pair the wrong elements.
                 parameter.grad = torch.empty_like(parameter)
                 targets.append(parameter.grad)
                 sources.append(gradient.view(parameter.shape))
         if targets:
+            # One call for all. torch has no public name for its foreach kernels.
             torch._foreach_copy_(targets, sources)
-        for table, of_rows in zip(self._sparse, lookups, strict=True):
+        for table, lookup_counts in zip(self._sparse_tables, lookups, strict=True):
             if table.grad is not None:
-                table.grad = rows_of(table.grad, of_rows.nonzero()[:, 0])
+                table.grad = rows_of(table.grad, lookup_counts.nonzero()[:, 0])
         self._tree, self._all_were_used = TreeSum(), False
 
 
 def _looked_up(table: Tensor) -> Tensor:
+    """Return a vector with 1 for each row of the table that has a gradient, and 0 for the rest."""
     rows = table.new_zeros(len(table))
     if table.grad is not None:
         rows[table.grad.to_sparse(1).coalesce().indices()[0]] = 1

@@ -1,1 +1,1 @@
-"""The micro-batches of each step, which follow from the step's number and the seed alone."""
+"""Loading each step's micro-batches, which depend only on the step's number and the seed."""

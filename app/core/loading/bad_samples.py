@@ -1,4 +1,4 @@
-"""A sample that cannot be read, in words that say which one."""
+"""The error for a sample that cannot be read, with a message that says which sample it is."""
 
 import traceback
 
@@ -8,7 +8,10 @@ _MOST_FRAMES = 3
 
 
 class BadSample(Exception):
-    """It travels from a worker as a value, and is raised when its micro-batch is due."""
+    """A sample could not be read or collated.
+
+    A worker returns this error instead of raising it. It is raised when its micro-batch is due.
+    """
 
 
 class _Unreadable(BadSample, Failure):
@@ -20,10 +23,17 @@ class _Refused(BadSample, Refusal):
 
 
 def bad_sample(error: Exception, split: str, indices: list[int], what: str = "read") -> BadSample:
-    listed = ", ".join(map(str, indices[:8])) + ", ..." * (len(indices) > 8)
-    which = f"sample{'s' * (len(indices) > 1)} {listed} of data.{split} cannot be {what}"
+    """Wrap `error` in a `BadSample` that names the samples and shows the user's last frames.
+
+    `what` is the action that failed: "read" or "collated".
+    """
+    listed = ", ".join(map(str, indices[:8]))
+    if len(indices) > 8:
+        listed += ", ..."
+    noun = "samples" if len(indices) > 1 else "sample"
+    problem = f"{noun} {listed} of data.{split} cannot be {what}"
     if isinstance(error, Refusal):
-        return _Refused(f"{which}: {error}")
+        return _Refused(f"{problem}: {error}")
     lines = traceback.format_list(users_frames(error)[-_MOST_FRAMES:])
     lines += traceback.format_exception_only(error)
-    return _Unreadable(f"error: {which}:\n{''.join(lines).rstrip()}")
+    return _Unreadable(f"error: {problem}:\n{''.join(lines).rstrip()}")

@@ -1,4 +1,7 @@
-"""Which samples each rank runs in each pass: a function of position, and of nothing else."""
+"""Splitting a global batch into micro-batches, and assigning those to the ranks.
+
+The split depends only on the samples' positions in the batch, never on their contents.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +20,8 @@ from app.core.seeding import derive, generator
 
 @dataclass(frozen=True)
 class Samples:
+    """The indices of some samples in their dataset, with a seed for each."""
+
     indices: NDArray[np.int64]
     seeds: NDArray[np.int64]  # one each, for augmentation
     items: list[Any] | None = None  # the samples themselves, where they cannot be read by index
@@ -27,13 +32,14 @@ class Samples:
     def __getitem__(self, span: slice) -> "Samples":
         return Samples(self.indices[span], self.seeds[span], self.items and self.items[span])
 
-    def chosen(self, numbers: list[int]) -> "Samples":
-        items = self.items and [self.items[number] for number in numbers]
-        return Samples(self.indices[numbers], self.seeds[numbers], items)
+    def select(self, positions: list[int]) -> "Samples":
+        """Return the samples at these positions."""
+        items = self.items and [self.items[position] for position in positions]
+        return Samples(self.indices[positions], self.seeds[positions], items)
 
 
 class GlobalBatch(Protocol):
-    """Its samples need not be known until a slice is taken."""
+    """The samples of one step over all ranks. They need not be computed until a slice is taken."""
 
     def __len__(self) -> int: ...
 
@@ -42,11 +48,13 @@ class GlobalBatch(Protocol):
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """The samples of one forward pass on one rank."""
+
     samples: Samples
     index: int  # its number among the micro-batches of its global batch
     seed: int  # for collation and dropout
-    # A filler repeats a micro-batch and counts for nothing. It keeps a rank with fewer
-    # micro-batches than the others in step with their communication.
+    # Padding repeats another micro-batch and adds nothing to the result. It lets a rank with fewer
+    # micro-batches than the others take part in all of their collectives.
     is_padding: bool
 
 
@@ -57,7 +65,7 @@ class LocalBatch:
     micro_batches: list[MicroBatch]
     global_size: int  # samples over all ranks
     global_micro_batches: int
-    seed: int  # for what sees the global batch
+    seed: int  # for code that runs once on the whole global batch
     inputs: Iterable[Any] = ()  # a `Loader` fills this in, and reads them as they are taken
 
     def __iter__(self) -> Iterator[tuple[MicroBatch, Any]]:
@@ -69,7 +77,10 @@ class LocalBatch:
 
 @dataclass
 class HeldInputs:
-    """For several rounds of passes. Each gets copies, since a task may change its batch."""
+    """Inputs that stay in memory, so that a batch can be run several times.
+
+    Each iteration yields copies, since a task may change its batch in place.
+    """
 
     inputs: list[Any]
 
@@ -77,9 +88,13 @@ class HeldInputs:
         return (map_tensors(torch.clone, each) for each in self.inputs)
 
 
-def micro_batch_indices(rank: int, world_size: int, count: int, in_turn: bool = False) -> range:
-    """Which of `count` micro-batches a rank runs. Rank 0 has the first, and no rank has more."""
-    if in_turn:
+def micro_batch_indices(rank: int, world_size: int, count: int, interleaved: bool = False) -> range:
+    """Return which of `count` micro-batches a rank runs.
+
+    Each rank gets a contiguous range, or with `interleaved` every `world_size`-th micro-batch. Rank
+    0 gets the first one, and no rank gets more than rank 0.
+    """
+    if interleaved:
         return range(rank, count, world_size)
     return range(part_start(rank, world_size, count), part_start(rank + 1, world_size, count))
 
@@ -87,6 +102,10 @@ def micro_batch_indices(rank: int, world_size: int, count: int, in_turn: bool = 
 def split_batch(
     samples: GlobalBatch, micro_batch_size: int, ranks: Ranks, seed: int, evenly: bool = True
 ) -> LocalBatch:
+    """Split a global batch into micro-batches of at most this size, and return this rank's.
+
+    With `evenly` their sizes are nearly equal. Otherwise all but the last have the full size.
+    """
     count = math.ceil(len(samples) / micro_batch_size)
     if evenly:
         return split_evenly(samples, count, ranks, seed)
@@ -94,16 +113,20 @@ def split_batch(
 
 
 def split_evenly(
-    samples: GlobalBatch, count: int, ranks: Ranks, seed: int, in_turn: bool = False
+    samples: GlobalBatch, count: int, ranks: Ranks, seed: int, interleaved: bool = False
 ) -> LocalBatch:
-    """A remainder of one sample would crash batch norm."""
+    """Split a global batch into `count` nearly equal micro-batches, and return this rank's.
+
+    Full micro-batches and a remainder could leave a single sample, which would crash batch norm.
+    """
     start_of = partial(part_start, parts=count, length=len(samples))
-    return _split(samples, count, start_of, ranks, seed, in_turn)
+    return _split(samples, count, start_of, ranks, seed, interleaved)
 
 
 def split_at(samples: GlobalBatch, starts: Iterable[int], ranks: Ranks, seed: int) -> LocalBatch:
+    """Split a global batch into micro-batches that begin at `starts`, and return this rank's."""
     bounds = [*starts, len(samples)]
-    return _split(samples, len(bounds) - 1, bounds.__getitem__, ranks, seed, in_turn=False)
+    return _split(samples, len(bounds) - 1, bounds.__getitem__, ranks, seed, interleaved=False)
 
 
 def _split(
@@ -112,26 +135,28 @@ def _split(
     start_of: Callable[[int], int],
     ranks: Ranks,
     seed: int,
-    in_turn: bool,
+    interleaved: bool,
 ) -> LocalBatch:
     def micro_batch(index: int) -> MicroBatch:
         part = samples[start_of(index) : start_of(index + 1)]
         return MicroBatch(part, index, derive(seed, index), is_padding=False)
 
     own = [
-        micro_batch(index) for index in micro_batch_indices(ranks.rank, ranks.size, count, in_turn)
+        micro_batch(index)
+        for index in micro_batch_indices(ranks.rank, ranks.size, count, interleaved)
     ]
     if len(own) < math.ceil(count / ranks.size):
-        # One of the rank's own, so that it opens no other rank's shards.
+        # Pad with one of the rank's own micro-batches, so that it opens no other rank's shards.
         own.append(replace(own[-1] if own else micro_batch(0), is_padding=True))
     return LocalBatch(own, len(samples), count, seed)
 
 
 def part_start(number: int, parts: int, length: int) -> int:
-    """Where one of `parts` nearly equal parts of `length` things begins."""
+    """Return where part `number` begins, if `length` items are cut into nearly equal `parts`."""
     return (number * length + parts - 1) // parts
 
 
 def seeded(indices: NDArray[np.int64], seed: int, *position: str | int) -> Samples:
+    """Give each index a seed, drawn from `seed` and a `position` such as the split and epoch."""
     seeds = torch.randint(2**62, (len(indices),), generator=generator(seed, "samples", *position))
     return Samples(indices, seeds.numpy())

@@ -1,7 +1,7 @@
-"""Keeping a dataset's open files out of the hands of more than one process.
+"""Keeping forked processes from sharing a dataset's open files.
 
 Many datasets open their file on first use, so that each worker gets its own. A file that was opened
-before the fork has one read position for all of them, and they read each other's bytes.
+before the fork has one read position for all workers, so they read each other's bytes.
 """
 
 import fcntl
@@ -20,11 +20,14 @@ from app.core.system.signals import exit_with_parent, signals_held
 from app.errors import Failure, Refusal, describe
 
 T = TypeVar("T")
-_BUSY_SHARE = 0.01  # of a processor; a loop that only waits takes less
+_BUSY_SHARE = 0.01  # a child that uses less than this share of a CPU counts as idle
 
 
 def in_child(read: Callable[[], T], most_idle_seconds: float | None = None) -> T:
-    """Call `read` in a fork of this process, so that what it opens is never open here."""
+    """Call `read` in a fork of this process, so that what it opens is never open here.
+
+    Return its result. Raise `TimeoutError` if the child is idle for `most_idle_seconds`.
+    """
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
 
@@ -32,23 +35,24 @@ def in_child(read: Callable[[], T], most_idle_seconds: float | None = None) -> T
         reopen_inherited_files()
         exit_with_parent()
         try:
-            # Plain pickling: the pipe's own would share tensors with a process that is gone.
+            # The pipe's own pickler would share tensors' memory with this process, which then ends.
             writer.send_bytes(pickle.dumps(read()))
         except Exception as error:
-            told = error if isinstance(error, Refusal) else Failure(describe(error))
-            writer.send_bytes(pickle.dumps(told))
+            reported = error if isinstance(error, Refusal) else Failure(describe(error))
+            writer.send_bytes(pickle.dumps(reported))
 
     child = context.Process(target=report, daemon=True)
-    with signals_held():  # it is killed below, whatever ends the wait
+    with signals_held():  # the child needs no signals, since it is always killed below
         child.start()
     writer.close()
     try:
         with reader:
-            worked = 0.0
-            # A first read may fill a cache, which must not be cut off half written.
+            cpu_seconds = 0.0
+            # A busy child gets more time: a first read may fill a cache, which must not be left
+            # half written.
             while not reader.poll(most_idle_seconds):
-                before, worked = worked, sum(psutil.Process(child.pid).cpu_times()[:4])
-                if worked - before < _BUSY_SHARE * (most_idle_seconds or 0):
+                before, cpu_seconds = cpu_seconds, sum(psutil.Process(child.pid).cpu_times()[:4])
+                if cpu_seconds - before < _BUSY_SHARE * (most_idle_seconds or 0):
                     raise TimeoutError
             outcome: T = pickle.loads(reader.recv_bytes())
     except EOFError:
@@ -62,23 +66,29 @@ def in_child(read: Callable[[], T], most_idle_seconds: float | None = None) -> T
 
 
 def drop_inherited_sockets() -> None:
-    """After a fork: a word over the parent's TLS or database connection would break it."""
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    for number in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
+    """Replace every socket of a forked process with /dev/null.
+
+    If the child used its parent's TLS or database connection, it would break that connection.
+    """
+    devnull = os.open(os.devnull, os.O_RDONLY)
+    for descriptor in map(int, os.listdir("/dev/fd")):  # noqa: PTH208
         with suppress(OSError):
-            if number > 2 and stat.S_ISSOCK(os.fstat(number).st_mode):
-                os.dup2(nothing, number)
+            if descriptor > 2 and stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                os.dup2(devnull, descriptor)
 
 
 def reopen_inherited_files() -> None:
-    """After a fork, for what the user's own `__init__`, `__len__` or sampler has opened."""
-    for link in list(Path("/proc/self/fd").glob("*")):  # Linux alone has this folder
+    """Give a forked process its own read position in each file that it has inherited.
+
+    The user's `__init__`, `__len__` or sampler may have opened such files before the fork.
+    """
+    for link in list(Path("/proc/self/fd").glob("*")):  # only Linux has this folder
         with suppress(OSError):
-            number = int(link.name)
-            flags = fcntl.fcntl(number, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
-            is_read = flags in (os.O_RDONLY, os.O_RDWR)
-            if number > 2 and is_read and stat.S_ISREG(os.fstat(number).st_mode):
+            descriptor = int(link.name)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            is_readable = flags in (os.O_RDONLY, os.O_RDWR)
+            if descriptor > 2 and is_readable and stat.S_ISREG(os.fstat(descriptor).st_mode):
                 own = os.open(link, flags)
-                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, number, inheritable=False)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor, inheritable=False)
                 os.close(own)

@@ -1,4 +1,4 @@
-"""Serving micro-batches, with the same bits whether workers do it or the rank itself."""
+"""Loading micro-batches, with the same bits whether workers read them or the rank itself does."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ from app.core.nested import map_tensors, to_device
 
 
 class Loader:
-    """Serves one split on the rank's device."""
+    """Reads the micro-batches of one split, and moves them to the rank's device."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Loader:
         persistent_workers: bool = True,
         channels_last: bool = False,
     ) -> None:
-        """The settings that torch's `DataLoader` has too mean the same as they do there."""
+        """Arguments with the same name as one of torch's `DataLoader` have the same meaning."""
         self._reader, self._device, self._channels_last = reader, device, channels_last
         self._pin = pin_memory and device.type == "cuda"
         self._workers = None
@@ -43,48 +43,56 @@ class Loader:
             )
 
     def load(self, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
-        """Each batch with its inputs, which must be used up before the next is taken.
+        """Yield each batch with its inputs, which must be consumed before the next is taken.
 
-        A `BadSample` stands in for inputs that cannot be read.
+        A `BadSample` takes the place of inputs that cannot be read.
         """
         batches, ahead = itertools.tee(batches)
-        wanted = (micro_batch for batch in ahead for micro_batch in batch.micro_batches)
-        inputs = self._workers.read(wanted) if self._workers else self._read_here(wanted)
+        micro_batches = (micro_batch for batch in ahead for micro_batch in batch.micro_batches)
+        inputs = (
+            self._workers.read(micro_batches)
+            if self._workers
+            else self._read_in_process(micro_batches)
+        )
         if self._pin:
-            # Workers have read ahead anyway. Without them, the dataset is asked no sooner.
+            # Copy ahead only with workers, which have read ahead anyway. Without them, it would
+            # make this process read the dataset earlier.
             inputs = copied_beside_compute(inputs, self._device, ahead=int(bool(self._workers)))
-            inputs = map(self._laid_out, inputs)
+            inputs = map(self._to_memory_format, inputs)
         elif self._device.type != "cpu" or self._channels_last:
-            inputs = map(self._placed, inputs)
+            inputs = map(self._to_device, inputs)
         for batch in batches:
-            # A copy, since the workers' sampler holds `batch`. Workers in a cycle of references
-            # take five seconds each to stop.
+            # Yield a copy. The workers' sampler holds `batch`, so setting its inputs would make a
+            # reference cycle, and workers in such a cycle take five seconds each to stop.
             yield replace(batch, inputs=itertools.islice(inputs, len(batch.micro_batches)))
 
     def read_now(self, micro_batch: MicroBatch) -> Any:
-        """Past the workers."""
-        return self._placed(next(self._read_here(iter([micro_batch]))))
+        """Read one micro-batch in this process, without the loader's workers."""
+        return self._to_device(next(self._read_in_process(iter([micro_batch]))))
 
     def close(self) -> None:
         if self._workers:
             self._workers.close()
 
-    def _read_here(self, wanted: Iterator[MicroBatch]) -> Iterator[Any]:
-        """In bursts, if the dataset allows: a step in between would empty the CPU's caches."""
+    def _read_in_process(self, micro_batches: Iterator[MicroBatch]) -> Iterator[Any]:
+        """Read micro-batches in this process, several at a time if the dataset sets `read_ahead`.
+
+        Reading several is faster, since a training step between two reads empties the CPU's caches.
+        """
         ahead = self._reader.read_ahead
-        for first in wanted:
-            burst = [first, *itertools.islice(wanted, ahead // len(first.samples))]
+        for first in micro_batches:
+            burst = [first, *itertools.islice(micro_batches, ahead // len(first.samples))]
             with one_thread():
                 batches = [self._reader[micro_batch] for micro_batch in burst]
             while batches:
                 yield batches.pop(0)
 
-    def _placed(self, inputs: Any) -> Any:
+    def _to_device(self, inputs: Any) -> Any:
         if self._device.type != "cpu":
             inputs = to_device(inputs, self._device, self._pin)
-        return self._laid_out(inputs)
+        return self._to_memory_format(inputs)
 
-    def _laid_out(self, inputs: Any) -> Any:
+    def _to_memory_format(self, inputs: Any) -> Any:
         return map_tensors(_channels_last, inputs) if self._channels_last else inputs
 
 

@@ -1,4 +1,4 @@
-"""A rank's part of the global batch of any training step."""
+"""Loading a rank's part of the global batch of any training step."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ class TrainLoader:
         micro_batch_size: Callable[[int], int],
         reads_across_epochs: bool = True,
     ) -> None:
-        """`micro_batch_size` gives the most samples of a pass, for a global batch of some size.
+        """`micro_batch_size` maps the size of a global batch to the largest micro-batch size.
 
         With `reads_across_epochs`, workers read on into the next epoch, so that it does not begin
         with a wait. They must then be persistent, and serve nothing else in between.
@@ -45,13 +45,13 @@ class TrainLoader:
         self._seed, self._total_steps, self._micro_batch_size = seed, total_steps, micro_batch_size
         self._reads_across_epochs = reads_across_epochs
         self._readable: MicroBatch | None = None  # one that was read without an error
-        self.failure: BadSample | None = None  # which the other ranks have yet to hear of
+        self.failure: BadSample | None = None  # an error that the other ranks do not know of yet
         self.restart()
 
     def restart(self) -> None:
         """Drop what has been read ahead, such as after a change of the micro-batch size."""
         self._stream: Iterator[LocalBatch] = iter(())
-        self._next_step: int | None = None  # the one whose batch the stream has next
+        self._next_step: int | None = None  # the step whose batch the stream yields next
 
     def batch(self, step: int) -> LocalBatch:
         """Return a step's batch. Consecutive steps share a stream, in which workers read ahead."""
@@ -86,7 +86,7 @@ class TrainLoader:
             yield from self._loader.load(stream)
 
     def _epochs_from(self, step: int) -> Iterator[Iterator[LocalBatch]]:
-        """Yield for each epoch its batches, whose inputs are still to be read."""
+        """Yield an iterator of batches for each epoch from `step` on. No inputs are read yet."""
         while step < self._total_steps:
             steps = range(step, self._total_steps)
             yield map(self._local_batch, steps, self._epochs.rest_of_epoch(step))
@@ -96,7 +96,10 @@ class TrainLoader:
         return self.split(samples, self._micro_batch_size(len(samples)), step)
 
     def _inputs_or_substitute(self, micro_batch: MicroBatch, inputs: Any) -> Any:
-        """Let a rank with a bad sample finish its passes on other inputs, so that all can save."""
+        """Return the inputs, or those of an earlier micro-batch if they could not be read.
+
+        A rank with a bad sample can then finish its passes, so that all ranks can save together.
+        """
         if not isinstance(inputs, BadSample):
             self._readable = self._readable or micro_batch
             return inputs
@@ -105,5 +108,5 @@ class TrainLoader:
         self.failure = self.failure or inputs
         substitute = self._loader.read_now(self._readable)
         if isinstance(substitute, BadSample):
-            raise Failure(describe(inputs))  # the other ranks do not know, so there is no saving
+            raise Failure(describe(inputs))  # the other ranks do not know, so the run cannot save
         return substitute

@@ -1,4 +1,4 @@
-"""Copying batches to a GPU while it computes, which takes pinned memory and a stream of its own."""
+"""Copying batches to a GPU while it computes, from pinned memory and on a separate CUDA stream."""
 
 import functools
 from collections import deque
@@ -13,7 +13,7 @@ from app.core.nested import tensors_to_move, to_device
 
 
 def copied_beside_compute(inputs: Iterator[Any], device: torch.device, ahead: int) -> Iterator[Any]:
-    """Each on the device, in order. The copies of `ahead` more have begun by then."""
+    """Yield each input on the device, in order, once the copies of `ahead` more have started."""
     under_way: deque[_Transfer] = deque()
     for each in inputs:
         under_way.append(_Transfer(each, device))
@@ -24,7 +24,11 @@ def copied_beside_compute(inputs: Iterator[Any], device: torch.device, ahead: in
 
 
 class _Transfer:
-    """Only bare copies go on the other stream. The user's code, such as a `to`, runs when due."""
+    """The copy of one micro-batch to the GPU.
+
+    Only plain tensor copies run on the copying stream. The user's code, such as a batch's own `to`
+    method, runs in `finish`, when the micro-batch is due.
+    """
 
     def __init__(self, inputs: Any, device: torch.device) -> None:
         self._inputs, self._device = inputs, device
@@ -33,19 +37,20 @@ class _Transfer:
         tensors = [t for t in tensors_to_move(inputs) if t.is_cpu and _is_dense(t)]
         if tensors:
             stream = _copying_stream(device)
-            # What finds no room now is copied in its own pass, which may then run out of memory.
+            # A tensor that does not fit now is copied by `finish`, so that running out of memory
+            # is an error of the pass that needs the tensor.
             with torch.cuda.stream(stream), suppress(torch.OutOfMemoryError):
                 for tensor in tensors:
                     self._copies[tensor] = to_device(tensor, device, pin=True)
             self._arrival = stream.record_event()
 
     def finish(self) -> Any:
-        """The GPU waits for the copies, and the host does not."""
+        """Return the inputs on the device. The GPU waits for the copies, but the host does not."""
         if self._copies:
             computing = torch.cuda.current_stream(self._device)
             computing.wait_event(self._arrival)
             for copy in self._copies.values():
-                # Or the allocator would give its memory to a later copy while a pass still reads.
+                # Otherwise the allocator could reuse this memory while a pass still reads it.
                 copy.record_stream(computing)
         return to_device(self._inputs, self._device, pin=True, copies=self._copies)
 
@@ -56,5 +61,5 @@ def _is_dense(tensor: Tensor) -> bool:
 
 @functools.cache
 def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all loaders, since the allocator keeps each stream's freed memory apart."""
+    """Return one stream for all loaders, since the allocator caches freed memory per stream."""
     return torch.cuda.Stream(device)

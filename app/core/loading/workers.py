@@ -1,4 +1,4 @@
-"""The processes that read micro-batches for a rank, and how they send them to it."""
+"""The worker processes that read micro-batches for a rank and send them to it."""
 
 import multiprocessing
 import os
@@ -22,47 +22,52 @@ _MOST_BYTES_BY_VALUE = 2**19
 
 
 def send_small_tensors_by_value() -> None:
-    """Call it in a worker. torch shares each tensor's memory, which takes a connection of its own.
+    """Make this worker send small tensors as bytes instead of through shared memory.
 
-    Whole storages are sent, so that views keep their strides, on which a kernel's bits depend.
+    Sharing a tensor's memory takes a connection of its own, which is slow. Whole storages are sent,
+    so that views keep their strides, which can change the bits of a kernel's result.
     """
-    ForkingPickler.register(torch.UntypedStorage, _reduce)
+    # `DataLoader` has no option for this, so replace the reducer that torch has registered.
+    ForkingPickler.register(torch.UntypedStorage, _reduce_storage_by_value)
 
 
-def _reduce(storage: torch.UntypedStorage) -> Any:
+def _reduce_storage_by_value(storage: torch.UntypedStorage) -> Any:
     if storage.device.type != "cpu" or not 0 < storage.nbytes() <= _MOST_BYTES_BY_VALUE:
         return reduce_storage(storage)
-    return _storage, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy().tobytes(),)
+    return _storage_from_bytes, (torch.empty(0, dtype=torch.uint8).set_(storage).numpy().tobytes(),)
 
 
-def _storage(content: bytes) -> torch.UntypedStorage:
+def _storage_from_bytes(content: bytes) -> torch.UntypedStorage:
     tensor = torch.empty(len(content), dtype=torch.uint8)
     tensor.numpy().data[:] = content
     return tensor.untyped_storage()
 
 
 class Workers:
+    """A torch `DataLoader` whose workers each read whole micro-batches."""
+
     def __init__(self, reader: Reader, **settings: Any) -> None:
         """The `settings` go to torch's `DataLoader`."""
-        self._wanted = _Wanted()
+        self._sampler = _RefillableSampler()
         self._streams: WeakSet[Generator[Any, None, None]] = WeakSet()
         self._closed = multiprocessing.RawValue("b", False)
         closed = self._closed
-        # The user chose the count, and workers that mostly wait do pay beyond the cores.
+        # The user chose the count, and more workers than cores do help if they mostly wait.
         warnings.filterwarnings("ignore", "This DataLoader will create")
         self._loader: Any = DataLoader(
             reader,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self._wanted,
+            sampler=self._sampler,
             collate_fn=lambda batch: batch,
             worker_init_fn=lambda _: _start_worker(closed),
-            # A rank would pass on its own start method, which pickles the data for each worker.
+            # The default is the rank's own start method, which pickles the data for each worker.
             multiprocessing_context="fork",
             **settings,
         )
 
-    def read(self, wanted: Iterator[MicroBatch]) -> Iterator[Any]:
-        self._wanted.micro_batches = wanted
+    def read(self, micro_batches: Iterator[MicroBatch]) -> Iterator[Any]:
+        """Start reading these micro-batches, and return an iterator over their inputs, in order."""
+        self._sampler.micro_batches = micro_batches
         with signals.signals_held():
             batches: Iterator[Any] = iter(self._loader)
         stream = (batch for batch in batches)
@@ -76,8 +81,8 @@ class Workers:
         self._loader = None  # torch stops the workers when their iterator is collected
 
 
-class _Wanted:
-    """A sampler that can be refilled, so that the workers can stay."""
+class _RefillableSampler:
+    """A sampler that can be given new micro-batches, so that persistent workers can be reused."""
 
     micro_batches: Iterator[MicroBatch] = iter(())
 
@@ -86,10 +91,13 @@ class _Wanted:
 
 
 def _start_worker(closed: Any) -> None:
-    """A signal to the process group reaches workers too, while their rank still needs them."""
+    """Set up a new worker, which ignores stop signals until its loader is `closed`.
+
+    A signal to the process group reaches the workers too, while their rank still needs them.
+    """
     for number in signals.STOPPING:
         signal.signal(number, signal.SIG_IGN)
-    # Ignoring SIGTERM for good would hang the exit, which ends leftover workers with it.
+    # At exit, leftover workers are ended with SIGTERM, so always ignoring it would hang the exit.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)
     reopen_inherited_files()
     send_small_tensors_by_value()

@@ -1,4 +1,4 @@
-"""Writing a file so that it is either whole or untouched, whenever the process dies."""
+"""Atomic writes: whenever the process dies, a file is either complete or untouched."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a temporary file for writing, which replaces `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -33,7 +34,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def is_json(value: Any) -> bool:
-    """Whether it would come back from a JSON file as it is."""
+    """Tell whether the value would come back unchanged from a JSON file."""
     try:
         return bool(json.loads(json.dumps(value)) == value)
     except (TypeError, ValueError):

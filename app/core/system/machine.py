@@ -17,23 +17,29 @@ _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC in memfd_create(2)
 
 
 def cores_a_rank(ranks_a_node: int, root: Path = _ROOT) -> int:
+    """Return how many cores each rank may use, given the affinity, SLURM and cgroup quotas."""
     own = psutil.Process()
     allowed = len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else os.cpu_count() or 1
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
     sharing = 1 if is_slurm_task() else ranks_a_node
     cores = min(allowed, int(granted or allowed)) // sharing
     # A container's quota is for all of its ranks, whoever has started them.
-    return max(1, min([cores, *(int(quota // ranks_a_node) for quota in _cpu_quotas(root))]))
+    for quota in _cpu_quotas(root):
+        cores = min(cores, int(quota // ranks_a_node))
+    return max(1, cores)
 
 
 def is_slurm_task() -> bool:
-    """Whether this rank is a task of SLURM's, whose grant and affinity are its own share."""
+    """Tell whether this rank is a SLURM task, whose cores are not shared with other ranks."""
     started = allocation()
     return bool(started and started.starter == "SLURM" and "SLURM_CPUS_PER_TASK" in os.environ)
 
 
 def free_bytes(root: Path = _ROOT) -> int:
-    """Cached files count as free, as the kernel drops them on demand."""
+    """Return the free memory of the host, within the limits of this process's cgroups.
+
+    Cached files count as free, since the kernel drops them on demand.
+    """
     free = [psutil.virtual_memory().available]
     for group in _cgroups(root):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
@@ -57,6 +63,7 @@ def file_in_memory() -> BinaryIO:
 
 
 def _cpu_quotas(root: Path) -> Iterator[float]:
+    """Yield the CPU quota, in cores, of each of this process's cgroups that has one."""
     for group in _cgroups(root):
         version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         quota, period = _words(group / "cpu.max") or version_1 or ("max", "")
@@ -65,9 +72,11 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
 
 
 def _cgroups(root: Path) -> Iterator[Path]:
-    """This process's control groups, of version 1 or 2, and those that hold them."""
+    """Yield the folders of this process's cgroups, of version 1 or 2, and of their ancestors."""
     listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else []:
+    if not listing.exists():
+        return
+    for line in listing.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
         # What is listed as "cpuacct,cpu" may be mounted as "cpu,cpuacct", with a link "cpu".
@@ -77,4 +86,5 @@ def _cgroups(root: Path) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
+    """Return the words of a file, or none if it cannot be read."""
     return path.read_text().split() if os.access(path, os.R_OK) else []

@@ -1,4 +1,4 @@
-"""How much memory a run holds, and what happens where it ends."""
+"""Measuring and releasing memory, and recognising that it has run out."""
 
 import ctypes
 import gc
@@ -17,17 +17,20 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt(3)
 
 
 class PassOutOfMemory(MemoryError):
+    """A forward or backward pass ran out of memory, and a smaller batch size might fit."""
+
     def __init__(self, key: str, size: int, can_be_redone: bool) -> None:
         super().__init__(key, size, can_be_redone)
-        self.key = key  # of `dataloader`
-        self.size = size  # of the pass, in samples
-        self.can_be_redone = can_be_redone  # whether its step has left no trace
+        self.key = key  # the setting of `dataloader` that decides the size
+        self.size = size  # the number of samples in the pass
+        self.can_be_redone = can_be_redone  # whether the step can be run again from its start
 
 
 @contextmanager
 def pass_may_run_out(
     key: str, size: Callable[[], int], can_be_redone: bool = True
 ) -> Iterator[None]:
+    """Turn an out-of-memory error within the block into a `PassOutOfMemory`."""
     try:
         yield
     except Exception as error:
@@ -41,7 +44,10 @@ def worker_pids() -> list[int]:
 
 
 def held_bytes(pids: list[int], alone: bool = False) -> int:
-    """A page that n processes share counts 1/n for each, or not at all if `alone`."""
+    """Return the memory that these processes hold together.
+
+    A page that n processes share counts 1/n for each of them, or not at all if `alone` is set.
+    """
     total = 0
     for pid in pids:
         with suppress(psutil.Error):
@@ -60,14 +66,20 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand big activations back to the kernel, and fault them in on every step."""
+    """Make glibc keep freed memory for reuse.
+
+    By default it returns large activations to the kernel, and page-faults them in on every step.
+    """
     if _GLIBC:
         _GLIBC.mallopt(_MMAP_THRESHOLD, 1 << 30)
         _GLIBC.mallopt(_TRIM_THRESHOLD, 1 << 30)
 
 
 def return_freed_blocks() -> None:
-    """For FSDP on a CPU, whose freed buffers glibc would keep, at twice the memory in use."""
+    """Make glibc return large freed blocks to the kernel at once.
+
+    Under FSDP on a CPU it would otherwise keep the freed buffers, and hold twice the memory in use.
+    """
     if _GLIBC:
         _GLIBC.mallopt(_MMAP_THRESHOLD, 1 << 20)
         _GLIBC.mallopt(_TRIM_THRESHOLD, 1 << 26)
@@ -75,12 +87,16 @@ def return_freed_blocks() -> None:
 
 
 def trim_heap() -> None:
+    """Return the free pages of glibc's heap to the kernel."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 
 
 def release_memory() -> None:
-    """After loading data, and between trials and jobs, so that each starts as the first did."""
+    """Collect garbage, and empty CUDA's cache and the heap.
+
+    Call it after loading data, and between trials and jobs, so that each starts as the first did.
+    """
     gc.collect()
     # Freeing waits for the GPU, which after an error may be in a collective that never ends.
     if not (sys.exception() and torch.distributed.is_initialized()):

@@ -1,4 +1,4 @@
-"""Stopping on request, and not outliving whoever asked."""
+"""Blocking the signals that stop a run, and ending a process together with its parent."""
 
 import multiprocessing
 import os
@@ -13,7 +13,10 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Processes started within are deaf to signals until they call `release_signals`."""
+    """Block the stopping signals in this thread, within the block.
+
+    Processes that are started meanwhile keep them blocked until they call `release_signals`.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
     try:
         yield

@@ -1,4 +1,8 @@
-"""What a watcher does about a rank that makes no progress."""
+"""Examines a rank that makes no progress, and ends it if the whole run has stalled.
+
+This runs in the rank's watcher process. The watchers of all ranks share what they see through a
+folder, which is called the board.
+"""
 
 import os
 import platform
@@ -13,14 +17,14 @@ from typing import Any
 
 import psutil
 
-from app.launch.slurm_job import MOST_REQUEUES, requeue
+from app.launch.slurm_job import MAX_REQUEUES, requeue
 from app.runs import stalls
 from app.runs.folder import RunFolder
 from app.runs.stalls import Sighting
 
 _SECONDS_TO_ANSWER = 30
 _SECONDS_TO_FAIL_BY_ITSELF = 10
-_MOST_SECONDS_TO_COMPILE = 12 * 3600  # a compiler can hang too, as on a lock file that was left
+_MAX_SECONDS_TO_COMPILE = 12 * 3600  # a compiler can hang too, as on a lock file that was left
 _COMPILING = re.compile(
     r'/torch/(_dynamo/convert_frame|_inductor/compile_fx|utils/cpp_extension)\.py"'
     r'|/triton/compiler/|/numba/core/compiler\.py"'
@@ -32,50 +36,72 @@ _DEBUGGED = re.compile(
 
 
 class StuckRank:
+    """Tracks one rank from the time its heartbeats stop.
+
+    Each look at the rank that finds it stuck is a strike. The run has stalled when every rank has
+    `looks` strikes in a row. `beats` is the rank's count of heartbeats so far.
+    """
+
     def __init__(self, settings: dict[str, Any], beats: int, looks: int) -> None:
         self._settings, self._looks = settings, looks
         self._board, self._rank = Path(settings["board"]), settings["rank"]
         self._process = psutil.Process(settings["pid"])
-        self._seconds_a_look, self._seconds_compiling = settings["seconds"] / looks, 0.0
-        self._own = Sighting(platform.node(), time.time(), beats, strikes=0, stacks="")
+        self._seconds_per_look, self._seconds_compiling = settings["seconds"] / looks, 0.0
+        self._sighting = Sighting(platform.node(), time.time(), beats, strikes=0, stacks="")
 
     def look(self) -> None:
+        """Collect the stacks of the rank and its workers, and post them with one more strike.
+
+        The strikes go back to 0 if the rank is suspended, in a debugger or compiling.
+        """
         processes = [self._process, *self._workers()]
         stacks = ""
-        if not (is_excused := any(map(_is_suspended, processes))):
+        is_excused = any(map(_is_suspended, processes))
+        if not is_excused:
             stacks = "".join(map(self._stacks_of, processes))
         if _COMPILING.search(stacks):
-            self._seconds_compiling += self._seconds_a_look
-            is_excused = self._seconds_compiling < _MOST_SECONDS_TO_COMPILE
-        self._post(0 if is_excused or _DEBUGGED.search(stacks) else self._own.strikes + 1, stacks)
+            self._seconds_compiling += self._seconds_per_look
+            is_excused = self._seconds_compiling < _MAX_SECONDS_TO_COMPILE
+        if is_excused or _DEBUGGED.search(stacks):
+            self._post(0, stacks)
+        else:
+            self._post(self._sighting.strikes + 1, stacks)
 
     def note_progress(self) -> None:
-        """Ranks that have waited for this one would take silence for the loss of its node."""
+        """Post that the rank is moving again.
+
+        If this watcher just fell silent, those of the waiting ranks would think its node was lost.
+        """
         self._post(strikes=0, stacks="")
 
     def _post(self, strikes: int, stacks: str) -> None:
-        self._own = replace(self._own, time=time.time(), strikes=strikes, stacks=stacks)
+        self._sighting = replace(self._sighting, time=time.time(), strikes=strikes, stacks=stacks)
         with suppress(OSError):  # a full disk must not keep the run alive
-            stalls.post(self._board, self._rank, self._own)
+            stalls.post(self._board, self._rank, self._sighting)
 
     def end_if_stalled(self) -> None:
+        """End the rank and this watcher if the run has stalled.
+
+        The first watcher to find the stall reports it for all of them.
+        """
         if not stalls.verdict(self._board):
             seconds, count = self._settings["seconds"], self._settings["ranks"]
             # A watcher that has fallen silent has gone down with its node.
             seen = stalls.sightings(self._board, since=time.time() - seconds - _SECONDS_TO_ANSWER)
-            seen[self._rank] = self._own
+            seen[self._rank] = self._sighting
             if any(sighting.strikes < self._looks for sighting in seen.values()):
                 return
-            waited = (self._own.strikes - self._looks) * self._seconds_a_look
+            waited = (self._sighting.strikes - self._looks) * self._seconds_per_look
             if len(seen) < count and waited < _SECONDS_TO_ANSWER:
                 return
             with suppress(OSError):
                 if not stalls.claim(self._board):
                     return
-            self._give_verdict(seen)
+            self._report_stall(seen)
         self._end()
 
-    def _give_verdict(self, seen: dict[int, Sighting]) -> None:
+    def _report_stall(self, seen: dict[int, Sighting]) -> None:
+        """Save the stacks, mark the run as failed, requeue its SLURM job and post the error."""
         folder, count = RunFolder(self._board.parent), self._settings["ranks"]
         verdict = (
             f"error: the run has made no progress for {self._settings['seconds']:g} s, and "
@@ -83,19 +109,23 @@ class StuckRank:
             "If a pass or a save does take so long, raise train.stall_seconds. Training goes on "
             "from its last checkpoint if you repeat the command."
         )
-        job, earlier = os.environ.get("SLURM_JOB_ID"), 0
+        job, earlier_stalls = os.environ.get("SLURM_JOB_ID"), 0
         with suppress(OSError):
             stalls.write_stacks(folder.path, seen, count)
             *attempts, latest = folder.result().get("attempts") or [{}]
-            earlier = sum(a["slurm_job"] == job and "stalled" in a for a in attempts)
+            earlier_stalls = sum(a["slurm_job"] == job and "stalled" in a for a in attempts)
             attempts.append(latest | {"stalled": True})
             folder.update_result(status="failed", error=verdict, attempts=attempts)
-            if job and earlier < MOST_REQUEUES and requeue():
-                verdict += f" The job is requeued ({earlier + 1} of at most {MOST_REQUEUES})."
+            if job and earlier_stalls < MAX_REQUEUES and requeue():
+                verdict += f" The job is requeued ({earlier_stalls + 1} of at most {MAX_REQUEUES})."
             stalls.announce(self._board, verdict)
 
     def _end(self) -> None:
-        """A rank in Python's hands fails as from any error. One that is stuck in C is killed."""
+        """End the rank, and then exit this watcher.
+
+        A rank that still runs Python code gets a signal, and fails as it would from any error. One
+        that is stuck in C code is killed.
+        """
         with suppress(psutil.NoSuchProcess):
             self._process.send_signal(signal.SIGURG)
         deadline = time.monotonic() + _SECONDS_TO_FAIL_BY_ITSELF
@@ -112,7 +142,10 @@ class StuckRank:
         sys.exit()
 
     def _workers(self) -> list[psutil.Process]:
-        """The rank's forks since it has been watched. A notebook may have other children."""
+        """Return the processes that the rank has forked since its watcher started.
+
+        Older children, which a notebook may have, are not the run's.
+        """
         workers, own = [], psutil.Process()
         with suppress(psutil.Error):
             for child in self._process.children():
@@ -122,11 +155,13 @@ class StuckRank:
         return workers
 
     def _stacks_of(self, process: psutil.Process) -> str:
+        """Signal the rank or a worker to dump the stacks of its threads, and return the dump."""
         file = Path(self._settings["stacks"])
         title = "" if process == self._process else f"\nIts worker, process {process.pid}:\n"
         with suppress(psutil.NoSuchProcess, OSError):
             os.truncate(file, 0)
             process.send_signal(signal.SIGURG)
+            # Wait for up to a second, until the file has content and has stopped growing.
             sizes = [0]
             while len(sizes) < 50 and not (sizes[-1] and sizes[-1] == sizes[-2]):
                 time.sleep(0.02)

@@ -1,7 +1,7 @@
-"""train.stall_seconds, on a rank's side: it counts its progress for a process that watches it.
+"""The rank's side of `train.stall_seconds`: it counts heartbeats for a process that watches it.
 
-A thread could not do the watching, since a call that hangs may hold the interpreter's lock.
-app/launch/hangs/watcher.py is that process.
+That process is app/launch/hangs/watcher.py. A thread could not do the watching, since a call that
+hangs may hold the GIL.
 """
 
 import faulthandler
@@ -31,7 +31,7 @@ from app.runs.monitoring.observer import Observer
 
 
 class Heartbeats(Observer):
-    """Tells the watchdog of each phase of training that begins."""
+    """Sends a heartbeat whenever a phase of training begins."""
 
     def on_phase(self, name: str) -> None:
         heartbeat()
@@ -39,7 +39,11 @@ class Heartbeats(Observer):
 
 @contextmanager
 def watched(job: Job, ranks: Ranks) -> Iterator[None]:
-    """Within, `heartbeat()` must be called now and then. Every rank must enter."""
+    """Start a watcher process, which fails the run if its heartbeats stop within the block.
+
+    The block must call `heartbeat()` more often than every `train.stall_seconds`. Entering it is a
+    collective call.
+    """
     seconds = job.config.train.stall_seconds
     if seconds is None:
         yield
@@ -51,9 +55,9 @@ def watched(job: Job, ranks: Ranks) -> Iterator[None]:
         beats = memoryview(mmap.mmap(shared.fileno(), 8)).cast("q")
         # Workers inherit this file and the handler that writes their stacks to it.
         stacks = undo.enter_context(tempfile.NamedTemporaryFile("ab", prefix="samerun-stacks-"))
-        # The watcher empties it, and tempfile does not really open it for appending.
+        # The watcher truncates the file, so writes need O_APPEND, which tempfile does not set.
         fcntl.fcntl(stacks, fcntl.F_SETFL, os.O_APPEND)
-        _answer_the_watcher(Path(board), stacks.fileno(), undo)
+        _install_signal_handlers(Path(board), stacks.fileno(), undo)
         settings = {
             "board": board,
             "seconds": seconds,
@@ -75,34 +79,39 @@ def watched(job: Job, ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def _answer_the_watcher(board: Path, stacks: int, undo: ExitStack) -> None:
-    """It asks for the stacks with SIGURG, which nothing else uses and which is harmless."""
+def _install_signal_handlers(board: Path, stacks: int, undo: ExitStack) -> None:
+    """On SIGURG, dump all stacks to the file descriptor `stacks`, and fail if the run has stalled.
+
+    The watcher sends SIGURG because nothing else uses it, and it is harmless without a handler.
+    """
 
     def fail_if_stalled(*_: object) -> None:
         if os.getpid() == pid and (verdict := stalls.verdict(board)):
             signal.signal(signal.SIGURG, signal.SIG_IGN)
-            _kill(set(multiprocessing.active_children()) - of_the_caller)
+            _kill_workers(set(multiprocessing.active_children()) - earlier_children)
             raise Failure(verdict)
 
-    pid, of_the_caller = os.getpid(), set(multiprocessing.active_children())
+    pid, earlier_children = os.getpid(), set(multiprocessing.active_children())
     if threading.current_thread() is threading.main_thread():
-        undo.callback(signal.signal, signal.SIGURG, signal.signal(signal.SIGURG, fail_if_stalled))
+        previous_handler = signal.signal(signal.SIGURG, fail_if_stalled)
+        undo.callback(signal.signal, signal.SIGURG, previous_handler)
     faulthandler.register(signal.SIGURG, stacks, all_threads=True, chain=True)
     undo.callback(faulthandler.unregister, signal.SIGURG)
 
 
-def _kill(workers: set[BaseProcess]) -> None:
-    """One that hangs would hang the exit too."""
-    torchs = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # which raises when a worker dies
+def _kill_workers(workers: set[BaseProcess]) -> None:
+    """Kill the data workers, since one that hangs would hang this process's exit too."""
+    # torch's SIGCHLD handler raises when a worker dies, so it is switched off meanwhile.
+    torch_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for worker in workers:
         worker.kill()
         worker.join(timeout=1)
-    signal.signal(signal.SIGCHLD, torchs)
+    signal.signal(signal.SIGCHLD, torch_handler)
 
 
 def _start_watcher(settings: dict[str, object], beats: int) -> "subprocess.Popen[bytes]":
     path = [str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    with signals_held():  # it stays deaf to what stops the run
+    with signals_held():  # the signals that stop the run stay blocked in the watcher
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "app.launch.hangs.watcher", json.dumps(settings)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},

@@ -1,4 +1,7 @@
-"""Weighted means over all passes and ranks, read without making a step wait for the device."""
+"""Holds a step's metrics, and averages them over all passes and ranks on demand.
+
+A step whose metrics nobody reads does not wait for the GPU.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -17,18 +20,22 @@ ADVICE = "Try a lower optimizer.lr or train.clip_norm, or find its source with d
 
 @dataclass
 class UpdateMetrics:
-    """This rank's metrics of one gradient."""
+    """This rank's metrics from the forward and backward passes of one update."""
 
-    name: str | None  # with `train.updates`
-    every: int  # steps
+    name: str | None  # the update's name in `train.updates`; None without that key
+    every: int  # the update is made once in this many steps
     passes: list[PassMetrics] = field(default_factory=list)
     grad_norm: Tensor | None = None  # before clipping; None if no sample of the batch counts
 
     def losses(self) -> list[float]:
+        """Return the loss of each of this rank's passes that has one."""
         return [float(each.scalars["loss"]) for each in self.passes if "loss" in each.scalars]
 
     def loss(self, ranks: Ranks) -> Tensor:
-        """Over the global batch. Every rank must ask, once its values have reached the host."""
+        """Return the mean loss over the global batch. This is collective.
+
+        The values of the passes must have reached the CPU before it is called.
+        """
         mean = weighted_means(self.passes, ranks, "train")["train/loss"]
         return torch.tensor(mean, dtype=torch.float64)
 
@@ -37,11 +44,11 @@ class UpdateMetrics:
 class StepMetrics:
     """This rank's metrics of one step."""
 
-    step: int  # counts this one
-    samples: int
+    step: int  # the number of steps done, including this one
+    samples: int  # in the global batch
     lrs: dict[str | None, float | None]  # by the optimizer's name
     updates: list[UpdateMetrics]
-    of_hooks: dict[str, float]
+    of_hooks: dict[str, float]  # the metrics that the task's hooks returned after the step
     ends_epoch: bool
     runtime: Runtime
 
@@ -61,7 +68,7 @@ class StepMetrics:
             self._copied.synchronize()
 
     def means(self) -> dict[str, float]:
-        """Over the global batch. Every rank must ask."""
+        """Return the means over the global batch, and the hooks' metrics. This is collective."""
         if self._means is None:
             self.wait_for_values()
             self._means = {}
@@ -72,15 +79,17 @@ class StepMetrics:
         return self._means | self.of_hooks
 
     def logged(self) -> dict[str, float]:
+        """Return the means, learning rates and gradient norms to log. This is collective."""
         means = self.means()
         own: dict[str, Any] = {f"{prefix_of(name)}/lr": lr for name, lr in self.lrs.items()}
         for update in self.updates:
             key = f"{prefix_of(update.name)}/grad_norm"
-            own[key] = means.get(key, update.grad_norm)  # a task's own metric comes first
+            own[key] = means.get(key, update.grad_norm)  # a task's metric of this name wins
         return means | {name: float(value) for name, value in own.items() if value is not None}
 
 
 def prefix_of(name: str | None) -> str:
+    """Return the prefix under which a named update or optimizer is logged."""
     return "train" if name is None else f"train/{name}"
 
 

@@ -1,4 +1,4 @@
-"""The one way to watch training. Logging, timing, callbacks and diagnostics are all observers."""
+"""The interface for watching training, used by logging, timing, callbacks and diagnostics."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,46 +8,47 @@ from app.runs.monitoring.metrics import StepMetrics
 
 
 class Observer:
-    """Override the methods that you need. All but `on_log` are called on every rank.
+    """The base class of all that watches training. Override the methods that you need.
 
-    An observer only watches. It changes no state of the run, and does not end it.
+    All but `on_log` are called on every rank. An observer only watches: it changes no state of the
+    run, and does not end it.
     """
 
     # Whether `on_step` reads the step's values. On a GPU, each step then waits for them.
     reads_step_values = False
 
     def on_start(self, step: int) -> None:
-        """Before the first step of this attempt."""
+        """Called before the first step, and again each time that the run is continued."""
 
     def on_phase(self, name: str) -> None:
-        """The time from now on goes to `name`.
+        """Called when the phase `name` begins, which ends the previous one.
 
-        A step has data, forward, backward, communication, optimizer and other. Between steps come
-        evaluation and checkpoint.
+        The phases of a step are data, forward, backward, communication, optimizer and other.
+        Between steps come evaluation and checkpoint.
         """
 
     def before_forward(self, inputs: Any, is_padding: bool) -> None:
-        """Before each training pass."""
+        """Called before the forward pass of each training micro-batch."""
 
     def after_last_backward(self) -> None:
-        """Of each gradient. The weights are still those that it was computed for."""
+        """Called after an update's last backward pass, before the weights change."""
 
     def before_update(self) -> None:
-        """`.grad` holds an update's gradient, times GradScaler's scale and not yet clipped."""
+        """Called when `.grad` holds an update's gradient, before it is unscaled and clipped."""
 
     def on_step(self, metrics: StepMetrics) -> None:
-        """After each step."""
+        """Called after each step."""
 
     def on_log(self, step: int, values: dict[str, Any]) -> None:
-        """On rank 0, for all that is logged."""
+        """Called on rank 0 with everything that is logged."""
 
     def on_validation(
         self, step: int, metrics: dict[str, float], is_best: bool, is_last: bool
     ) -> None:
-        """`metrics` are the step's own and the validation's."""
+        """Called after each validation, with its metrics and those of the training step."""
 
     def on_end(self, step: int, metrics: dict[str, float], status: str) -> None:
-        """Once the weights and the result are written."""
+        """Called once the weights and the result are written."""
 
 
 _HOOKS = [name for name in vars(Observer) if name.startswith(("on_", "before_", "after_"))]
@@ -61,12 +62,17 @@ class Observers(Observer):
         self.add(*observers)
 
     def add(self, *observers: Observer) -> None:
+        """Add observers, and rebind each hook of this object so that it calls them too."""
         self._observers += observers
         self.reads_step_values = any(each.reads_step_values for each in self._observers)
         for hook in _HOOKS:
-            # Only to those that override it, since a small model's step takes a millisecond.
-            idle = getattr(Observer, hook)
-            methods = [getattr(o, hook) for o in self._observers if getattr(type(o), hook) != idle]
+            # Skip observers that do not override the hook. Even empty calls add up, since a small
+            # model's step takes a millisecond.
+            methods = [
+                getattr(observer, hook)
+                for observer in self._observers
+                if getattr(type(observer), hook) != getattr(Observer, hook)
+            ]
             setattr(self, hook, methods[0] if len(methods) == 1 else partial(_call_all, methods))
 
 

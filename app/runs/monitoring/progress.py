@@ -1,4 +1,4 @@
-"""Progress on the terminal: a bar where there is one, and plain lines elsewhere."""
+"""Shows progress as a bar on an interactive terminal, and as plain lines elsewhere."""
 
 import os
 import time
@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 
 
 class ProgressBar(Observer):
-    """For rank 0 alone."""
+    """Shows the step, loss, speed and time left of training. Only rank 0 has one."""
 
     def __init__(self, total_steps: int, stopwatch: Stopwatch) -> None:
         self._total_steps, self._stopwatch = total_steps, stopwatch
@@ -33,7 +33,9 @@ class ProgressBar(Observer):
         status = TextColumn("{task.description}", markup=False)
         self._bar = _bar(MofNCompleteColumn(), status, TimeRemainingColumn())
         self._is_live = terminal.console.is_interactive
-        self._is_in_a_row, self._status = bool(os.environ.get(terminal.IN_A_ROW)), ""
+        # A parallel sweep shows each job's progress as one row of its own display.
+        self._is_sweep_row = bool(os.environ.get(terminal.IN_A_ROW))
+        self._status = ""
 
     def on_start(self, step: int) -> None:
         self._first_step, self._began = step, time.monotonic()
@@ -42,7 +44,7 @@ class ProgressBar(Observer):
             self._bar.start()
 
     def on_step(self, metrics: StepMetrics) -> None:
-        is_drawn = self._is_live or self._is_in_a_row
+        is_drawn = self._is_live or self._is_sweep_row
         if is_drawn and time.monotonic() - self._last_shown >= _SECONDS_BETWEEN_FRAMES:
             self._last_shown = time.monotonic()
             if self._is_live:
@@ -58,18 +60,19 @@ class ProgressBar(Observer):
         self._status = f"{terminal.figures(losses)}  {speed} samples/s  "
         if self._is_live:
             self._bar.update(self._task, description=self._status.rstrip())
-        elif not self._is_in_a_row and now - self._last_shown >= _SECONDS_BETWEEN_LINES:
+        elif not self._is_sweep_row and now - self._last_shown >= _SECONDS_BETWEEN_LINES:
             self._last_shown = now
             terminal.say(self._line(step))
 
     def on_validation(
         self, step: int, metrics: dict[str, float], is_best: bool, is_last: bool
     ) -> None:
-        if not is_last:  # the closing summary shows those
+        if not is_last:  # the closing summary shows the last validation
             scores = terminal.figures(
                 {k: v for k, v in metrics.items() if not k.startswith("train")}
             )
-            terminal.say(f"{self._position(step)}  {scores}{'  best' * is_best}")
+            suffix = "  best" if is_best else ""
+            terminal.say(f"{self._position(step)}  {scores}{suffix}")
 
     def close(self) -> None:
         if self._is_live:
@@ -85,7 +88,7 @@ class ProgressBar(Observer):
 
 
 class Countdown:
-    """How much of a budget of time the trials have used."""
+    """Shows how much of their time budget the tuning trials have used."""
 
     def __init__(self, budget: float) -> None:
         self._budget, self._trials, self._last_line = budget, 0, 0.0
@@ -95,6 +98,7 @@ class Countdown:
             self._bar.start()
 
     def advance(self, spent: float) -> None:
+        """Count one more trial. `spent` is the seconds that all trials have taken so far."""
         self._trials += 1
         status = f"trial {self._trials}, {spent:.0f} of at most {self._budget:g} s"
         if terminal.console.is_interactive:

@@ -1,4 +1,4 @@
-"""What a training run writes besides weights and checkpoints: its logs and result.json."""
+"""Writes a training run's logs and its result.json."""
 
 from typing import Any
 
@@ -15,7 +15,11 @@ from app.runs.results import execution, update_result
 
 
 class Recorder:
-    """Every rank must make the same calls, since some of them gather. Only rank 0 writes."""
+    """Logs training's metrics, speed and memory, and updates result.json.
+
+    Only rank 0 writes. Every rank must still make the same calls, since some of them are
+    collective. `listener` is told of everything that is logged.
+    """
 
     def __init__(
         self, job: Job, runtime: Runtime, total_steps: int, gauges: Gauges, listener: Observer
@@ -27,10 +31,11 @@ class Recorder:
 
     @property
     def folder(self) -> RunFolder:
+        """Return the run's folder. On rank 0, fail if it has been deleted or moved."""
         return own_folder(self._job, self._runtime.ranks.is_main)
 
     def open(self, step: int, log_sizes: dict[str, int]) -> None:
-        """On rank 0 alone."""
+        """Open the logs, cut back to a checkpoint's `log_sizes`. Call this on rank 0 only."""
         self._logs = Logs(self.folder.path, self._job.shown, step, log_sizes)
 
     def log_step(self, metrics: StepMetrics) -> None:
@@ -38,20 +43,25 @@ class Recorder:
         step = metrics.step
         if step >= self._gauges.next_step:
             self.log_gauges(step)
-        # An update that some steps leave out is logged when it was last made before then.
+        # An update that is not made at every step is logged the last time that it is made before
+        # logging is due.
         until_due = min(-step % self._job.config.train.log_every, self._total_steps - step)
         has_epochs_metrics = metrics.ends_epoch and metrics.of_hooks
         if has_epochs_metrics or any(until_due < update.every for update in metrics.updates):
             self.log(step, metrics.logged())
 
     def log(self, step: int, values: dict[str, Any]) -> None:
+        """Write values to the logs, and pass them on to the listener. Only rank 0 does anything."""
         if self._logs and values:
-            own_folder(self._job)
+            own_folder(self._job)  # raises if the folder has been deleted or moved
             self._logs.write(step, values)
             self._listener.on_log(step, values)
 
     def log_gauges(self, step: int) -> dict[str, Any]:
-        """To TensorBoard alone: metrics.jsonl has only what a repeat of the run would log too."""
+        """Log the speed and the memory, and return their fields for result.json.
+
+        They go to TensorBoard only: metrics.jsonl has only what a repeat of the run would log too.
+        """
         values, result_fields = self._gauges.read(step)
         if self._logs and step != self._gauged_step:
             own_folder(self._job)
@@ -61,18 +71,18 @@ class Recorder:
         return result_fields
 
     def log_sizes(self) -> dict[str, int]:
-        """To which a run that continues from here cuts its logs back."""
-        return self._logs.settle() if self._logs else {}
+        """Flush the logs and return their sizes, to which a continued run cuts them back."""
+        return self._logs.flush() if self._logs else {}
 
     def update_result(self, config: Config, **fields: Any) -> dict[str, Any]:
-        """`config` has the batch sizes that are in use by now."""
-        ran = execution(config, self._runtime)
-        return update_result(self._job, self._runtime, execution=ran, **fields)
+        """Update result.json and return it. `config` must have the batch sizes now in use."""
+        settings = execution(config, self._runtime)
+        return update_result(self._job, self._runtime, execution=settings, **fields)
 
     def note_checkpoint(self, config: Config, fields: dict[str, Any], name: str) -> None:
-        """On rank 0 alone, once the checkpoint is whole."""
-        ran, notices = execution(config, self._runtime), self._runtime.notices.texts
-        self.folder.update_result(execution=ran, notices=notices, checkpoint=name, **fields)
+        """Record a checkpoint in result.json. Call it on rank 0 only, once it is committed."""
+        settings, notices = execution(config, self._runtime), self._runtime.notices.texts
+        self.folder.update_result(execution=settings, notices=notices, checkpoint=name, **fields)
 
     def close(self) -> None:
         if self._logs:

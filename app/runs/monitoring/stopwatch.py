@@ -1,4 +1,4 @@
-"""Where the time of steps goes. Training, `auto`, tune and profile all measure with this."""
+"""Times the phases of a step. Training, `auto` sizes, tune and profile all measure with this."""
 
 import time
 from collections import defaultdict
@@ -13,12 +13,12 @@ Totals = dict[str, float]  # the seconds of each phase, and "busy", "steps" and 
 
 @dataclass(frozen=True)
 class Timing:
-    """Of a mean step. Evaluation and checkpoints are no part of it."""
+    """The speed and the phase times of an average step, without evaluation and checkpoints."""
 
     samples_per_second: float
     step_seconds: float
-    wait_seconds: float  # for data
-    busy_seconds: float  # of that wait, on this process's CPU
+    wait_seconds: float  # spent waiting for data
+    busy_seconds: float  # the part of that wait in which this thread itself used the CPU
     phase_seconds: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -27,6 +27,8 @@ class Timing:
 
 
 class Stopwatch(Observer):
+    """Adds up the time spent in each phase, and counts steps and samples."""
+
     def __init__(self) -> None:
         self._totals: Totals = defaultdict(float)
         self._after_first_step: Totals = {}
@@ -51,12 +53,12 @@ class Stopwatch(Observer):
             self._after_first_step = self.mark()
 
     def mark(self) -> Totals:
-        """This moment, to time from."""
+        """Return the totals at this moment, to be passed to `since` later."""
         self.on_phase(self._phase)
         return self._totals.copy()
 
     def since(self, mark: Totals) -> Timing | None:
-        """None if no step has ended since."""
+        """Return the timing of the steps since `mark`, or None if no step has ended since."""
         taken = defaultdict(float, {k: total - mark.get(k, 0) for k, total in self.mark().items()})
         if not (steps := taken["steps"]):
             return None
@@ -66,5 +68,5 @@ class Stopwatch(Observer):
         return Timing(speed, step_seconds, phases["data"], taken["busy"] / steps, phases)
 
     def overall(self) -> Timing | None:
-        """Without the first step and its warm-up, unless that is the only one."""
+        """Return the timing without the first step and its warm-up, unless it is the only step."""
         return self.since(self._after_first_step) or self.since({})

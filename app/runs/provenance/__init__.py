@@ -1,1 +1,1 @@
-"""The code, data and environment that a run was made from, and changes to them."""
+"""Records the code, data and environment that a run was made from, and detects changes to them."""

@@ -1,6 +1,6 @@
-"""Copies of the user's code: one folder for each version, in the run's or the sweep's `.code/`.
+"""Keeps copies of the user's code, one folder for each version, in a run's or a sweep's `.code/`.
 
-A copy holds each module under its import path. A run's `code/` is a link to one of them.
+A copy holds each module under its import path. A run's `code/` is a link to one of the copies.
 """
 
 import hashlib
@@ -21,6 +21,8 @@ _ORIGINALS = ".originals.json"
 
 @dataclass(frozen=True)
 class Source:
+    """One file of the user's code or configs: its original path, and its content."""
+
     original: Path
     content: bytes
 
@@ -29,16 +31,21 @@ Sources = dict[str, Source]  # by their path within a copy, such as "models/net.
 
 
 def module_at(path: str) -> str:
+    """Return the module name for a path within a copy: "models/net.py" gives "models.net"."""
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def fits(sources: Sources) -> bool:
+    """Return whether the files are few and small enough to be copied."""
     size = sum(len(source.content) for source in sources.values())
     return len(sources) <= MOST_FILES and size <= MOST_BYTES
 
 
 def write_copy(sources: Sources, store: Path) -> Path:
-    """Unless the store has that version. Several jobs may write it at once."""
+    """Copy the files into the store, unless it has this version already. Return the copy's path.
+
+    Several jobs may write the same version at once.
+    """
     originals = json.dumps({name: str(sources[name].original) for name in sorted(sources)})
     digest = hashlib.sha256(originals.encode())
     for name in sorted(sources):
@@ -53,7 +60,8 @@ def write_copy(sources: Sources, store: Path) -> Path:
         for name, source in sources.items():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             (staging / name).write_bytes(source.content)
-            (staging / name).chmod(0o444)  # a traceback leads here, and an edit would be lost
+            # Read-only, since a traceback points to the copy, and an edit made there is lost.
+            (staging / name).chmod(0o444)
         staging.rename(copy)
     except OSError:
         shutil.rmtree(staging, ignore_errors=True)
@@ -67,6 +75,7 @@ def read_copy(copy: Path) -> Sources:
 
 
 def originals_of(copy: Path) -> dict[str, Path]:
+    """Return the original path of each file in a copy. Refuse a copy that lacks a file."""
     try:
         listed = json.loads((copy / _ORIGINALS).read_bytes())
         for name in listed:
@@ -77,12 +86,15 @@ def originals_of(copy: Path) -> dict[str, Path]:
 
 
 def copy_of(run: Path) -> Path | None:
-    """The one that a run's `code/` leads to."""
+    """Return the copy that a run's `code/` leads to, or None if there is none."""
     return (run / "code").resolve() if (run / "code" / _ORIGINALS).exists() else None
 
 
 def link(run: Path, copy: Path) -> None:
-    """Raises `FileExistsError` if the folder has a `code` that is not a link to a copy."""
+    """Make the run's `code/` a relative link to `copy`.
+
+    Raise `FileExistsError` if the folder has a `code` that is not a link to a copy.
+    """
     path = run / "code"
     if path.is_symlink() and STORE in path.readlink().parts:
         path.unlink()
@@ -90,10 +102,15 @@ def link(run: Path, copy: Path) -> None:
 
 
 def stored_code(run: Path, resume: Path | None, in_sweep: bool) -> Path:
-    """What `code=stored` means: the run's own, its source's, or that of its sweep's other jobs."""
-    homes = [run, *([run_holding(resume)] if resume else [])]
-    if own := next(filter(None, map(copy_of, homes)), None):
-        return own
+    """Return the copy that `code=stored` stands for.
+
+    That is the run's own copy, or else that of the run in `resume=`, or else the one that the other
+    jobs of its sweep share.
+    """
+    homes = [run, run_holding(resume)] if resume else [run]
+    for home in homes:
+        if own := copy_of(home):
+            return own
     others = {copy_of(each.parent) for each in run.parent.glob("*/code")} if in_sweep else set()
     if len(others) == 1 and (shared := others.pop()):
         return shared

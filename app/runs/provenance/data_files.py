@@ -1,4 +1,4 @@
-"""The files that a run's data reads, so that a change can be seen without building it again."""
+"""Finds and fingerprints the files that datasets read, to see changes without building them."""
 
 import functools
 import os
@@ -10,22 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from app.runs.provenance.origin import DataOrigin, differing
-from app.runs.provenance.stored_code import is_of_a_library
+from app.runs.provenance.stored_code import is_library_path
 
+# A fingerprint reads three pieces of this size from a file.
 _PIECE_BYTES = 2**17
-_PIECE_BYTES_OF_A_SHARD = 2**9  # of which there may be thousands
+_SHARD_PIECE_BYTES = 2**9  # smaller, since there may be thousands of shards
 
 _MOST_FILES = 50
 _NOT_DATA = (".py", ".pyc", ".lock")
-_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/")
+_SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/")
 
 _listeners: list[dict[str, bool]] = []
 
 
 @contextmanager
 def noting_opened_files() -> Iterator[dict[str, bool]]:
-    """The first files that Python opens within, each with whether it was only read."""
-    _listen()
+    """Yield a dict that fills with the first data files that Python opens within the block.
+
+    It maps each path to whether the file was opened for reading only.
+    """
+    _install_audit_hook()
     _listeners.append({})
     try:
         yield _listeners[-1]
@@ -33,12 +37,13 @@ def noting_opened_files() -> Iterator[dict[str, bool]]:
         _listeners.pop()
 
 
-@functools.cache  # since a hook cannot be removed
-def _listen() -> None:
-    sys.addaudithook(_on_event)
+@functools.cache  # runs only once, since an audit hook cannot be removed
+def _install_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    """Note the file of an "open" audit event for the innermost `noting_opened_files` block."""
     if not (_listeners and event == "open") or isinstance(arguments[0], int):
         return
     opened = _listeners[-1]
@@ -46,20 +51,20 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if only_reads and len(opened) >= _MOST_FILES:
         return
     path = str(Path(os.fsdecode(arguments[0])).absolute())
-    is_data = not (path.endswith(_NOT_DATA) or path.startswith(_OF_THE_SYSTEM))
-    if path in opened or (is_data and len(opened) < _MOST_FILES and not is_of_a_library(path)):
+    is_data = not (path.endswith(_NOT_DATA) or path.startswith(_SYSTEM_FOLDERS))
+    if path in opened or (is_data and len(opened) < _MOST_FILES and not is_library_path(path)):
         opened[path] = opened.get(path, True) and only_reads
 
 
 def edited_files(then: DataOrigin) -> list[str]:
-    """The names of those that this machine has, and that are no longer what they were."""
+    """Return the names of the recorded files that exist on this machine and have changed."""
     paths = differing(then.files, fingerprints_of(then.files))
-    paths += differing(then.shards, fingerprints_of(then.shards, _PIECE_BYTES_OF_A_SHARD))
+    paths += differing(then.shards, fingerprints_of(then.shards, _SHARD_PIECE_BYTES))
     return [Path(path).name for path in paths]
 
 
 def fingerprints_of(paths: Iterable[str], piece: int = _PIECE_BYTES) -> dict[str, str]:
-    """Of those that are files by now."""
+    """Return a fingerprint for each of the paths that is a readable file."""
     found = {}
     for path in paths:
         with suppress(OSError, ValueError):
@@ -70,14 +75,21 @@ def fingerprints_of(paths: Iterable[str], piece: int = _PIECE_BYTES) -> dict[str
 
 
 def shard_fingerprints_of(paths: Iterable[str]) -> tuple[dict[str, str], dict[str, int]]:
-    """With the times at which they were written, since so little of each is read."""
-    found = fingerprints_of(dict.fromkeys(paths), _PIECE_BYTES_OF_A_SHARD)
+    """Return the fingerprints of shards, and their modification times.
+
+    The times are kept because a fingerprint reads so little of a shard.
+    """
+    found = fingerprints_of(dict.fromkeys(paths), _SHARD_PIECE_BYTES)
     return found, {path: Path(path).stat().st_mtime_ns for path in found}
 
 
 @functools.lru_cache(maxsize=1000)  # the jobs of a sweep read the same files
 def _fingerprint(path: str, size: int, changed_at: int, piece: int) -> str:
-    """Its size, start, middle and end. Its time would change with a mere copy."""
+    """Return the file's size with a checksum of its start, middle and end.
+
+    `changed_at` only invalidates the cache. It is no part of the fingerprint, since merely copying
+    the file would change it.
+    """
     checksum = 0
     with Path(path).open("rb", buffering=0) as file:
         for start in (0, (size - piece) // 2, size - piece):

@@ -1,4 +1,4 @@
-"""The versions, machine and source that a run was made with."""
+"""Describes the package versions, the machine and the git commit that a run was made with."""
 
 import os
 import platform
@@ -11,6 +11,7 @@ _PACKAGES = ("samerun", "torch", "lightning", "numpy", "hydra-core")
 
 
 def environment(workdir: Path, hardware: dict[str, Any], threads: int | None) -> dict[str, Any]:
+    """Return the content of a run's environment.json."""
     commit = _git(workdir, "rev-parse", "HEAD")
     changed = _git(workdir, "status", "--porcelain", "--untracked-files=no")
     return {
@@ -31,6 +32,7 @@ def _version(package: str) -> str | None:
 
 
 def _git(workdir: Path, *arguments: str) -> str | None:
+    """Return the output of a git command, or None if it fails or git is not installed."""
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments], cwd=workdir, capture_output=True, text=True

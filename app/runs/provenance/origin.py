@@ -1,4 +1,4 @@
-"""origin.json: fingerprints of the code and the data that a run's latest attempt was made from."""
+"""Reads and writes origin.json: fingerprints of the code and data of a run's latest attempt."""
 
 import hashlib
 import json
@@ -10,17 +10,24 @@ from typing import Any
 from app.core.system.files import write_json
 from app.runs.folder import read_json
 
-NOT_READ = "not read"  # in place of a digest
+NOT_READ = "not read"  # stands in for the digest of a split whose samples could not be read
 _MOST_NAMES = 6
 
 
 @dataclass
 class DataOrigin:
+    """Fingerprints of a run's datasets and of the files behind them."""
+
+    # The number of samples in each split, if that is known.
     sizes: dict[str, int | None] = field(default_factory=dict)
-    samples: dict[str, str] = field(default_factory=dict)  # for each split, a digest of a few
-    files: dict[str, str] = field(default_factory=dict)  # that it was seen to read, by path
-    follows_seed: bool = False  # whether building it draws random numbers, as a random split does
-    shards: dict[str, str] = field(default_factory=dict)  # all that its datasets list, by path
+    # A digest of a few samples of each split.
+    samples: dict[str, str] = field(default_factory=dict)
+    # A fingerprint of each file that the data's config names or that it was seen to read, by path.
+    files: dict[str, str] = field(default_factory=dict)
+    # Whether building the datasets draws random numbers, as a random split does.
+    follows_seed: bool = False
+    # A fingerprint and the modification time of each shard that the datasets list, by path.
+    shards: dict[str, str] = field(default_factory=dict)
     shard_times: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -28,7 +35,11 @@ class DataOrigin:
         return _sha256({key: [self.sizes[key], digest] for key, digest in self.samples.items()})
 
     def changes_to(self, now: "DataOrigin", has_same_seed: bool = True) -> list[str]:
-        """The files and the splits that differ. One that only either has does not count."""
+        """Return the names of the files and the splits that differ in `now`.
+
+        A split that only one side has does not count. Samples are not compared if they depend on
+        the seed and the seed has changed.
+        """
         splits = differing(self.sizes, now.sizes)
         if has_same_seed or not self.follows_seed:
             splits += [
@@ -40,7 +51,10 @@ class DataOrigin:
         return self.changed_files(now) + named
 
     def changed_files(self, now: "DataOrigin") -> list[str]:
-        """Shards that are gone or new count too, unless all have moved."""
+        """Return the names of the files and the shards that differ in `now`.
+
+        Missing and new shards count too, unless all paths differ, as after moving the data.
+        """
         paths = differing(self.files, now.files) + differing(self.shards, now.shards)
         names = [Path(path).name for path in paths]
         if self.shards.keys() & now.shards.keys():
@@ -49,15 +63,17 @@ class DataOrigin:
         return names
 
     def rewritten_shards(self, now: "DataOrigin") -> list[str]:
-        """Those that look the same where they were compared, and have another time."""
+        """Return the names of the shards with the same fingerprint but a new modification time."""
         paths = differing(self.shard_times, now.shard_times)
         return [Path(path).name for path in paths if self.shards[path] == now.shards[path]]
 
 
 @dataclass
 class Origin:
-    code: dict[str, str]  # each module's SHA-256, by its import path
-    paths: dict[str, str]  # where each was read from
+    """Fingerprints of the code and the data that an attempt was made from."""
+
+    code: dict[str, str]  # each module's SHA-256, by a name such as "models/net.py"
+    paths: dict[str, str]  # the path of each module's original file, by the same name
     data: DataOrigin
 
     @property
@@ -65,6 +81,7 @@ class Origin:
         return _sha256(self.code)
 
     def code_changes_to(self, now: "Origin") -> list[str]:
+        """Return the names of the modules that are edited, new or no longer used in `now`."""
         added = [f"{name} (new)" for name in sorted(now.code.keys() - self.code.keys())]
         gone = [f"{name} (no longer used)" for name in sorted(self.code.keys() - now.code.keys())]
         return differing(self.code, now.code) + added + gone
@@ -74,7 +91,7 @@ class Origin:
 
     @classmethod
     def of(cls, run: Path) -> "Origin | None":
-        """None for a run that has yet to begin, or was stored without one."""
+        """Read a run's origin. Return None if it has not begun, or was stored without one."""
         if not (run / "origin.json").exists():
             return None
         stored = read_json(run / "origin.json")
@@ -82,7 +99,10 @@ class Origin:
 
 
 def lasting_attempts(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Those with steps that no later attempt has done again, and the latest. Newest first."""
+    """Yield the attempts whose steps went into the run's weights, newest first.
+
+    Those are the latest attempt, and each earlier one with steps that no later one has done again.
+    """
     attempts = result.get("attempts", [])
     yield from attempts[-1:]
     redone_from = attempts[-1]["first_step"] if attempts else 0
@@ -93,18 +113,22 @@ def lasting_attempts(result: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def versions_in(result: dict[str, Any], key: str) -> tuple[str, ...]:
-    """The values of a hash that went into a run's weights, the oldest first."""
+    """Return the distinct values of the hash `key` among the lasting attempts, oldest first."""
     return tuple(dict.fromkeys(each[key] for each in reversed(list(lasting_attempts(result)))))
 
 
 def differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """Return the keys that both dicts have, but with different values."""
     return [name for name in before if name in after and before[name] != after[name]]
 
 
 def listed(names: Iterable[str]) -> str:
+    """Join the distinct names with commas for a message, and cut a long list short."""
     names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-    return ", ".join(names[:_MOST_NAMES]) + more
+    text = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        text += f" and {len(names) - _MOST_NAMES} more"
+    return text
 
 
 def _sha256(content: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Keeping what a run is made from, and saying when that has changed. It needs no torch."""
+"""Records the code and data of a run, and reports when they have changed. It needs no torch."""
 
 import hashlib
 from collections.abc import Iterator
@@ -22,11 +22,15 @@ from app.runs.sources import run_holding
 def record_origin(
     job: Job, data: DataOrigin, continues: bool, notices: Notices
 ) -> tuple[Origin, Path | None]:
-    """Returns this attempt's origin, and the copy of its code."""
+    """Write this attempt's origin.json, copy its code, and add notices about what has changed.
+
+    `continues` says that the folder holds an earlier attempt's work, whose `code/` link is kept.
+    Return the origin, and the path of the copy, which is None if the code is too large.
+    """
     sources = sources_of(job, has_run=True)
     hashes = {name: _sha256(source.content) for name, source in sources.items()}
     origin = Origin(hashes, {name: str(each.original) for name, each in sources.items()}, data)
-    notices.add(*_changes(job, origin, continues), *_not_as_expected(job, sources))
+    notices.add(*_change_notices(job, origin, continues), *_unexpected_code_notices(job, sources))
     copy = keep_code(job, sources)
     if copy is None:
         notices.add(TOO_LARGE)
@@ -41,7 +45,7 @@ def record_origin(
 
 
 def keep_code(job: Job, sources: Sources) -> Path | None:
-    """The copy in the job's store, or None if the code is too large."""
+    """Copy the job's code into its store. Return the copy's path, or None if it is too large."""
     if job.stored_code:
         return code_copies.write_copy(code_copies.read_copy(job.stored_code), job.code_store)
     files = snapshot(sources, job.config_dirs)
@@ -49,7 +53,7 @@ def keep_code(job: Job, sources: Sources) -> Path | None:
 
 
 def edited_code(before: Origin, workdir: Path, definitions: Definitions) -> list[str]:
-    """The run's modules whose files are no longer what they were."""
+    """Return the names of the run's modules whose files have been edited or removed since."""
     modules = Modules(workdir)
     now = {"__main__.py": _sha256(definitions.source.encode())} if definitions.source else {}
     for name, path in before.paths.items():
@@ -60,24 +64,34 @@ def edited_code(before: Origin, workdir: Path, definitions: Definitions) -> list
 
 
 def changed_since(job: Job) -> str | None:
-    """What has changed since the run in the job's folder, judged by files alone."""
+    """Describe how the code and data have changed since the run in the job's folder.
+
+    Only files are compared, and no dataset is built. Return None if nothing has changed.
+    """
     if (before := Origin.of(job.folder)) is None:
         return None
     code = edited_code(before, job.workdir, job.definitions)
     changes = {"code": code, "data": edited_files(before.data)}
-    return " and ".join(f"other {what} ({listed(n)})" for what, n in changes.items() if n) or None
+    phrases = [f"other {what} ({listed(names)})" for what, names in changes.items() if names]
+    return " and ".join(phrases) if phrases else None
 
 
-def _changes(job: Job, now: Origin, continues: bool) -> Iterator[str]:
-    """Since the run's last attempt, or since the run that `resume=` names."""
-    resume = job.config.resume
-    home = job.folder if continues else resume and run_holding(Path(resume).expanduser())
-    if not home or (before := Origin.of(home)) is None:
+def _change_notices(job: Job, now: Origin, continues: bool) -> Iterator[str]:
+    """Yield notices of changes since the run's last attempt, or since the run in `resume=`."""
+    if continues:
+        home = job.folder
+    elif job.config.resume:
+        home = run_holding(Path(job.config.resume).expanduser())
+    else:
+        return
+    if (before := Origin.of(home)) is None:
         return
     since = "this run's last attempt" if continues else terminal.short(home.absolute())
-    # Another run may well use other modules, and its changes of config have been listed.
-    if code := before.code_changes_to(now) if continues else differing(before.code, now.code):
-        way_back = "; code=stored runs the code that it began with" * (not job.stored_code)
+    # After `resume=`, only edited modules count. New and unused ones are to be expected from a
+    # change of config, which has its own notice.
+    code = before.code_changes_to(now) if continues else differing(before.code, now.code)
+    if code:
+        way_back = "" if job.stored_code else "; code=stored runs the code that it began with"
         yield f"the code has changed since {since}: {listed(code)}{way_back}"
     if data := before.data.changes_to(now.data, RunFolder(home).config().seed == job.config.seed):
         yield f"the data has changed since {since}: {listed(data)}"
@@ -88,7 +102,11 @@ def _changes(job: Job, now: Origin, continues: bool) -> Iterator[str]:
         )
 
 
-def _not_as_expected(job: Job, sources: Sources) -> Iterator[str]:
+def _unexpected_code_notices(job: Job, sources: Sources) -> Iterator[str]:
+    """Yield a notice if the code that runs is not what the user expects.
+
+    That happens if a module is missing from the stored code, or was edited after its import.
+    """
     files = {name: each for name, each in sources.items() if name != "__main__.py"}
     if job.stored_code:
         if missing := [name for name in files if not stored_file(module_at(name))]:

@@ -1,4 +1,4 @@
-"""What a copy of the user's code holds besides the modules that a job is known to import."""
+"""Chooses the files for a copy of the user's code: a job's modules, and the files around them."""
 
 import itertools
 import os
@@ -8,19 +8,20 @@ from pathlib import Path
 
 from app.runs.provenance.code_copies import MOST_BYTES, MOST_FILES, Source, Sources, fits
 
-# A folder of data may hold millions of files.
+# The search is limited, since a folder of data may hold millions of files.
 _MOST_ENTRIES_A_FOLDER, _MOST_ENTRIES = 500, 5000
 TOO_LARGE = f"the code has over {MOST_FILES:,} files or {MOST_BYTES // 2**20} MB, and is not copied"
 
 
 def snapshot(modules: Sources, config_dirs: list[Path]) -> Sources | None:
-    """The modules, the configs, and the sources beside them, which a computed name may import.
+    """Return the modules, the user's configs, and the Python files beside the modules.
 
-    Less if that is too large, and None if the modules alone are.
+    The last are included because the code may import them by a computed name. A folder that would
+    make the copy too large is left out. Return None if the modules alone are too large.
     """
     if not fits(modules):
         return None
-    budget = iter(range(_MOST_ENTRIES))
+    budget = iter(range(_MOST_ENTRIES))  # shared by all walks; each entry listed uses up one item
     configs = [(f"{folder.name}/", folder, ".yaml") for folder in config_dirs]
     beside = {
         (name[: name.rfind("/") + 1], source.original.parent, ".py")
@@ -45,7 +46,11 @@ def snapshot(modules: Sources, config_dirs: list[Path]) -> Sources | None:
 def _walk(
     prefix: str, folder: Path, suffix: str, budget: Iterator[int], walked: set[tuple[str, Path]]
 ) -> Iterator[tuple[str, Path]]:
-    """Python's files only go on into folders that hold some. Run folders are never entered."""
+    """Yield the name within the copy and the path of each file under `folder` with this suffix.
+
+    The search for Python files stops at a folder that holds none. The search for configs stops at a
+    run's folder. Neither enters `outputs` or a hidden folder.
+    """
     if (suffix, folder) in walked or not os.access(folder, os.R_OK | os.X_OK):
         return
     walked.add((suffix, folder))

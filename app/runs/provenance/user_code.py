@@ -1,8 +1,8 @@
-"""Which of the user's modules a job is made of. It needs no torch, and imports none of them.
+"""Finds the user's modules that a job is made of, without importing them or torch.
 
-They are the config's targets and all that those import, by the text of their import statements, so
-the answer is the same in a notebook, in a rank and before a job is submitted. What is installed in
-site-packages counts as a library.
+They are the modules of the config's targets, and all that those import. Imports are found in the
+source text, so the answer is the same in a notebook, in a rank and before a job is submitted.
+Whatever is installed in site-packages counts as a library, and is left out.
 """
 
 import importlib.util
@@ -16,49 +16,58 @@ from typing import Any
 from app.config.job import Job
 from app.config.schema import FREE_FORM, Config
 from app.runs.provenance.code_copies import Source, Sources, module_at
-from app.runs.provenance.stored_code import NOT_THE_USERS, is_of_a_library, stored_file, top_of
+from app.runs.provenance.stored_code import NOT_THE_USERS, is_library_path, stored_file, top_package
 
-# Parsing a large project would take a second.
+# A regular expression, because parsing a large project with `ast` would take a second.
 _IMPORT = re.compile(
     rb"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]*(\([^)]*\)|[ \t](?:.*\\\r?\n)*.*)", re.M
 )
 
-_not_of_the_job = set(sys.modules)
-# What a job's code has imported by a computed name, for a repeat of it in this process.
+# The modules that were imported before the command began.
+_imported_before_command = set(sys.modules)
+# The modules that each job has imported while it ran, as by a computed name. They are remembered
+# because a repeat of the job in this process would not import them again.
 _found_by_running: dict[frozenset[str], set[str]] = {}
-# A file may be edited while this process still runs what it imported.
+# Each imported module's spec and source, since its file may be edited while the old code runs on.
 _as_imported: dict[str, tuple[Any, bytes]] = {}
 
 
 def begin_command() -> None:
-    """What the process has imported so far is its caller's."""
-    global _not_of_the_job
-    _not_of_the_job = set(sys.modules)
+    """Mark all modules imported so far as the caller's, so that they do not count as a job's."""
+    global _imported_before_command
+    _imported_before_command = set(sys.modules)
 
 
 def named_modules(config: Config) -> set[str]:
-    """Dotted names, each of which begins with a module's."""
+    """Return the config's `imports` and `_target_`s, each of which begins with a module's name."""
     unused = [] if config.mode == "train" else ["callbacks"]
     parts = [getattr(config, name) for name in FREE_FORM if name not in unused]
     return {*config.imports, *_targets_in(parts)}
 
 
 def note_job(job: Job) -> frozenset[str]:
-    """Its modules' names, which from now on count for no other job of this process."""
+    """Register the names that a job imports, and return them.
+
+    From now on, their modules do not count as something that another job imported while it ran.
+    """
     names = frozenset(named_modules(job.config) | set(job.definitions.modules))
     _found_by_running.setdefault(names, set())
     return names
 
 
 def sources_of(job: Job, has_run: bool = False) -> Sources:
-    """`has_run` adds what this process has imported for the job in ways that no text shows."""
+    """Return the source files of the user's modules that the job is made of.
+
+    With `has_run`, add the modules that this process has imported for the job in ways that no
+    import statement shows.
+    """
     names = note_job(job)
     found = _found_by_running[names]
     if has_run:
-        # One process may run a sweep's jobs in turn.
+        # One process may run a sweep's jobs in turn, so leave out the modules of the others.
         others = set().union(*_found_by_running.keys() - {names})
         of_others = set(map(module_at, reachable(others, job.workdir)))
-        found |= sys.modules.keys() - _not_of_the_job - of_others
+        found |= sys.modules.keys() - _imported_before_command - of_others
     sources = reachable([*names, *found], job.workdir)
     if job.definitions.source:
         sources["__main__.py"] = Source(Path("__main__.py"), job.definitions.source.encode())
@@ -66,11 +75,12 @@ def sources_of(job: Job, has_run: bool = False) -> Sources:
 
 
 def reachable(names: Iterable[str], workdir: Path) -> Sources:
+    """Return the sources of the user's modules among `names`, and of those that they import."""
     sources: Sources = {}
     waiting, seen, modules = list(names), set(), Modules(workdir)
     while waiting:
         name = waiting.pop()
-        if name in seen or not modules.is_the_users(top_of(name)):
+        if name in seen or not modules.is_the_users(top_package(name)):
             continue
         seen.add(name)
         waiting.append(name.rpartition(".")[0])  # importing a module runs its packages
@@ -84,60 +94,76 @@ def reachable(names: Iterable[str], workdir: Path) -> Sources:
 
 
 class Modules:
-    """Finds modules as an import from the working directory would."""
+    """Finds the user's modules as an import from the working directory would."""
 
     def __init__(self, workdir: Path) -> None:
         self._workdir = str(workdir)
-        self._tops: dict[str, list[Path]] = {}
+        self._locations: dict[str, list[Path]] = {}
 
     def is_the_users(self, top: str) -> bool:
-        if top not in self._tops:
-            is_known = not top or top in NOT_THE_USERS
-            self._tops[top] = [] if is_known else self._places(top)
-        return bool(self._tops[top])
+        """Return whether a top-level module or package exists and is the user's own code."""
+        if top not in self._locations:
+            is_excluded = not top or top in NOT_THE_USERS
+            self._locations[top] = [] if is_excluded else self._locate(top)
+        return bool(self._locations[top])
 
     def find(self, name: str) -> tuple[Path, Path] | None:
-        """The file that the module is read from, and the one in which it was written."""
+        """Return the file that a module is read from and its original, or None if there is none.
+
+        The two differ only if the module comes from stored code.
+        """
         if stored := stored_file(name):
             return stored
-        top = top_of(name)
+        top = top_package(name)
+        if not self.is_the_users(top):
+            return None
         rest = name.removeprefix(top).split(".")
-        for place in self._tops[top] if self.is_the_users(top) else []:
-            path = place.joinpath(*rest)
+        for location in self._locations[top]:
+            path = location.joinpath(*rest)
             for file in (path / "__init__.py", path.with_name(f"{path.name}.py")):
                 if file.is_file():
                     return file, file
         return None
 
-    def _places(self, top: str) -> list[Path]:
-        """A package's folders, or a module's file without its suffix."""
+    def _locate(self, top: str) -> list[Path]:
+        """Return a package's folders, or a module's file without its suffix. Skip libraries."""
         spec, before = None, list(sys.path)
-        sys.path[:0] = [] if self._workdir in sys.path else [self._workdir]
+        if self._workdir not in sys.path:
+            sys.path.insert(0, self._workdir)
         try:
             with suppress(ImportError, ValueError, AttributeError):  # a module made up in memory
                 spec = importlib.util.find_spec(top)
             if spec is None or spec.name != top:  # an alias, as multiprocessing's __mp_main__ is
                 return []
-            places = list(spec.submodule_search_locations or [])
+            locations = list(spec.submodule_search_locations or [])
         finally:
             sys.path[:] = before
-        if not places and (spec.origin or "").endswith(".py"):
-            places = [str(spec.origin).removesuffix(".py")]
-        elif not places and spec.loader is None:  # a folder that only the stored code still has
-            places = [f"{self._workdir}/{top.replace('.', '/')}"]
-        return [Path(place).absolute() for place in places if not is_of_a_library(f"{place}/")]
+        if not locations and (spec.origin or "").endswith(".py"):
+            locations = [str(spec.origin).removesuffix(".py")]
+        elif not locations and spec.loader is None:  # a folder that only the stored code still has
+            locations = [f"{self._workdir}/{top.replace('.', '/')}"]
+        return [
+            Path(location).absolute()
+            for location in locations
+            if not is_library_path(f"{location}/")
+        ]
 
 
 def _content(name: str, file: Path) -> bytes:
-    spec = getattr(sys.modules.get(name), "__spec__", None)  # which a reload replaces
+    """Return a module's source. For an imported module, keep returning what was read first."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)  # a reload makes a new spec
     if spec is None:
         return file.read_bytes()
-    if _as_imported.get(name, (None,))[0] is not spec:
+    if name not in _as_imported or _as_imported[name][0] is not spec:
         _as_imported[name] = spec, file.read_bytes()
     return _as_imported[name][1]
 
 
 def _imports_in(content: bytes, package: str) -> Iterator[str]:
+    """Yield the absolute names that the import statements in a source file may refer to.
+
+    `from a import b` yields both `a` and `a.b`, since `b` may be a module.
+    """
     for origin, names in _IMPORT.findall(content.removeprefix(b"\xef\xbb\xbf")):
         items = re.findall(r"(?:^|[(,])[\s\\]*([\w.]+)", re.sub("#.*", "", names.decode("latin1")))
         if not origin:
@@ -149,8 +175,12 @@ def _imports_in(content: bytes, package: str) -> Iterator[str]:
 
 
 def _targets_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
-        yield value["_target_"]
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
+    """Yield every `_target_` in nested dicts and lists."""
+    if isinstance(value, dict):
+        if isinstance(value.get("_target_"), str):
+            yield value["_target_"]
+        for part in value.values():
+            yield from _targets_in(part)
+    elif isinstance(value, list):
+        for part in value:
             yield from _targets_in(part)

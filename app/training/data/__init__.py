@@ -1,1 +1,1 @@
-"""The user's data, built from the config and served through the engine's loaders."""
+"""Building the user's data from the config, and serving it through the loaders in `app.core`."""

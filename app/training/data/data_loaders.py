@@ -1,4 +1,4 @@
-"""A rank's batches, by their position in the run."""
+"""The loaders that give a rank its batches for training, evaluation and prediction."""
 
 import itertools
 import math
@@ -36,7 +36,7 @@ from app.training.data.splits import Splits
 
 
 class Length(NamedTuple):
-    """Of a run. A last epoch that is cut short counts."""
+    """The length of a run. A last epoch that is cut short counts as an epoch."""
 
     steps: int
     epochs: int | None  # unknown for an IterableDataset that is not counted
@@ -64,6 +64,7 @@ class DataLoaders:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
+        """Close the loaders, and set up the order and the loaders again for this config."""
         self.close()
         device = self._runtime.device
         self.config = config
@@ -133,9 +134,9 @@ class DataLoaders:
 
     def stateful_parts(self) -> dict[str, Stateful]:
         parts: dict[str, Stateful] = {"data_sizes": self.splits, "found_sizes": self}
-        return parts | (
-            {"iterable": self.epochs} if isinstance(self.epochs, IterableEpochs) else {}
-        )
+        if isinstance(self.epochs, IterableEpochs):
+            parts["iterable"] = self.epochs
+        return parts
 
     def length(self, train: Train) -> Length:
         steps = train.max_steps or self.epochs.first_step(train.epochs)
@@ -151,55 +152,68 @@ class DataLoaders:
         return batch
 
     def sets_of(self, split: str) -> list[str]:
-        """What is scored as `val` or `test`: nothing, the split itself, or its named sets."""
+        """Return the keys of the sets to run for a split: none, the split, or its named sets."""
         if self.config.debug.overfit and self.config.mode != "predict":
             return ["val"] if split == "val" and split not in self.splits.unscored else []
         keys = [key for key in self.by_split if key.partition("/")[0] == split]
         return [] if split in self.splits.unscored else keys
 
     def scored_batches(self, key: str, in_global_batches: bool) -> Iterator[LocalBatch]:
-        """All that is scored of a set. Usually it is one batch of many micro-batches."""
+        """Return the batches on which a set is scored.
+
+        The whole set is one batch of many micro-batches, unless `in_global_batches` cuts it into
+        batches of `dataloader.batch_size`.
+        """
         config, ranks = self.config, self._runtime.ranks
         if config.debug.overfit:
             loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
         else:
             loader = self.by_split[key]
             samples = seeded(np.arange(self.splits.scored_sizes[key]), config.seed, key)
-        (size, evenly), batch_size = self._eval_cuts(key), config.dataloader.batch_size
+        (size, evenly), batch_size = self._eval_batching(key), config.dataloader.batch_size
         if config.debug.eval_batches:
             samples = samples[: config.debug.eval_batches * batch_size]
-        if isinstance(size, list):  # of the batches that a data module's batch sampler makes
+        if isinstance(size, list):  # the sizes of the batches of a data module's batch sampler
             starts = [n for n in itertools.accumulate(size, initial=0) if n < len(samples)]
             batch = split_at(samples, starts, ranks, derive(config.seed, key))
             return self._load_scored(loader, [batch])
-        cuts = [(samples, derive(config.seed, key))]
+        global_batches = [(samples, derive(config.seed, key))]
         if in_global_batches:
             starts = list(range(0, len(samples), batch_size))
-            cuts = [(samples[n : n + batch_size], derive(config.seed, key, n)) for n in starts]
-        return self._load_scored(loader, (split_batch(p, size, ranks, s, evenly) for p, s in cuts))
+            global_batches = [
+                (samples[n : n + batch_size], derive(config.seed, key, n)) for n in starts
+            ]
+        batches = (split_batch(part, size, ranks, seed, evenly) for part, seed in global_batches)
+        return self._load_scored(loader, batches)
 
     def predicted_batches(self, key: str) -> Iterator[LocalBatch]:
-        """Each has one micro-batch for each rank, and none holds the whole set's indices."""
+        """Return a set's batches for prediction, each with one micro-batch for each rank.
+
+        The indices are made batch by batch, so those of the whole set are never in memory.
+        """
         ranks, seed, count = self._runtime.ranks, self.config.seed, self.splits.scored_sizes[key]
-        size = self._eval_cuts(key)[0]
+        size = self._eval_batching(key)[0]
 
         def batch_from(start: int) -> LocalBatch:
             indices = np.arange(start, min(start + size * ranks.size, count))
             seeds = np.array([derive(seed, "predict", n) >> 1 for n in indices.tolist()])
             batch = split_batch(Samples(indices, seeds), size, ranks, 0, evenly=False)
-            # Numbered and seeded by their place in the whole set, whatever the ranks.
-            places = [start // size + each.index for each in batch.micro_batches]
+            # Number and seed micro-batches within the whole set, so the world size has no effect.
+            numbers = [start // size + each.index for each in batch.micro_batches]
             batch.micro_batches = [
-                replace(each, index=place, seed=derive(seed, "predict pass", place))
-                for each, place in zip(batch.micro_batches, places, strict=True)
+                replace(each, index=number, seed=derive(seed, "predict pass", number))
+                for each, number in zip(batch.micro_batches, numbers, strict=True)
             ]
             return batch
 
         starts = range(0, count, size * ranks.size)
         return self._load_scored(self.by_split[key], map(batch_from, starts))
 
-    def _eval_cuts(self, key: str) -> tuple[Any, bool]:
-        """The size, and whether to cut evenly. A data module's are cut as its loader would."""
+    def _eval_batching(self, key: str) -> tuple[Any, bool]:
+        """Return a set's micro-batch size, or a list of sizes, and whether to split evenly.
+
+        The sets of a Lightning data module are split as its own loaders would split them.
+        """
         own = self.splits.eval_batch_sizes.get(key)
         is_grouped = isinstance(own, list) and self.config.is_lightning()
         if is_grouped or (isinstance(own, int) and not self.config.dataloader.eval_batch_size):
@@ -211,14 +225,20 @@ class DataLoaders:
             yield replace(batch, inputs=map(self._scored_inputs, batch.inputs))
 
     def micro_batch_size(self, batch_size: int) -> int:
-        """For a batch sampler's batches, it follows from each one's size, unless it is pinned."""
+        """Return the micro-batch size for a global batch of this size.
+
+        `batch_size` matters only with a batch sampler, and only if the micro-batch size is not set.
+        """
         config = self.config
         if self.splits.sampled_epochs and not config.exact:
             config = config.with_dataloader(batch_size=batch_size)
         return config.micro_batch_size(self._runtime.ranks.size)
 
     def as_it_runs(self) -> Config:
-        """The config with the sizes in use. Of a batch sampler's, the first epoch's largest."""
+        """Return the config with the batch sizes that are really used.
+
+        With a batch sampler, they are those of the first epoch's largest batch.
+        """
         if not self.splits.sampled_epochs:
             return self.config
         return self.config.with_dataloader(
@@ -228,7 +248,7 @@ class DataLoaders:
         )
 
     def shrink_or_raise(self, error: PassOutOfMemory) -> None:
-        """Halve the size that ran out of memory, if it was `auto`, for another try."""
+        """Halve the size that ran out of memory if `auto` chose it, or else raise the error."""
         follows_auto = error.key == "eval_batch_size" and not self.config.dataloader.eval_batch_size
         is_auto = error.key in self.auto_sizes or (follows_auto and self.auto_sizes)
         can_be_redone = error.can_be_redone and self._runtime.survives_a_failed_pass
@@ -245,11 +265,11 @@ class DataLoaders:
         )
 
     def state_dict(self) -> dict[str, int]:
-        """The batch sizes that `auto` found. The position follows from the step."""
+        """Return the batch sizes that `auto` found. The step already gives the data's position."""
         return {key: getattr(self.config.dataloader, key) for key in self.auto_sizes}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """`auto` has already begun from these sizes, and kept those that still fit."""
+        """Do nothing, since `auto` has already started from these sizes and kept those that fit."""
 
     def close(self) -> None:
         if self.by_split:
@@ -258,6 +278,7 @@ class DataLoaders:
             loader.close()
 
     def _scored_inputs(self, inputs: Any) -> Any:
+        """Return the inputs, unless any rank has a bad sample or must stop. It is a collective."""
         runtime, failure = self._runtime, inputs if isinstance(inputs, BadSample) else None
         heartbeat()
         has_failed, signal = runtime.ranks.all_reduce_max(

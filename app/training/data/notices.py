@@ -10,14 +10,15 @@ from app.training.data.splits import Splits
 
 
 def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
-    settings, usual = config.dataloader, Loading()
+    """Yield notices about shard settings that have no effect or make reading slow."""
+    settings, defaults = config.dataloader, Loading()
     if not config.trains():
         return
     if settings.shuffle == "shards":
         # Under exact FSDP, the ranks take the micro-batches in turn.
-        in_turn = config.exact and config.strategy.name == "fsdp" and ranks > 1
-        count = config.micro_batches(ranks) if in_turn else ranks
-        what = "micro-batches" if in_turn else "ranks"
+        interleaved = config.exact and config.strategy.name == "fsdp" and ranks > 1
+        count = config.micro_batches(ranks) if interleaved else ranks
+        what = "micro-batches" if interleaved else "ranks"
         if settings.streams % count:
             yield (
                 f"dataloader.streams={settings.streams} is no multiple of the {count} {what}, so "
@@ -25,11 +26,15 @@ def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
             )
         return
     for key in ("streams", "shuffle_window"):
-        if getattr(settings, key) != getattr(usual, key):
+        if getattr(settings, key) != getattr(defaults, key):
             yield f"dataloader.{key} has no effect without dataloader.shuffle=shards"
     sizes = getattr(splits.readers["train"].dataset, "shard_sizes", None)
     is_random = settings.shuffle == "samples" and not splits.is_iterable
-    if is_random and isinstance(sizes, list) and len(sizes) > usual.streams * usual.shuffle_window:
+    if (
+        is_random
+        and isinstance(sizes, list)
+        and len(sizes) > defaults.streams * defaults.shuffle_window
+    ):
         yield (
             f"data.train has {len(sizes):,} shards, which this run reads at random; unless they "
             "fit into memory, dataloader.shuffle=shards is much faster"

@@ -1,4 +1,4 @@
-"""Tells a sharded dataset how many of its shards this rank reads at a time."""
+"""Telling a sharded dataset how many of its shards this rank reads at a time."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""What the `data` config has built, taken apart and checked."""
+"""Building the `data` config, and checking the datasets and functions that it gives."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -18,20 +18,23 @@ from app.errors import Refusal, suggest
 
 _SPLITS = ("train", "val", "test", "predict")
 _FUNCTIONS = ("collate", "sampler", "batch_sampler")
-_MEANT_FOR_SCORING = re.compile(r"(^|_)(val|valid|validation|dev|eval|test)(set|s|\d*)($|_)")
+_EVALUATION_NAME = re.compile(r"(^|_)(val|valid|validation|dev|eval|test)(set|s|\d*)($|_)")
 
 
 class DataParts:
+    """The datasets, collate function and samplers of the `data` config, built and checked."""
+
     def __init__(self, config: Config, ranks: Ranks) -> None:
         node, predicts = config.data, config.mode == "predict"
         known = (*_SPLITS, *_FUNCTIONS)
         if "_target_" not in node:
             for key in node.keys() - known:
                 if isinstance(node[key], dict) and "_target_" in node[key]:
-                    hint = _how_to_score(key) if _MEANT_FOR_SCORING.search(key) else ""
+                    hint = _how_to_score(key) if _EVALUATION_NAME.search(key) else ""
                     raise Refusal(f"data.{key} would not be used. {suggest(key, known)} {hint}")
-            node = node if predicts else node | {"predict": None}
-        self.built = built = _through_its_loaders(partial(build, "data", node), config, ranks)
+            if not predicts:
+                node = node | {"predict": None}
+        self.built = built = _build_and_adapt(partial(build, "data", node), config, ranks)
         parts = {
             name: built.get(name) if isinstance(built, Mapping) else getattr(built, name, None)
             for name in known
@@ -43,29 +46,35 @@ class DataParts:
                 "`_target_` whose result has that attribute."
             )
         self.notices = list(getattr(built, "notices", []))
-        # An object's attribute of this name may be torch's BatchSampler, for loaders of its own.
-        own_batches = parts["batch_sampler"]
-        if own_batches is not None and "_target_" in node and not can_take(own_batches, 0, 0, 0):
+        # A data object may keep a torch BatchSampler under this name, for its own loaders.
+        batch_sampler = parts["batch_sampler"]
+        if (
+            batch_sampler is not None
+            and "_target_" in node
+            and not can_take(batch_sampler, 0, 0, 0)
+        ):
             parts["batch_sampler"] = None
             self.notices.append(
                 "data.batch_sampler is not used, as it is no callable (dataset, epoch, generator)"
             )
         _check_functions(parts, config)
         self.collate, self.sampler, self.batch_sampler = (parts[name] for name in _FUNCTIONS)
-        # By "train", "val" and "test", or "val/<name>" where there are several.
-        self.datasets = {key: _checked(key, dataset) for key, dataset in _by_key(parts)}
+        # A key is a split such as "val", or "val/<name>" if the split has several sets.
+        self.datasets = {
+            key: _checked_dataset(key, dataset) for key, dataset in _datasets_by_key(parts)
+        }
         for dataset in filter(shard_files_of, self.datasets.values()):
             self.notices += getattr(dataset, "notices", [])
         if is_passed_over(parts["train"], "get_batch"):
             self.notices.append(
                 "get_batch is not used, since its parameters are not (indices, seeds)"
             )
-        for name in _never_scored(built, list(self.datasets.values())):
+        for name in _unused_evaluation_sets(built, list(self.datasets.values())):
             self.notices.append(f"data.{name} is never scored. {_how_to_score(name)[:-1]}")
 
 
-def _through_its_loaders(build_data: Callable[[], Any], config: Config, ranks: Ranks) -> Any:
-    """A Lightning data module is read by an adapter. Any other data is left as it is."""
+def _build_and_adapt(build_data: Callable[[], Any], config: Config, ranks: Ranks) -> Any:
+    """Build the data, and wrap it in an adapter if it is a Lightning data module."""
     built = build_data()
     has_own_splits = _is_dataset(getattr(built, "train", None)) and not config.is_lightning()
     if not (hasattr(built, "train_dataloader") and hasattr(built, "setup")) or has_own_splits:
@@ -82,12 +91,15 @@ def _through_its_loaders(build_data: Callable[[], Any], config: Config, ranks: R
 
 
 def _check_functions(parts: dict[str, Any], config: Config) -> None:
+    """Refuse a collate function or sampler that is not callable, or conflicts with the config."""
     for name in _FUNCTIONS:
         is_by_set = name == "collate" and isinstance(parts[name], Mapping)
         if parts[name] is not None and not callable(parts[name]) and not is_by_set:
             raise Refusal(f"data.{name} is not callable. For a function, add `_partial_: true`.")
     shuffle, is_iterable = config.dataloader.shuffle, isinstance(parts["train"], IterableDataset)
-    for name in [name for name in ("sampler", "batch_sampler") if parts[name] is not None]:
+    for name in ("sampler", "batch_sampler"):
+        if parts[name] is None:
+            continue
         if shuffle != "samples":
             raise Refusal(f"data.{name} decides the order. Leave out dataloader.shuffle={shuffle}.")
         if is_iterable:
@@ -117,21 +129,24 @@ def _check_functions(parts: dict[str, Any], config: Config) -> None:
             )
 
 
-def _by_key(parts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _datasets_by_key(parts: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "train", parts["train"]
     for split in _SPLITS[1:]:
         part = parts.get(split)
-        # A dict from numbers to samples is a dataset itself.
+        if part is None:
+            continue
+        # Only string keys name several sets. A dict from numbers to samples is a dataset itself.
         if not (isinstance(part, Mapping) and {type(key) for key in part} == {str}):
-            yield from [] if part is None else [(split, part)]
+            yield split, part
             continue
         for name, dataset in part.items():
             if "/" in name or not name:
                 raise Refusal(f"data.{split} has a set named '{name}'. Give it a name without /.")
-            yield from [] if dataset is None else [(f"{split}/{name}", dataset)]
+            if dataset is not None:
+                yield f"{split}/{name}", dataset
 
 
-def _checked(key: str, dataset: Any) -> Any:
+def _checked_dataset(key: str, dataset: Any) -> Any:
     name = key.replace("/", ".")
     if isinstance(dataset, IterableDataset):
         return dataset
@@ -153,14 +168,17 @@ def _is_dataset(value: Any) -> bool:
     return is_map or isinstance(value, IterableDataset)
 
 
-def _never_scored(built: Any, used: list[Any]) -> Iterator[str]:
-    within = [part for dataset in used for part in getattr(dataset, "__dict__", {}).values()]
+def _unused_evaluation_sets(built: Any, used: list[Any]) -> Iterator[str]:
+    """Yield the names of the data's datasets that look meant for evaluation but are not used."""
+    wrapped: list[Any] = []  # a dataset also counts as used if a used one holds it
+    for dataset in used:
+        wrapped += getattr(dataset, "__dict__", {}).values()
     attributes = getattr(built, "__dict__", {})
     for name, value in (built if isinstance(built, Mapping) else attributes).items():
         # These are usually a split's indices, labels or dates.
         is_plain = isinstance(value, list | tuple | range | dict | bytes | np.ndarray | Tensor)
-        is_named = name not in _SPLITS and _MEANT_FOR_SCORING.search(str(name))
-        is_used = any(value is each for each in [*used, *within])
+        is_named = name not in _SPLITS and _EVALUATION_NAME.search(str(name))
+        is_used = any(value is each for each in [*used, *wrapped])
         if is_named and not is_plain and not is_used and _is_dataset(value):
             yield name
 

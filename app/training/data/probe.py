@@ -1,4 +1,4 @@
-"""A fingerprint of the data: a few samples at fixed positions, and the files that it reads."""
+"""Fingerprinting the data, by a few samples at fixed positions and by the files that it reads."""
 
 import os
 from contextlib import suppress
@@ -30,13 +30,16 @@ _MOST_IDLE_SECONDS = 60
 
 
 def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
-    """In another process, since a read may change a dataset, and with it the run."""
+    """Return the data's fingerprint, by which a later run can tell whether the data has changed.
+
+    The samples are read in another process, since a read may change a dataset, and so the run.
+    """
     keys = [key for key in splits.readers if not key.startswith("predict")]
     samples = dict.fromkeys(keys, NOT_READ)
     opened: dict[str, bool] = {}
-    # A process pool's daemons may have no children, which `multiprocessing` asserts.
+    # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
     with suppress(Failure, Refusal, OSError, AssertionError):
-        samples, opened = in_child(partial(_read, splits, keys), _MOST_IDLE_SECONDS)
+        samples, opened = in_child(partial(_digest_samples, splits, keys), _MOST_IDLE_SECONDS)
     if unread := [key for key in keys if samples[key] == NOT_READ]:
         notices.add(
             f"another process cannot read data.{unread[0]}, so only a change of its size or its "
@@ -55,7 +58,9 @@ def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
     return DataOrigin(splits.sizes, samples, files, splits.follows_seed, shards, times)
 
 
-def _read(splits: Splits, keys: list[str]) -> tuple[dict[str, str], dict[str, bool]]:
+def _digest_samples(splits: Splits, keys: list[str]) -> tuple[dict[str, str], dict[str, bool]]:
+    """Return a digest of a few samples of each set, and the files that reading them has opened."""
+
     def batch_of(key: str) -> Any:
         reader = splits.readers[key]
         if isinstance(reader, IterableReader):

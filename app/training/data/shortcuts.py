@@ -17,12 +17,12 @@ _MOST_IDLE_SECONDS = 60
 
 
 def try_getitems(readers: Mapping[str, Reader]) -> Iterator[str]:
-    """Yields a notice for each `__getitems__` that is not used."""
-    for reader in [each for each in readers.values() if each.reads_samples()]:
-        if reader.samples.has_getitems():
+    """Turn on each dataset's `__getitems__` if a trial passes, and yield a notice if it fails."""
+    for reader in readers.values():
+        if reader.reads_samples() and reader.samples.has_getitems():
             try:
                 obstacle = in_child(partial(_obstacle, reader), _MOST_IDLE_SECONDS)
-            # A process pool's daemons may have no children, which `multiprocessing` asserts.
+            # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
             except (Failure, Refusal, OSError, AssertionError):
                 obstacle = "a trial of it in another process has failed"
             reader.samples.uses_getitems = not obstacle
@@ -37,16 +37,21 @@ def _obstacle(reader: Reader) -> str | None:
 
 
 def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -> Iterator[str]:
-    """Every rank must ask. Yields a notice for what dataloader.cache leaves alone."""
+    """Set up `dataloader.cache`, and yield a notice for what it leaves out. It is a collective."""
     if not config.dataloader.cache:
         return
     if config.mode in ("tune", "profile"):
         yield f"mode={config.mode} times a first epoch, and so leaves out dataloader.cache"
     if config.mode not in ("train", "verify"):
         return
-    for reader in [each for each in readers.values() if not each.reads_samples()]:
-        yield f"dataloader.cache leaves out data.{reader.split}, which is not read sample by sample"
-    # `train` comes last, since the table may end within it. `test` is read only once.
+    for reader in readers.values():
+        if not reader.reads_samples():
+            yield (
+                f"dataloader.cache leaves out data.{reader.split}, which is not read sample by "
+                "sample"
+            )
+    # `train` comes last, since the arena's table may have no room for all of its samples. `test` is
+    # left out, since it is read only once.
     keys = [k for k in reversed(list(readers)) if k.partition("/")[0] in ("train", "val")]
     sizes = {key: len(readers[key].dataset) for key in keys if readers[key].reads_samples()}
     arena = Arena(sizes, config.dataloader.cache_gigabytes, ranks)

@@ -1,4 +1,4 @@
-"""The data's splits, and the sizes that a model can learn from it."""
+"""The data's splits, and the model's sizes that can be inferred from them (`from_data`)."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import MicroBatch, Samples, seeded
 from app.core.loading.forking import in_child
 from app.core.loading.order.epochs import SampledEpochs
-from app.core.loading.readers.iterable import MOST_COUNTED, IterableReader
+from app.core.loading.readers.iterable import MAX_COUNTED_SAMPLES, IterableReader
 from app.core.loading.readers.reader import Reader, one_thread
 from app.core.seeding import derive, generator_states, seed_host
 from app.errors import Refusal
@@ -29,13 +29,16 @@ T = TypeVar("T")
 
 
 class Splits:
+    """Builds the data, and holds a reader and the size of each of its sets."""
+
     def __init__(self, config: Config, ranks: Ranks) -> None:
         before = generator_states()
         with noting_opened_files() as self.opened_files:
             parts = DataParts(config, ranks)
+        # Whether building the data draws random numbers, as a random split does.
         self.follows_seed = generator_states() != before
         self.origin = DataOrigin()  # rank 0 fills it in
-        self.changed_files: list[str] = []  # since the run that this one continues
+        self.changed_files: list[str] = []  # data files that differ from the run's stored origin
         collates = parts.collate
         if not isinstance(collates, Mapping):
             collates = dict.fromkeys(parts.datasets, collates)
@@ -54,7 +57,7 @@ class Splits:
         }
         self.sizes: dict[str, int | None] = {"train": self.train_size, **self.scored_sizes}
         self.built = parts.built
-        # What a Lightning data module's loaders say.
+        # These settings come from a Lightning data module's own loaders.
         self.loader_settings: dict[str, Any] = getattr(self.built, "loader_settings", {})
         self.eval_batch_sizes: dict[str, Any] = getattr(self.built, "eval_batch_sizes", {})
         self.unscored: set[str] = set()  # splits for which the task has no step
@@ -64,13 +67,13 @@ class Splits:
             self.sampled_epochs = SampledEpochs(
                 parts.datasets["train"], parts.batch_sampler, config.seed
             )
-        # Whether workers may be forked later, which must not inherit what a read here has opened.
+        # Whether workers may be forked later. They must not inherit files that a read here opens.
         self.may_fork = config.dataloader.num_workers != 0 or config.mode in ("tune", "profile")
         # Each timed trial takes an epoch of its own, so that none reads what another has cached.
         self.untimed_epochs = itertools.repeat(0) if self.is_iterable else itertools.count()
 
     def with_loader_settings(self, config: Config) -> Config:
-        """A data module's training loader decides what the user has left to it."""
+        """Fill in the settings that the user has left to a data module's training loader."""
         taken = {key: v for key, v in self.loader_settings.items() if key in config.of_loader}
         for key, value in self.loader_settings.items():
             if key not in taken and value != (used := getattr(config.dataloader, key)):
@@ -82,32 +85,33 @@ class Splits:
         return names if isinstance(names, list) and all(type(n) is str for n in names) else None
 
     def largest_scored(self) -> int:
-        """The size of the largest set of `val` and `test`, or 0 without them."""
+        """Return the size of the largest set other than `train`, or 0 if there is none."""
         return max(self.scored_sizes.values(), default=0)
 
     def state_dict(self) -> dict[str, int | None]:
         return self.sizes
 
     def load_state_dict(self, state: dict[str, int | None]) -> None:
+        """Refuse to continue a run if the size of any set has changed."""
         if state != self.sizes:
-            files = f" ({listed(self.changed_files)})" * bool(self.changed_files)
+            files = f" ({listed(self.changed_files)})" if self.changed_files else ""
             raise Refusal(
                 f"the data has changed in size, from {state} to {self.sizes}{files}, so the steps "
                 "would see other samples. Restore the data, or start a run under another name."
             )
 
     def willing_to_move(self) -> list[Reader]:
-        """Those whose dataset asks to be kept on the device."""
+        """Return the readers whose dataset asks to be kept on the device."""
         return [r for r in self.readers.values() if getattr(r.dataset, "on_device", False)]
 
-    def apart(self, read: Callable[[], T]) -> T:
-        """The result of reading samples, in a way that leaves nothing open for later workers."""
+    def _read_isolated(self, read: Callable[[], T]) -> T:
+        """Call `read`, in a child process if later workers could inherit the files it opens."""
         # Data on a GPU has no file to open, and a fork could not reach it.
         return in_child(read) if self.may_fork and not self.willing_to_move() else read()
 
     def example(self) -> Any:
-        """A batch of the first two training samples."""
-        return self.apart(lambda: self._batch_of(self.first_samples("train", 2)))
+        """Return a batch of the first two training samples."""
+        return self._read_isolated(lambda: self._batch_of(self.first_samples("train", 2)))
 
     def first_samples(self, key: str, count: int) -> Samples:
         if isinstance(reader := self.readers[key], IterableReader):
@@ -123,10 +127,10 @@ class Splits:
         return batch
 
     def with_learned_sizes(self, model: Component, task: object) -> Component:
-        """The model's arguments, with `from_data` replaced by what the data shows."""
+        """Return the model's arguments, with each `from_data` replaced by a value from the data."""
         learned: Component = {}
         if model.get("input_shape") == "from_data":
-            learned["input_shape"] = list(_pair(self.example())[0].shape[1:])
+            learned["input_shape"] = list(_inputs_and_targets(self.example())[0].shape[1:])
         if model.get("outputs") == "from_data":
             learned["outputs"] = self._outputs(task)
         dataset = self.readers["train"].dataset
@@ -140,24 +144,26 @@ class Splits:
         return model | learned
 
     def _outputs(self, task: object) -> int:
-        targets = _pair(self.example())[1]
+        """Return the size of a continuous target, or else the number of classes."""
+        targets = _inputs_and_targets(self.example())[1]
         if targets.is_floating_point() or getattr(task, "continuous_targets", False):
             return targets[0].numel()
         if classes := getattr(self.readers["train"].dataset, "classes", None):
             return len(classes)
-        return self._labels_seen
+        return self._class_count_from_labels
 
     @functools.cached_property
-    def _labels_seen(self) -> int:
+    def _class_count_from_labels(self) -> int:
+        """The highest label in `train` plus one. Finding it reads every training sample."""
         size = self.train_size
-        if size is None or (self._may_be_huge and size > MOST_COUNTED):
+        if size is None or (self._may_be_huge and size > MAX_COUNTED_SAMPLES):
             raise Refusal(
                 "model.outputs is `from_data`, which would read all of data.train to find its "
                 "highest label. Give a count, or give the dataset a list `classes`."
             )
         parts = (seeded(np.arange(n, min(n + 256, size)), 0) for n in range(0, size, 256))
-        highest = (int(_pair(self._batch_of(part))[1].max()) for part in parts)
-        return 1 + self.apart(lambda: max(highest))
+        highest = (int(_inputs_and_targets(self._batch_of(part))[1].max()) for part in parts)
+        return 1 + self._read_isolated(lambda: max(highest))
 
 
 def _reader(key: str, dataset: Any, collate: Any, config: Config, ranks: Ranks) -> Reader:
@@ -177,7 +183,7 @@ def _stated_length(reader: Reader) -> int | None:
     return reader.stated_length if isinstance(reader, IterableReader) else len(reader.dataset)
 
 
-def _pair(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _inputs_and_targets(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
     is_pair = isinstance(batch, tuple | list) and len(batch) == 2
     if not (is_pair and all(isinstance(part, torch.Tensor) for part in batch)):
         raise Refusal(

@@ -1,4 +1,4 @@
-"""The global batch of one of a run's steps, for use outside a run."""
+"""Reading the global batch of one of a stored run's steps again, outside a run."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,7 @@ from app.training.data.splits import Splits
 
 
 def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
-    """`step` counts from 1, as in the logs."""
+    """Return the global batch that the run trained on at `step`, which counts from 1 as in logs."""
     config = replace(config, mode="train").with_dataloader(num_workers=0)
     import_modules(config.imports, Path.cwd())
     require_definitions({"data": config.data})
@@ -38,10 +38,10 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     seed_host(derive(config.seed, "data"))
     splits = Splits(config, runtime.ranks)
     require_same_size(folder, splits.train_size)
-    if (before := Origin.of(folder.path)) and (
-        changed := before.data.changes_to(probe(splits, config, runtime.notices))
-    ):
-        runtime.notices.add(f"the data has changed since this run: {listed(changed)}")
+    if before := Origin.of(folder.path):
+        changed = before.data.changes_to(probe(splits, config, runtime.notices))
+        if changed:
+            runtime.notices.add(f"the data has changed since this run: {listed(changed)}")
     loaders = DataLoaders(splits.with_loader_settings(config), splits, runtime)
     if type(step) is not int or not 1 <= step <= loaders.total_steps:
         raise Refusal(f"there is no step {step!r}. Give one from 1 to {loaders.total_steps}.")
@@ -61,13 +61,18 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     parts = loaders.train.split(samples, size, step - 1).micro_batches
     at_once = replace(parts[0], samples=samples)
     whole = read(at_once)
+    # If another seed gives the same batch, collating is not random, and the split does not matter.
     if len(parts) == 1 or digest(whole) == digest(read(replace(at_once, seed=parts[1].seed))):
         return whole
     return _joined(whole, [read(part) for part in parts])
 
 
 def _joined(whole: Any, parts: list[Any]) -> Any:
-    """A collate function that draws random numbers, as mixup does, saw each micro-batch alone."""
+    """Concatenate collated micro-batches into a batch with the structure and shapes of `whole`.
+
+    This is for a collate function that draws random numbers, as mixup does, since in the run it saw
+    each micro-batch alone.
+    """
     columns = zip(*map(tensors_in, parts), strict=True)
     try:
         return map_tensors(lambda like: torch.cat(next(columns)).view_as(like), whole)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds of plain attributes, such as a task's counter or a dropout's `p`."""
+"""Checkpointing plain attributes, such as a task's counter or a dropout's `p`."""
 
 import copy
 from typing import Any
@@ -30,9 +30,10 @@ class ChangedAttributes:
         device, values = self._inventory.runtime.device, {}
         for path, stored in state.items():
             value = copy.deepcopy(stored["value"])
-            if not stored.get("on_host", True):  # in a checkpoint without the list `on_gpu`
+            if not stored.get("on_host", True):  # from a checkpoint without the list `on_gpu`
                 value = to_device(value, device)
-            # A run on a CPU has saved it there, even if it moves with its module, as a metric does.
+            # A CPU run saves every tensor on the CPU, even one that moves with its module, as a
+            # metric's state does. So put each tensor where the attribute's current one is.
             values[path] = back_to_gpu(value, which_are_on_gpu(now.get(path)), device)
         self._inventory.assign_attributes(values)
 

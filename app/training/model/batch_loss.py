@@ -1,7 +1,8 @@
 """A loss over the whole global batch, such as a contrastive one: the task's `batch_loss`.
 
-This is gradient caching (Gao et al. 2021). A rank first computes the rows of all its micro-batches
-but the first, and keeps no activations. The first one's pass then joins the rows of all ranks and
+This is gradient caching (Gao et al. 2021). "Rows" are the task's `outputs`, such as embeddings,
+which have a row for each sample. A rank first computes the rows of all its micro-batches but the
+first, and keeps no activations. The first micro-batch's pass then joins the rows of all ranks and
 computes the loss. Its backward pass also gives the gradient of each kept row, which a second pass
 of that row's micro-batch carries on into the model.
 """
@@ -23,11 +24,13 @@ from app.errors import Refusal
 from app.training.model.task_module import Rows, TaskOutput, checked_rows, scalars_of
 from app.training.model.wrapped import WrappedModel
 
-_ROUNDING = 0.05  # of half precision, with room to spare
+# Two passes' rows may differ by this share of their norm, which is well above the rounding of half
+# precision.
+_TOLERANCE = 0.05
 
 
 class BatchLoss:
-    """The passes over one batch. Their losses are meant to be added up, and are no means."""
+    """Runs the passes over one batch. Their gradients are to be added up, not averaged."""
 
     def __init__(
         self, model: WrappedModel, batch: LocalBatch, after_rows: Callable[[], None] = lambda: None
@@ -39,10 +42,10 @@ class BatchLoss:
         self._model, self._module, self._batch = model, model.module, batch
         self._runtime, self._ranks = model.runtime, model.runtime.ranks
         self._after_rows = after_rows
-        self._metrics: list[PassMetrics] = []  # of the micro-batches that are kept
+        self._metrics: list[PassMetrics] = []  # of the micro-batches whose rows are kept
         self._kept: dict[int, Rows] = {}  # by the micro-batch's index
-        # Without gradients torch may pick other kernels, and then the bits would follow the
-        # ranks. But FSDP expects a backward pass after each forward pass that has them.
+        # Without gradients torch may pick other kernels, and then the bits would depend on the
+        # number of ranks. But FSDP expects a backward pass after each forward pass with gradients.
         has_gradients = torch.is_grad_enabled() and not self._runtime.needs_backward_after_forward
         for micro_batch, inputs in itertools.islice(batch, 1, None):
             with self._runtime.no_sync(True), torch.set_grad_enabled(has_gradients):
@@ -50,7 +53,7 @@ class BatchLoss:
             model.buffers.roll_back()
 
     def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
-        """Run one pass. That of the first micro-batch has the metrics and outputs of them all."""
+        """Run one pass. The first micro-batch's pass returns the metrics and outputs of all."""
         is_first = micro_batch is self._batch.micro_batches[0]
         run = self._whole_loss if is_first else self._second_pass
         output: TaskOutput = self._model.call(micro_batch.seed, run, micro_batch, inputs)
@@ -60,11 +63,12 @@ class BatchLoss:
         rows, scalars = self._rows(micro_batch, inputs)
         self._metrics += self._module.metrics_of(micro_batch, None, scalars)
         if not micro_batch.is_padding:
-            # Copies, because a view would keep all of its activation alive.
+            # Copy the rows, because a view would keep its whole activation alive.
             self._kept[micro_batch.index] = {n: t.detach().clone() for n, t in rows.items()}
         return TaskOutput(_sum_of(list(rows.values())), None, [], {})
 
     def _whole_loss(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        """Run the first micro-batch, join all ranks' rows, and call the task's `batch_loss`."""
         module = self._module
         rows, scalars = self._rows(micro_batch, inputs)
         self._after_rows()
@@ -84,15 +88,17 @@ class BatchLoss:
         if self._ranks.is_main:
             metrics.append(PassMetrics(self._batch.global_size, scalars))
         elif loss.requires_grad:
-            # Rank 0 adds the gradient of what the loss uses itself, such as a temperature.
+            # Only rank 0 adds the gradient of parameters that `batch_loss` uses directly, such as a
+            # temperature. Otherwise it would count once for each rank.
             make_backward_reach_only(loss, ends)
         return TaskOutput(loss, 1, metrics, outputs)
 
     def _joined(self, first: Rows, index: int) -> Rows:
-        """The rows of the global batch, with gradients for this rank's own."""
+        """Gather the rows of the global batch. Gradients flow back to this rank's own rows."""
         own = {index: first} | self._kept
         for name in [name for name, tensor in first.items() if tensor.requires_grad]:
-            # In the layout that a second pass gets, or the kernels could follow the ranks.
+            # Make the gradient contiguous, as in a second pass. Otherwise the choice of kernels
+            # could depend on the number of ranks.
             first[name] = first[name].clone()
             first[name].register_hook(_contiguous_copy)
             for kept in self._kept.values():
@@ -100,6 +106,7 @@ class BatchLoss:
         return all_gather_rows(own, self._ranks)
 
     def _second_pass(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        """Run a micro-batch again, so that its backward pass starts from the cached gradients."""
         rows, _ = self._rows(micro_batch, inputs)
         kept = {} if micro_batch.is_padding else self._kept.pop(micro_batch.index)
         if kept and is_audited(self._module.progress.step + 1):
@@ -111,23 +118,27 @@ class BatchLoss:
             if tensor.requires_grad and gradient is not None:
                 ends.append(tensor.clone())
                 ends[-1].register_hook(lambda _, cached=gradient: _contiguous_copy(cached))
-        if not ends:  # only what `batch_loss` uses itself is trained
+        if not ends:  # only parameters that `batch_loss` uses directly are trained
             return TaskOutput(self._module.stand_in_for_constant_loss(0), 0, [], {})
         return TaskOutput(_sum_of(ends), 1, [], {})
 
     @torch.no_grad()
     def _compare_passes(self, name: str, first: Tensor, second: Tensor) -> None:
-        is_far = (first.float() - second.float()).norm() > _ROUNDING * first.float().norm()
-        self._runtime.defer(partial(_refuse_other_rows, name, is_far.to("cpu", non_blocking=True)))
+        """Stop the run, at the next sync, if a second pass gave other rows than the first."""
+        is_far = (first.float() - second.float()).norm() > _TOLERANCE * first.float().norm()
+        self._runtime.defer(
+            partial(_refuse_if_far_apart, name, is_far.to("cpu", non_blocking=True))
+        )
         if self._runtime.options.exact and self._runtime.needs_backward_after_forward:
             differs = (first != second).any().to("cpu", non_blocking=True)
-            self._runtime.defer(partial(_refuse_other_bits, name, differs))
+            self._runtime.defer(partial(_refuse_if_bits_differ, name, differs))
 
     def _rows(self, micro_batch: MicroBatch, inputs: Any) -> tuple[Rows, dict[str, Any]]:
-        """The task's `outputs`, and the metrics beside them."""
+        """Call the task, and return its checked `outputs` and its metrics."""
         returned = self._module.call_task(inputs, micro_batch)
         returned = dict(returned) if isinstance(returned, Mapping) else {"outputs": returned}
-        for name in sorted(returned.keys() & {"loss", "weight"}):
+        if unused := returned.keys() & {"loss", "weight"}:
+            name = min(unused)
             raise Refusal(
                 f"the task has batch_loss, so the `{name}` of its call would not be used. Put each "
                 "sample's terms in `outputs`, and add them up there. If that method is only a "
@@ -147,7 +158,7 @@ class BatchLoss:
 
 
 def _sum_of(tensors: list[Tensor]) -> Tensor:
-    """Only its graph matters."""
+    """Return a scalar whose backward pass reaches all these tensors. Its value is not used."""
     sums = [tensor.sum(dtype=torch.float32) for tensor in tensors if tensor.requires_grad]
     return torch.stack(sums).sum() if sums else torch.zeros(())
 
@@ -156,7 +167,7 @@ def _contiguous_copy(gradient: Tensor) -> Tensor:
     return gradient.clone(memory_format=torch.contiguous_format)
 
 
-def _refuse_other_rows(name: str, is_far: Tensor) -> None:
+def _refuse_if_far_apart(name: str, is_far: Tensor) -> None:
     if is_far:
         raise Refusal(
             f"the task's outputs['{name}'] differ when a micro-batch is run a second time, so "
@@ -165,7 +176,7 @@ def _refuse_other_rows(name: str, is_far: Tensor) -> None:
         )
 
 
-def _refuse_other_bits(name: str, differs: Tensor) -> None:
+def _refuse_if_bits_differ(name: str, differs: Tensor) -> None:
     if differs:
         raise Refusal(
             f"the task's outputs['{name}'] have other bits in the pass without gradients that FSDP "

@@ -1,4 +1,4 @@
-"""The task's own state at the best step, which best.pt does not hold and its scores need."""
+"""The task's state at the best step, which is needed to score best.pt but is not in that file."""
 
 import copy
 from collections.abc import Iterator
@@ -12,20 +12,23 @@ from app.training.model.wrapped import WrappedModel
 
 
 class TaskAtBest:
+    """Keeps a copy of the task's weights and of all plain attributes, from the best step."""
+
     def __init__(self, model: WrappedModel) -> None:
         self._model, self._task = model, model.stateful_parts().get("task")
         self._state: dict[str, Any] = {}
 
     def remember(self) -> None:
-        """Every rank must ask."""
-        self._state = self._now()
+        """Copy the current state as that of the best step. It is a collective."""
+        self._state = self._copy_current_state()
 
     def apply(self) -> None:
         self._load(self._state)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        last = self._now()
+        """Use the best step's state within the block, and put the current state back afterwards."""
+        last = self._copy_current_state()
         self.apply()
         try:
             yield
@@ -39,16 +42,17 @@ class TaskAtBest:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = copy.deepcopy(state)
 
-    def _now(self) -> dict[str, Any]:
-        def whole(tensor: Tensor) -> Tensor:
+    def _copy_current_state(self) -> dict[str, Any]:
+        def gathered(tensor: Tensor) -> Tensor:
             return self._model.runtime.full_tensor(tensor).detach()
 
         weights = dict(self._task.state_dict()) if self._task else {}
         attributes = self._model.attributes.state_dict(with_unchanged=True)
-        # Loading copies weights back to their device, but takes attributes as they are.
+        # Only the weights move to the CPU. Loading copies them back to their device, but it takes
+        # attributes as they are.
         state = {
-            "task": map_tensors(lambda tensor: whole(tensor).cpu(), weights),
-            "attributes": map_tensors(whole, attributes),
+            "task": map_tensors(lambda tensor: gathered(tensor).cpu(), weights),
+            "attributes": map_tensors(gathered, attributes),
         }
         return copy.deepcopy({name: part for name, part in state.items() if part})
 

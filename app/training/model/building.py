@@ -1,4 +1,4 @@
-"""The model and its task, built from the config, before a strategy wraps them."""
+"""Building the model and its task from the config, before a strategy wraps them."""
 
 import itertools
 from functools import partial
@@ -16,7 +16,7 @@ from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.data.data_loaders import DataLoaders
-from app.training.model.layers import refuse_narrow_shortcuts
+from app.training.model.layers import refuse_narrow_strided_convs
 from app.training.model.modes import enter_train_mode, in_eval_mode_on_purpose, note_frozen_norms
 from app.training.model.task_module import TaskModule
 from app.training.progress import RunSetup
@@ -25,14 +25,15 @@ from app.training.progress import RunSetup
 def build_module(
     loaders: DataLoaders, runtime: Runtime, folder: Path | None
 ) -> tuple[TaskModule, dict[str, Any]]:
-    """Also returns the model's arguments that were `from_data`."""
+    """Return the model and its task as one module, and the values of its `from_data` arguments."""
     config, splits, device = loaders.config, loaders.splits, runtime.device
     seed_all(derive(config.seed, "task"), device)
     task = build_callable("task", config.task, "(model, batch) -> dict")
     arguments = splits.with_learned_sizes(config.model, task)
 
     def build_model() -> Any:
-        # The seed itself, so that torch.manual_seed(seed) in a script gives the same weights.
+        # The seed is used as it is, so that torch.manual_seed(seed) in a script gives the same
+        # weights.
         seed_all(config.seed, device)
         return build("model", arguments)
 
@@ -50,14 +51,14 @@ def build_module(
     if config.trains():
         note_frozen_norms(built_in_eval_mode, module.kept_in_eval_mode, runtime.notices)
     if any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))):
-        example = map_tensors(Tensor.cpu, splits.example())  # where the model still is
+        example = map_tensors(Tensor.cpu, splits.example())  # the model is still on the CPU
         seed_all(derive(config.seed, "lazy modules"), device)
         with torch.no_grad():
             module.eval().call_task(example)
     if config.trains() and not any(p.requires_grad for p in module.parameters()):
         raise Refusal("the model has no trainable parameters. Leave some unfrozen.")
     if config.channels_last and device.type == "cpu":
-        refuse_narrow_shortcuts(model)
+        refuse_narrow_strided_convs(model)
     enter_train_mode(module, module.kept_in_eval_mode)
     return module, {key: arguments[key] for key, v in config.model.items() if v == "from_data"}
 
@@ -77,6 +78,6 @@ def _run_setup(loaders: DataLoaders, runtime: Runtime, folder: Path | None) -> R
         device=runtime.device,
         ranks=runtime.ranks,
         notices=runtime.notices,
-        # The data's seed, so that a module that splits its own data does so as the run has.
+        # This is the data's seed, so a module that splits its own data gets the run's split.
         reseed=partial(seed_all, derive(config.seed, "data"), runtime.device),
     )

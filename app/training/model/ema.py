@@ -11,9 +11,10 @@ from app.core.distributed.base import Runtime
 
 
 class EMA:
-    """As torch's `AveragedModel`: it begins at the first step's weights, and has no buffers.
+    """Averages like torch's `AveragedModel`: from the first step's weights, and without buffers.
 
-    That class copies the model, which a sharded one refuses. With no decay, this one is empty.
+    That class is not used because it copies the model, which a sharded model refuses. If `decay` is
+    None, this one holds nothing and changes no weights.
     """
 
     def __init__(self, decay: float | None, model: nn.Module, runtime: Runtime) -> None:
@@ -30,7 +31,7 @@ class EMA:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Within, the model has the averages for its weights."""
+        """Give the model the averages as its weights, within the block."""
         self._swap()
         try:
             yield
@@ -41,7 +42,7 @@ class EMA:
         return self._averages
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """A parameter that was frozen until now begins at its own value."""
+        """Load the averages. That of a parameter that was frozen until now starts at its value."""
         if state:
             self._averages = {
                 name: self._runtime.placed_like(state[name], parameter)

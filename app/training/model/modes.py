@@ -1,4 +1,4 @@
-"""Which modules are in train mode, and which parameters are frozen."""
+"""Tracking which modules are in train mode, and which parameters are frozen."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,22 +10,24 @@ from app.safeguards.inventory import is_norm
 
 
 def in_eval_mode_on_purpose(root: nn.Module) -> list[nn.Module]:
-    """Of a module as it was built: frozen parts and norm layers, under a parent in train mode.
+    """Return the submodules of a newly built module that should stay in eval mode.
 
-    Others are often in eval mode by the way, as `from_pretrained` leaves a whole model.
+    These are frozen parts and norm layers that are in eval mode under a parent in train mode.
+    Others are often in eval mode by accident, since `from_pretrained` leaves a whole model so.
     """
-    return [
-        module
-        for parent in root.modules()
-        for child in parent.children()
-        if parent.training and not child.training and (is_norm(child) or _is_frozen(child))
-        for module in child.modules()
-        if not module.training
-    ]
+    kept: list[nn.Module] = []
+    for parent in root.modules():
+        for child in parent.children():
+            if parent.training and not child.training and (is_norm(child) or _is_frozen(child)):
+                kept += [module for module in child.modules() if not module.training]
+    return kept
 
 
 def note_frozen_norms(built: dict[str, nn.Module], kept: list[nn.Module], notices: Notices) -> None:
-    """Of the modules that were built in eval mode, and are not kept in it."""
+    """Add a notice if a frozen norm layer is put in train mode, where its statistics change.
+
+    `built` has the modules that were built in eval mode, and `kept` those that stay in it.
+    """
     for name, layer in built.items():
         has_statistics = getattr(layer, "running_mean", None) is not None
         if has_statistics and list(layer.parameters()) and _is_frozen(layer) and layer not in kept:
@@ -48,19 +50,19 @@ def _is_frozen(module: nn.Module) -> bool:
 
 @contextmanager
 def in_eval_mode(root: nn.Module) -> Iterator[None]:
-    """Afterwards each module has the mode that it had before."""
+    """Put the module in eval mode for the block, then give each submodule its mode back."""
     before = {module: module.training for module in root.modules()}
     root.eval()
     try:
         yield
     finally:
-        root.train()  # which a module may override, to undo what its eval() did
+        root.train()  # a module may override train(), to undo what its eval() did
         for module, was_training in before.items():
             module.training = was_training
 
 
 class ChangedFlags:
-    """For checkpoints: the modes and `requires_grad` that the user's code has changed."""
+    """Saves the `training` and `requires_grad` flags that the user's code has changed."""
 
     def __init__(self, root: nn.Module) -> None:
         self._owners: dict[str, tuple[object, str]] = {
@@ -70,7 +72,10 @@ class ChangedFlags:
         self._at_start = set(self._flags().items())
 
     def note_changes_at_start(self) -> None:
-        """A continued run makes them again, so they are saved even once they have been undone."""
+        """Always save the flags that have changed so far, even once they are changed back.
+
+        A continued run makes these changes again, before it loads its checkpoint.
+        """
         self._at_start &= self._flags().items()
 
     def state_dict(self) -> dict[str, bool]:

@@ -1,4 +1,7 @@
-"""strategy.recompute: a block keeps only its inputs, and runs again for its backward pass."""
+"""Activation checkpointing, for `strategy.recompute`.
+
+A block keeps only its inputs, and runs again in the backward pass.
+"""
 
 import random
 from collections import deque
@@ -24,15 +27,17 @@ from app.safeguards.sketches import Sketch
 
 # How far the outputs of two runs of a block may be apart, relative to what the block adds, when
 # kernels add in any order. Each is several times the rounding of one operation in that precision.
-_ROUNDING = {"32-true": 1e-4, "tf32": 1e-2, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
+_TOLERANCES = {"32-true": 1e-4, "tf32": 1e-2, "16-mixed": 1e-2, "bf16-mixed": 5e-2}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_CHANGEABLE = (Tensor, list, dict, set, deque, *_GENERATORS)
+_MUTABLE_TYPES = (Tensor, list, dict, set, deque, *_GENERATORS)
 
 
 def recompute_blocks(module: nn.Module, config: Config, runtime: Runtime) -> None:
-    names, notices = {each: name for name, each in module.named_modules()}, runtime.notices
+    """Replace the `forward` of each of the model's blocks with one that is checkpointed."""
+    names = {each: name for name, each in module.named_modules()}
+    notices = runtime.notices
     found = find_blocks(module, config.strategy.blocks)
-    # One of torch's single layers keeps no more than its input anyway.
+    # Leave out torch's single layers, which keep no more than their input anyway.
     blocks = [b for b in found if list(b.children()) or not type(b).__module__.startswith("torch.")]
     if not blocks:
         notices.add(
@@ -54,15 +59,15 @@ def recompute_blocks(module: nn.Module, config: Config, runtime: Runtime) -> Non
 
 
 def _is_rnn_with_dropout(layer: nn.Module) -> bool:
-    """cuDNN keeps the state of such a layer's dropout itself, where torch cannot restore it."""
+    """Tell whether cuDNN would keep this layer's dropout state, where torch cannot restore it."""
     return isinstance(layer, nn.RNNBase) and layer.dropout > 0 and layer.num_layers > 1
 
 
 def _allowed_difference(runtime: Runtime) -> float:
     if torch.are_deterministic_algorithms_enabled():
         return 0
-    # A CPU adds in any order only in fp32, in index_put with accumulate=True.
-    return _ROUNDING[runtime.precision.name if runtime.device.type == "cuda" else "32-true"]
+    # On a CPU, the only sum without a fixed order is index_put with accumulate=True, in fp32.
+    return _TOLERANCES[runtime.precision.name if runtime.device.type == "cuda" else "32-true"]
 
 
 def _sketches_of(output: Any, arguments: Any = ()) -> list[Sketch]:
@@ -70,6 +75,11 @@ def _sketches_of(output: Any, arguments: Any = ()) -> list[Sketch]:
 
 
 class _Recomputed:
+    """A block's `forward` under torch's `checkpoint`, whose second run has no side effects.
+
+    Now and then it checks that both runs give the same outputs.
+    """
+
     def __init__(self, block: nn.Module, name: str, runtime: Runtime) -> None:
         self._forward, self._name, self._calls = block.forward, name, 0
         self._runtime = runtime
@@ -79,19 +89,20 @@ class _Recomputed:
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return self._forward(*arguments, **keywords)
-        if torch.compiler.is_compiling():  # which takes care of side effects itself
+        if torch.compiler.is_compiling():  # the compiler takes care of side effects itself
             return checkpoint(self._forward, *arguments, use_reentrant=False, **keywords)
         self._calls += 1
         is_checked = is_audited(self._calls)
-        run = self._twice(partial(self._forward, **keywords), is_checked)
+        run = self._repeatable(partial(self._forward, **keywords), is_checked)
         with set_checkpoint_early_stop(not is_checked):
-            # The keywords' tensors go along, so that torch finds the GPU whose generator it keeps.
+            # The tensors are also passed one by one, those of the keywords too, so that torch finds
+            # the GPU whose random state it must restore.
             return checkpoint(
                 run, arguments, *tensors_in([arguments, keywords]), use_reentrant=False
             )
 
-    def _twice(self, forward: Callable[..., Any], is_checked: bool) -> Callable[..., Any]:
-        """What gives the same outputs when it is called again, and then leaves no trace."""
+    def _repeatable(self, forward: Callable[..., Any], is_checked: bool) -> Callable[..., Any]:
+        """Wrap `forward` so that a later call repeats the first, and leaves no side effects."""
         before = self._state()
         first_outputs: list[Sketch] | None = None
 
@@ -101,13 +112,15 @@ class _Recomputed:
                 output = forward(*arguments)
                 first_outputs = _sketches_of(output, arguments) if is_checked else []
                 return output
-            held = self._contents() if is_checked else {}
-            with self._as_in(before):
+            held = self._mutable_fingerprints() if is_checked else {}
+            with self._rewound_to(before):
                 output = forward(*arguments)
             if is_checked:
                 outputs = _sketches_of(output)
                 self._runtime.defer(partial(self._compare_outputs, first_outputs, outputs))
-                self._runtime.defer(partial(self._compare_contents, held, self._contents()))
+                self._runtime.defer(
+                    partial(self._compare_mutables, held, self._mutable_fingerprints())
+                )
             return output
 
         return run
@@ -123,7 +136,7 @@ class _Recomputed:
                 "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
             )
 
-    def _compare_contents(self, before: dict[str, object], after: dict[str, object]) -> None:
+    def _compare_mutables(self, before: dict[str, object], after: dict[str, object]) -> None:
         if names := changed(before, after):
             raise Refusal(
                 f"the forward pass changes {names[0]} in place, which strategy.recompute would do "
@@ -131,36 +144,39 @@ class _Recomputed:
                 f"{self._name} out of strategy.blocks."
             )
 
-    def _contents(self) -> dict[str, object]:
-        """Of what `_as_in` cannot keep a second run from changing."""
-        changeable = {
-            f"{path}.{key}": value
-            for path, module in self._modules[0].named_modules(prefix=self._name)
-            for key, value in [
-                *own_attributes(module).items(),
-                *module.named_buffers(recurse=False),
-            ]
-            if isinstance(value, _CHANGEABLE) and not key.startswith("__")  # FSDP's own state
-        }
-        return fingerprints_within(changeable)
+    def _mutable_fingerprints(self) -> dict[str, object]:
+        """Fingerprint the block's mutable objects, whose changes `_rewound_to` cannot undo."""
+        mutables: dict[str, Any] = {}
+        for path, module in self._modules[0].named_modules(prefix=self._name):
+            members = [*own_attributes(module).items(), *module.named_buffers(recurse=False)]
+            for key, value in members:
+                # Names that start with "__" hold FSDP's own state.
+                if isinstance(value, _MUTABLE_TYPES) and not key.startswith("__"):
+                    mutables[f"{path}.{key}"] = value
+        return fingerprints_within(mutables)
 
     def _state(self) -> tuple[Any, ...]:
+        """Copy the block's attributes and buffers, and NumPy's and Python's random states."""
         attributes = [dict(vars(module)) for module in self._modules]
         buffers = [getattr(*slot).clone() for slot in self._buffers]
         return attributes, buffers, np.random.get_state(), random.getstate()
 
     @contextmanager
-    def _as_in(self, state: tuple[Any, ...]) -> Iterator[None]:
-        """torch does this for its own generators. Batch norm then moves only copies."""
+    def _rewound_to(self, state: tuple[Any, ...]) -> Iterator[None]:
+        """Go back to an earlier `_state` within the `with` block, then return to the current one.
+
+        torch's `checkpoint` does this for torch's own generators. The buffers are copies meanwhile,
+        so batch norm does not update its statistics twice.
+        """
         attributes, _, *generators = self._state()
         buffers = [getattr(*slot) for slot in self._buffers]
-        self._set(state[0], [buffer.clone() for buffer in state[1]], *state[2:])
+        self._set_state(state[0], [buffer.clone() for buffer in state[1]], *state[2:])
         try:
             yield
         finally:
-            self._set(attributes, buffers, *generators)
+            self._set_state(attributes, buffers, *generators)
 
-    def _set(
+    def _set_state(
         self, attributes: list[Any], buffers: list[Any], of_numpy: Any, of_random: Any
     ) -> None:
         for module, values in zip(self._modules, attributes, strict=True):

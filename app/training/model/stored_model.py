@@ -1,4 +1,4 @@
-"""A run's model by itself, for use outside a run."""
+"""Rebuilding a run's model with its stored weights, for use outside a run."""
 
 from functools import partial
 from pathlib import Path
@@ -18,13 +18,13 @@ from app.training.data.splits import Splits
 
 
 def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
-    """With the weights of one of the folder's files."""
+    """Build the run's model, load the weights file at `path`, and return it in eval mode."""
     import_modules(config.imports, Path.cwd())
     require_definitions({"model": config.model})
     result = folder.result()
     splits = partial(Splits, config.with_dataloader(num_workers=0), Ranks())
     arguments = config.model | result.get("model_sizes", {})
-    if "from_data" in arguments.values():  # a run that did not store them needs its data
+    if "from_data" in arguments.values():  # the run stored no sizes, so its data is needed
         task = build_callable("task", config.task, "(model, batch) -> dict")
         arguments = splits().with_learned_sizes(arguments, task)
     model: Any = build("model", arguments)
@@ -47,7 +47,10 @@ def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
 
 
 def _load_attributes(model: nn.Module, checkpoint: Checkpoint, of_best: bool) -> None:
-    """Those that hooks have changed, such as a threshold, which no weights file holds."""
+    """Restore the attributes that hooks have changed, such as a threshold.
+
+    No weights file holds them, so they come from the checkpoint.
+    """
     attributes = checkpoint.state_of("attributes")
     if of_best:
         attributes = (checkpoint.state_of("task_at_best") or {}).get("attributes")

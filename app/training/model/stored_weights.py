@@ -19,7 +19,11 @@ from app.training.optim.updates import Optimizers
 
 
 def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
-    """A weights file, a finished run's last weights, or else a checkpoint's. Returns their step."""
+    """Load the weights at `path` into the model, and return the step that they are from.
+
+    `path` is a weights file, a checkpoint or a run's folder. A folder stands for the last weights
+    if the run has finished, and otherwise for its newest checkpoint.
+    """
     config, parts, notices = loaders.config, model.stateful_parts(), model.runtime.notices
     verb = "scoring" if config.mode == "eval" else "predicting with"
     if RunFolder(path).result().get("status") == "finished" and RunFolder(path).weights.exists():
@@ -29,7 +33,8 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
         notices.add(*damaged, f"{verb} {found}")
         checkpoint = Checkpoint(found, model.runtime)
         checkpoint.load(parts)
-        # One that is not torch's may be schedule-free.
+        # An optimizer from outside torch may be schedule-free. Its state is then needed to compute
+        # the weights that are scored.
         if any(checkpoint.state_of(e.key("optimizer_own")) for e in optimizer_entries(config)):
             length = loaders.length(config.train)
             optimizers = Optimizers(config, length, model.module, model.runtime)

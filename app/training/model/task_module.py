@@ -30,41 +30,44 @@ Rows = dict[str, Tensor]  # a task's `outputs`, with a row for each sample
 class TaskOutput(NamedTuple):
     loss: Tensor
     weight: float | None  # what the loss is a mean over, if the task has said so
-    metrics: list[PassMetrics]  # none if the pass counts for nothing
+    metrics: list[PassMetrics]  # empty if the pass has a weight of 0
     outputs: Rows  # for the task's `score_split`, on the host; empty in training
 
 
 class TaskModule(nn.Module):
+    """Calls the task with the model, and checks what it returns. The strategy wraps this module."""
+
     def __init__(self, model: nn.Module, task: Callable[..., Any]) -> None:
         super().__init__()
         self.model = model
         self.task = task
-        self.progress = Progress(step=0, total_steps=1, epoch=0)  # of the passes to come
+        self.progress = Progress(step=0, total_steps=1, epoch=0)  # set before each pass or step
         # Whether the task has code that runs once a step, and so may keep state anywhere.
         self.has_step_methods = any(optional_method(task, name) for name in TASK_METHODS)
-        self.needs_real_backward = False  # or else a batch of weight 0 may skip the model
+        self.needs_real_backward = False  # if false, a batch of weight 0 may skip the model
         self.kept_in_eval_mode: list[nn.Module] = []
-        self.names_its_scores = optional_method(task, "after_split") is not None
+        self.has_after_split = optional_method(task, "after_split") is not None
         self._takes_outputs = optional_method(task, "score_split") is not None
-        self._takes_progress = takes_progress(_call_of(task), after=2)
+        self._takes_progress = takes_progress(_function_of(task), after=2)
         batch_loss = optional_method(task, "batch_loss")
         self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
         self._is_compiled = False
         self._run = _run
 
     def saves_task_state(self) -> bool:
-        """Whether the task is no module, and has a `state_dict` and a way to load it."""
+        """Tell whether the task is no module, but has `state_dict` and `load_state_dict`."""
         saves, loads = (
             getattr(self.task, name, None) for name in ("state_dict", "load_state_dict")
         )
         return not isinstance(self.task, nn.Module) and can_take(saves) and can_take(loads, {})
 
     def use_compiler(self) -> None:
-        # By default torch switches to other kernels once it has seen a second shape, so the bits
-        # of a step would depend on the steps before it.
+        """Compile the task with `torch.compile`, or only the model if the task takes `progress`."""
         self._is_compiled = True
-        if self._takes_progress:  # whose numbers would be constants of the compiled code
-            # Not by Module.compile(), which passes over torch's own classes, such as Sequential.
+        # Without dynamic=False, torch switches to other kernels once it has seen a second shape,
+        # so the bits of a step would depend on the steps before it.
+        if self._takes_progress:  # its numbers would become constants of the compiled code
+            # Module.compile() would not do: it skips torch's own classes, such as Sequential.
             compiled = torch.compile(_run, dynamic=False)
             for module in self.model.modules():
                 if type(module).forward is not nn.Module.forward and list(module.parameters()):
@@ -75,9 +78,10 @@ class TaskModule(nn.Module):
             self._run = torch.compile(_run, dynamic=False)
 
     def notices(self) -> Iterator[str]:
+        """Yield notices about parts of the task that may not be used as their author expects."""
         if self._takes_progress and self._is_compiled:
             yield "the task takes `progress`, so its calls of the model are compiled, not itself"
-        if not self._takes_progress and "progress" in parameters_of(_call_of(self.task)):
+        if not self._takes_progress and "progress" in parameters_of(_function_of(self.task)):
             yield "the task gets no `progress`: make it the third parameter, without a default"
         if is_lightning_module(self.model) and not optional_method(
             self.task, "configure_optimizers"
@@ -86,7 +90,10 @@ class TaskModule(nn.Module):
         yield from uncalled_methods(self.task)
 
     def forward(self, function: Callable[[], Any]) -> Any:
-        """A strategy acts only around this method, so all that uses the weights goes through it."""
+        """Call the function. All code that uses the weights goes through this method.
+
+        DDP and FSDP act only around a module's `forward`.
+        """
         return function()
 
     def progress_of(self, micro_batch: MicroBatch | None) -> Progress:
@@ -108,6 +115,7 @@ class TaskModule(nn.Module):
         return task.batch_loss(outputs)
 
     def run_task(self, batch: Any, micro_batch: MicroBatch) -> TaskOutput:
+        """Call the task on one micro-batch, and return its checked result."""
         returned = self.call_task(batch, micro_batch)
         loss, weight, scalars, outputs = self.read_returned(returned, "the task")
         return TaskOutput(loss, weight, self.metrics_of(micro_batch, weight, scalars), outputs)
@@ -124,7 +132,7 @@ class TaskModule(nn.Module):
         self, returned: Any, source: str
     ) -> tuple[Tensor, float | None, dict[str, Any], Rows]:
         """Check what a task has returned, and return its loss, weight, scalars and outputs."""
-        needs_loss = self.training or not self.names_its_scores
+        needs_loss = self.training or not self.has_after_split
         if not isinstance(returned, Mapping) or ("loss" not in returned and needs_loss):
             found = list(returned) if isinstance(returned, Mapping) else type(returned).__name__
             if source == "the task" and hasattr(self.task, "batch_loss"):
@@ -142,41 +150,50 @@ class TaskModule(nn.Module):
             given = returned.pop("outputs")
             outputs = {} if self.training else on_host(checked_rows(given))
         scalars = scalars_of(returned)
-        weight = _weight(returned["weight"]) if "weight" in returned else None
+        weight = _checked_weight(returned["weight"]) if "weight" in returned else None
         scalars.pop("weight", None)
         loss = torch.as_tensor(returned.get("loss", 0.0))
         if torch.is_grad_enabled() and not loss.requires_grad:
             loss = self.stand_in_for_constant_loss(weight)
         if loss.ndim:
-            loss = loss.sum()  # of its one number
+            loss = loss.sum()  # it has one element, and this makes it a scalar
         return loss, weight, scalars, outputs
 
     def stand_in_for_constant_loss(self, weight: float | None) -> Tensor:
-        """A task may return early from a batch of weight 0, but the ranks need its backward."""
+        """Return a loss with a graph, in place of one that has no gradient, or refuse.
+
+        A task may return early from a batch of weight 0, but the other ranks still wait for this
+        rank's backward pass.
+        """
         if weight != 0 or self.needs_real_backward:
             update = self.progress.update
+            for_update = f" for the update {update}" if update else ""
             raise Refusal(
-                f"the task's `loss` has no gradient{f' for the update {update}' * bool(update)}. "
+                f"the task's `loss` has no gradient{for_update}. "
                 "Compute it from the model's output, without .item(), .detach() or no_grad(), and "
                 "under FSDP also where `weight` is 0."
             )
         return next(p for p in self.parameters() if p.requires_grad).sum()
 
 
-def _call_of(task: Callable[..., Any]) -> Callable[..., Any]:
-    is_forward = isinstance(task, nn.Module) and type(task).__call__ is nn.Module.__call__
-    return task.forward if isinstance(task, nn.Module) and is_forward else task
+def _function_of(task: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the function whose signature is the task's: a module's `forward`, or the task."""
+    if isinstance(task, nn.Module) and type(task).__call__ is nn.Module.__call__:
+        return task.forward
+    return task
 
 
 def _run(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Call the function. Compiling this wrapper compiles whatever is passed to it."""
     return function(*arguments, **keywords)
 
 
 def scalars_of(returned: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _scalar(name, value) for name, value in returned.items()}
+    """Check that each value is one number, and start to copy those on a GPU to the host."""
+    return {name: _checked_scalar(name, value) for name, value in returned.items()}
 
 
-def _scalar(name: str, value: Any) -> Any:
+def _checked_scalar(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
         if value.numel() == 1:
             return value.item() if value.is_cpu else value.detach().to("cpu", non_blocking=True)
@@ -202,16 +219,17 @@ def checked_rows(given: Any) -> Rows:
 
 
 def on_host(rows: Rows) -> Rows:
+    """Copy the rows to the CPU, with half precision widened to fp32."""
     # NumPy has no bf16, and a sum over a whole split would overflow fp16.
     halves = (torch.float16, torch.bfloat16)
     widened = {name: t.float() if t.dtype in halves else t for name, t in rows.items()}
-    # Copies, because a view would keep all of its batch alive. They wait for a GPU, since a
-    # non-blocking copy goes to pinned memory, and a whole split's rows would pile up there.
+    # Copy, because a view would keep its whole batch alive. The copy blocks, since a non-blocking
+    # one goes to pinned memory, and a whole split's rows would pile up there.
     return {name: t.to("cpu", copy=True) for name, t in widened.items()}
 
 
-def _weight(value: Any) -> float:
-    # The one value that the host must have at once, to know whether the pass counts.
+def _checked_weight(value: Any) -> float:
+    # This is the only value that the host needs at once, to know whether the pass counts.
     weight = float(value.item() if isinstance(value, Tensor) else value)
     if not (math.isfinite(weight) and weight >= 0):
         raise Refusal(f"the task's `weight` is {weight}. Return a count of 0 or more.")

@@ -22,25 +22,25 @@ from app.training.data.data_loaders import DataLoaders
 from app.training.model.attributes import ChangedAttributes
 from app.training.model.building import build_module
 from app.training.model.ema import EMA
-from app.training.model.layers import (
-    note_layers_that_follow_the_micro_batch,
-    refuse_renormed_tables,
-)
+from app.training.model.layers import note_batch_dependent_layers, refuse_max_norm_embeddings
 from app.training.model.modes import ChangedFlags, in_eval_mode
 from app.training.model.recompute import recompute_blocks
 from app.training.model.task_module import TaskOutput
 
 
 class WrappedModel:
-    """`module` is the plain module, as in DDP. Calls go through the strategy that wraps it."""
+    """The model and its task under the run's strategy.
+
+    As in DDP, `module` is the unwrapped module. `forward` and `call` go through the strategy.
+    """
 
     def __init__(self, loaders: DataLoaders, runtime: Runtime, folder: Path | None = None) -> None:
-        """`folder` is the run's. A model that is thrown away after a trial has none."""
+        """Build and wrap the model. `folder` is the run's folder, or None in a trial."""
         self.runtime, config = runtime, loaders.config
         self.module, self.learned_sizes = build_module(loaders, runtime, folder)
         module = self.module
         if config.trains() and not runtime.keeps_forward_writes:
-            refuse_renormed_tables(module)
+            refuse_max_norm_embeddings(module)
         self.buffers = BufferSync(module, runtime.ranks)
         module.needs_real_backward = runtime.needs_backward_after_forward
         if config.strategy.recompute and config.trains():
@@ -62,11 +62,11 @@ class WrappedModel:
         self._flags = ChangedFlags(module)
         self.attributes = ChangedAttributes(self.inventory)
         self._has_stored_weights = False
-        # A schedule-free optimizer puts in the weights that are scored.
+        # A schedule-free optimizer uses this to swap in the weights that are scored.
         self.optimizer_eval_mode: Callable[[], AbstractContextManager[None]] = nullcontext
         runtime.precision.accommodate(module)
         if runtime.ranks.size > 1 and not config.pins_micro_batch() and config.mode == "train":
-            note_layers_that_follow_the_micro_batch(module, runtime.notices)
+            note_batch_dependent_layers(module, runtime.notices)
 
     def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
         """Run the task on one micro-batch, seeded and under autocast."""
@@ -82,13 +82,17 @@ class WrappedModel:
             return self._wrapped(partial(function, *arguments))
 
     def seed(self, seed: int) -> None:
-        """Seed all generators, so that each update of a step has draws of its own."""
+        """Seed all generators. Each named update of a step gets random numbers of its own."""
         update = self.module.progress.update
         seed_all(seed if update is None else derive(seed, update), self.runtime.device)
 
     @contextmanager
     def eval_mode(self, averaged: bool = True) -> Iterator[None]:
-        """Give the block the model as it is validated, and undo what the block writes to it."""
+        """Set the model up as for validation, and afterwards undo what the block wrote to it.
+
+        The block runs in eval mode, without gradients. If `averaged`, the model has the weights of
+        the EMA or of a schedule-free optimizer.
+        """
         self.buffers.begin()
         with (
             torch.no_grad(),
@@ -115,11 +119,15 @@ class WrappedModel:
             self.inventory.restore(snapshot)
 
     def call_in_eval_mode(self, function: Callable[[nn.Module], Any]) -> Any:
+        """Call a function with the user's model, set up as for validation."""
         with self.eval_mode(), self.runtime.precision.autocast():
             return self._wrapped(partial(function, self.module.model))
 
     def save_weights(self, path: Path | None) -> str:
-        """Write the user's model as it is validated, unless `path` is None, and return its hash."""
+        """Write the weights that validation uses, unless `path` is None, and return their hash.
+
+        It is a collective.
+        """
         with self._scored_weights():
             gathered = weights.gather(self.module.model, self.runtime)
             if path and self.runtime.ranks.is_main:
@@ -127,10 +135,12 @@ class WrappedModel:
             return weights.sha256(gathered)
 
     def note_changes_at_start(self) -> None:
+        """Mark the flags and attributes that have changed so far as always to be saved."""
         self._flags.note_changes_at_start()
         self.attributes.note_changes_at_start()
 
     def stateful_parts(self) -> dict[str, Stateful]:
+        """Return the parts of the model and the task that a checkpoint holds, by name."""
         modules = self.module.named_children()  # "model", and "task" if that is a module
         parts: dict[str, Stateful] = {
             name: weights.ModuleState(module, self.runtime) for name, module in modules
@@ -141,8 +151,9 @@ class WrappedModel:
 
     @contextmanager
     def _scored_weights(self, averaged: bool = True) -> Iterator[None]:
+        """Swap in the averaged weights, if there are any, within the block."""
         with ExitStack() as stack:
-            if averaged and not self._has_stored_weights:  # which are averages already
+            if averaged and not self._has_stored_weights:  # stored ones are averages already
                 stack.enter_context(self.optimizer_eval_mode())
                 stack.enter_context(self.ema.applied())
             yield

@@ -1,4 +1,4 @@
-"""The run's optimizers and schedules, from the config or from the task."""
+"""Building the run's optimizers and schedules, from the config or from the task."""
 
 import inspect
 from collections.abc import Iterator
@@ -22,17 +22,17 @@ from app.training.data.data_loaders import Length
 from app.training.model.task_module import TaskModule
 from app.training.optim.optimizer import ScheduledOptimizer
 from app.training.optim.parameters import Params, assign_parameters
-from app.training.optim.schedules import OBJECTIVE, FactorSchedule, Scheduling, TorchSchedule
+from app.training.optim.schedules import OBJECTIVE, FactorSchedule, SchedulerEntry, TorchSchedule
 
 # The settings by which a user chooses the kernel, with their defaults.
-_KERNELS = {"fused": None, "foreach": None, "differentiable": False}
+_KERNEL_SETTINGS = {"fused": None, "foreach": None, "differentiable": False}
 
 
 def build_optimizers(
     config: Config, length: Length, module: TaskModule, runtime: Runtime
 ) -> Iterator[ScheduledOptimizer]:
     if configure := optional_method(module.task, "configure_optimizers"):
-        yield _of_the_task(configure(module.model), config, length, module, runtime)
+        yield _wrap_task_optimizer(configure(module.model), config, length, module, runtime)
         return
     entries = optimizer_entries(config)
     for entry, params in zip(entries, assign_parameters(entries, module), strict=True):
@@ -41,7 +41,7 @@ def build_optimizers(
             raise Refusal(f"the {key} is called with the parameters. Add `_partial_: true`.")
         make = build_callable(key, entry.optimizer, "(parameters) -> optimizer")
         optimizer = _build(make, params, _can_fuse(make, module, runtime), key)
-        _start_momentum(optimizer)
+        _init_momentum_buffers(optimizer)
         schedule = _build_schedule(entry, optimizer, config, length, runtime)
         needs_closure = _needs_closure(optimizer, make)
         yield ScheduledOptimizer(
@@ -57,13 +57,19 @@ def build_optimizers(
         )
 
 
-def _of_the_task(
+def _wrap_task_optimizer(
     built: dict[str, Any], config: Config, length: Length, module: TaskModule, runtime: Runtime
 ) -> ScheduledOptimizer:
-    optimizer, parts = built["optimizer"], [Scheduling(**each) for each in built["schedulers"]]
+    """Wrap the optimizer and schedulers that the task's `configure_optimizers` has built.
+
+    A new Adam or AdamW is switched to its fused kernel, unless the user has chosen a kernel.
+    """
+    optimizer, parts = built["optimizer"], [SchedulerEntry(**each) for each in built["schedulers"]]
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:
         groups = optimizer.param_groups
-        has_chosen = any(group[key] != _KERNELS[key] for group in groups for key in _KERNELS)
+        has_chosen = any(
+            group[key] != _KERNEL_SETTINGS[key] for group in groups for key in _KERNEL_SETTINGS
+        )
         if not has_chosen and _can_fuse(partial(torch.optim.Adam), module, runtime):
             for settings in [optimizer.defaults, *groups]:
                 settings["fused"] = True
@@ -113,14 +119,16 @@ def _build_schedule(
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
+    """Tell whether the optimizer's `step` must be given a closure."""
     closure = parameters_of(optimizer.step).get("closure")
-    if (
-        closure is None
-        or closure.default is inspect.Parameter.empty
-        or is_torch_optimizer(optimizer)
-    ):
-        return closure is not None and closure.default is inspect.Parameter.empty
-    # SAM has `closure=None`, and complains in its step. A throwaway one is asked.
+    if closure is None:
+        return False
+    if closure.default is inspect.Parameter.empty:
+        return True
+    if is_torch_optimizer(optimizer):
+        return False
+    # Some, such as SAM, have `closure=None` and yet raise without one. So try a step with a
+    # throwaway optimizer.
     parameter = nn.Parameter(torch.ones(2, 2))
     parameter.grad = torch.ones(2, 2)
     try:
@@ -131,6 +139,7 @@ def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
 
 
 def _can_fuse(make: Any, module: nn.Module, runtime: Runtime) -> bool:
+    """Tell whether `make` can be given `fused=True`, and the user has chosen no kernel."""
     kinds: list[type] = [torch.optim.Adam, torch.optim.AdamW]
     # The other fused kernels do not take sharded tensors, and Adagrad's is for CPUs.
     others = [p for p in module.parameters() if type(p) is not nn.Parameter]
@@ -141,23 +150,29 @@ def _can_fuse(make: Any, module: nn.Module, runtime: Runtime) -> bool:
         kinds += [torch.optim.SGD, torch.optim.Adagrad] if on_cpu else [torch.optim.SGD]
     return (
         make.func in kinds
-        and not make.keywords.keys() & _KERNELS.keys()
+        and not make.keywords.keys() & _KERNEL_SETTINGS.keys()
         and not make.keywords.get("dampening")
         and all(parameter.is_floating_point() for parameter in module.parameters())
         and not sparse_tables(module)
     )
 
 
-def _start_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """Fused SGD leaves its buffers uninitialised if the first step is skipped."""
-    for group in optimizer.param_groups if type(optimizer) is torch.optim.SGD else []:
+def _init_momentum_buffers(optimizer: torch.optim.Optimizer) -> None:
+    """Zero fused SGD's momentum buffers, which a skipped first step would leave uninitialised."""
+    if type(optimizer) is not torch.optim.SGD:
+        return
+    for group in optimizer.param_groups:
         if group["fused"] and group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def is_torch_scheduler(built: object) -> bool:
-    """A class of torch's kind, or a function that makes one, as transformers has."""
+    """Tell whether `built` makes an `LRScheduler`, rather than being a function of the step.
+
+    It may be a partial of such a class, or of a function that takes `optimizer`, as those of
+    transformers do.
+    """
     if not isinstance(built, partial):
         return False
     is_class = isinstance(built.func, type) and issubclass(built.func, LRScheduler)
@@ -166,7 +181,8 @@ def is_torch_scheduler(built: object) -> bool:
 
 def build_scheduler(
     make: partial[Any], optimizer: Optimizer, entry: OptimizerEntry, length: Length, goal: str
-) -> Scheduling:
+) -> SchedulerEntry:
+    """Build one of torch's schedulers, and check its settings against the run's."""
     key, interval = entry.key("scheduler"), entry.scheduler_interval
     is_class = isinstance(make.func, type) and issubclass(make.func, ReduceLROnPlateau)
     if is_class and "mode" in parameters_of(make) and "mode" not in make.keywords:
@@ -178,7 +194,7 @@ def build_scheduler(
             "a __len__, or use train.scheduler_interval=step."
         )
     try:
-        scheduler = _called(make, optimizer, count)
+        scheduler = _instantiate(make, optimizer, count)
     except Exception as error:
         raise explained(key, error) from None
     is_plateau = isinstance(scheduler, ReduceLROnPlateau)
@@ -191,16 +207,18 @@ def build_scheduler(
             f"{key} is one of torch's, which may advance after each step or each epoch. Add "
             "train.scheduler_interval=step or train.scheduler_interval=epoch."
         )
-    return Scheduling(scheduler, interval or "epoch", monitor=OBJECTIVE if is_plateau else None)
+    return SchedulerEntry(scheduler, interval or "epoch", monitor=OBJECTIVE if is_plateau else None)
 
 
-def _called(value: Any, optimizer: Optimizer, count: int | None) -> Any:
-    """With `from_run` replaced, and the optimizer given to it and to the schedulers within."""
+def _instantiate(value: Any, optimizer: Optimizer, count: int | None) -> Any:
+    """Build a scheduler and any nested in it, with `count` in place of each `from_run`."""
     if isinstance(value, list):
-        return [_called(item, optimizer, count) for item in value]
+        return [_instantiate(item, optimizer, count) for item in value]
     if not is_torch_scheduler(value):
         return count if isinstance(value, str) and value == "from_run" else value
-    arguments = {key: _called(given, optimizer, count) for key, given in value.keywords.items()}
+    arguments = {
+        key: _instantiate(given, optimizer, count) for key, given in value.keywords.items()
+    }
     if "optimizer" in parameters_of(value):
         return value(optimizer=optimizer, **arguments)
     return value(optimizer, **arguments)

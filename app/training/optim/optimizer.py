@@ -22,6 +22,8 @@ Closure = Callable[[], Tensor]
 
 
 class ScheduledOptimizer:
+    """Steps one optimizer, and provides its state and its schedule's for checkpoints."""
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -55,38 +57,49 @@ class ScheduledOptimizer:
         return None if lr is None else float(lr)
 
     def step(self, step: int, skip: bool | Tensor) -> None:
-        """`skip` may be a flag on the GPU. Only a fused optimizer obeys that without a wait."""
+        """Step the optimizer, unless `skip` is true.
+
+        `skip` may be a flag on the GPU. Only a fused optimizer can obey that without a sync, so any
+        other ignores such a flag and steps.
+        """
         optimizer: Any = self.optimizer
         if skip is True:
             return
         if isinstance(skip, Tensor) and self.is_fused:
-            optimizer.found_inf = skip.float()  # as GradScaler tells it
+            # GradScaler sets the same attribute. `step` has no argument for skipping on the GPU.
+            optimizer.found_inf = skip.float()
         self._seed_for(step)
         self._runtime.step_optimizer(optimizer)
-        self.schedule.groups.follow_own_lr()
+        self.schedule.groups.keep_adapted_lr()
 
     def step_with_closure(self, step: int, loss: Tensor, recompute: Closure) -> None:
-        """`loss` and `.grad` are those of the present weights, which L-BFGS asks for first."""
+        """Step an optimizer that needs a closure. `recompute` computes the loss and gradient anew.
+
+        `loss` and `.grad` must be those of the current weights. L-BFGS asks for these first, so its
+        first call of the closure needs no new pass.
+        """
         known = [lambda: loss] if isinstance(self.optimizer, torch.optim.LBFGS) else []
         answers = itertools.chain(known, itertools.repeat(torch.enable_grad()(recompute)))
         closure: Any = lambda: next(answers)()  # noqa: E731
         frozen = {n: p.clone() for n, p in self.parameters.items() if not p.requires_grad}
         self._seed_for(step)
         self.optimizer.step(closure)
-        for name in [n for n, before in frozen.items() if not before.equal(self.parameters[n])]:
+        moved = [n for n, before in frozen.items() if not before.equal(self.parameters[n])]
+        if moved:
             raise Refusal(
-                f"{name} is frozen, but {type(self.optimizer).__name__} has moved it along its "
+                f"{moved[0]} is frozen, but {type(self.optimizer).__name__} has moved it along its "
                 "history. Freeze it from the first step on, or use another optimizer."
             )
-        self.schedule.groups.follow_own_lr()
+        self.schedule.groups.keep_adapted_lr()
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
-        """A schedule-free optimizer has other weights for scoring than for training."""
+        """Let a schedule-free optimizer swap in its weights for scoring, within the block."""
         if not (self._train and self._eval):
             yield
             return
-        # Its own way back rounds, so the result would follow how often the run validates.
+        # The optimizer's train() restores the weights only up to rounding, so the result would
+        # depend on how often the run validates. Restore them from a copy instead.
         held = [parameter.detach().clone() for parameter in self.parameters.values()]
         self._eval()
         try:
@@ -97,7 +110,7 @@ class ScheduledOptimizer:
                 parameter.detach().copy_(value)
 
     def stateful_parts(self) -> dict[str, Stateful]:
-        """To be loaded in this order."""
+        """Return the parts that a checkpoint holds, in the order in which they must be loaded."""
         parts: dict[str, Stateful] = {
             "optimizer_own": self._own_state,
             "optimizer": StateByParameter(self._own_state, self.parameters, self._runtime),
@@ -109,8 +122,7 @@ class ScheduledOptimizer:
         return {prefix + name: part for name, part in parts.items()}
 
     def _seed_for(self, step: int) -> None:
-        if not is_torch_optimizer(
-            self.optimizer
-        ):  # it may draw random numbers, which all ranks must share
+        # An optimizer from outside torch may draw random numbers, which all ranks must share.
+        if not is_torch_optimizer(self.optimizer):
             position = [step] if self.name is None else [step, self.name]
             seed_all(derive(self._seed, "update", *position), self._runtime.device)

@@ -1,4 +1,4 @@
-"""Which parameters go to which optimizer."""
+"""Deciding which parameters go to which optimizer."""
 
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -16,13 +16,13 @@ Params = list[Any]
 
 
 def assign_parameters(entries: list[OptimizerEntry], module: TaskModule) -> list[Params]:
-    """For each entry. A trainable parameter goes to the first that asks for it."""
+    """Return each entry's parameters. A trainable one goes to the first entry that asks for it."""
     trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
     if entries[0].name is None:
-        return [with_scalars_last(_of_the_only_optimizer(entries[0], module, trainable))]
+        return [with_scalars_last(_params_of_single_optimizer(entries[0], module, trainable))]
     free, assigned = set(trainable.values()), []
     for entry in entries:
-        params = _among(free, with_scalars_last(_asked_for(entry, module)))
+        params = _restricted_to(free, with_scalars_last(_requested_params(entry, module)))
         if not params:
             raise Refusal(
                 f"optimizers.{entry.name} gets no parameter: all that it asks for are frozen, or "
@@ -48,7 +48,11 @@ def parameters_in(params: Params) -> Iterator[nn.Parameter]:
 
 
 def with_scalars_last(params: Any) -> Params:
-    """Scalars are never sharded, and loss scaling takes all gradients for the first one's kind."""
+    """Move 0-dimensional parameters to the end, also within each group.
+
+    Scalars are never sharded, and loss scaling treats all gradients as it does the first one,
+    whether that is sharded or not.
+    """
 
     def is_scalar(item: Any) -> bool:
         if isinstance(item, dict):
@@ -56,15 +60,16 @@ def with_scalars_last(params: Any) -> Params:
         return getattr(item[-1] if isinstance(item, tuple) else item, "ndim", None) == 0
 
     items = [params] if isinstance(params, Tensor) else list(params)
-    for place, item in enumerate(items):
+    for index, item in enumerate(items):
         if isinstance(item, dict) and not isinstance(item.get("params", set()), set):
-            items[place] = item | {"params": with_scalars_last(item["params"])}
+            items[index] = item | {"params": with_scalars_last(item["params"])}
     return sorted(items, key=is_scalar)
 
 
-def _of_the_only_optimizer(
+def _params_of_single_optimizer(
     entry: OptimizerEntry, module: TaskModule, trainable: dict[str, nn.Parameter]
 ) -> Params:
+    """Return all trainable parameters, or else the user's groups plus the task's parameters."""
     if entry.parameters is None:
         return list(trainable.values())
     choose = build_callable("parameter_groups", entry.parameters, "(model) -> groups")
@@ -75,14 +80,15 @@ def _of_the_only_optimizer(
     return groups + of_task
 
 
-def _asked_for(entry: OptimizerEntry, module: TaskModule) -> Any:
+def _requested_params(entry: OptimizerEntry, module: TaskModule) -> Any:
+    """Return the parameters that an entry's function returns, or that its patterns match."""
     key = entry.key("parameters")
     if not isinstance(entry.parameters, list):
         chosen = build_callable(key, entry.parameters, "(model) -> parameters")(module.model)
         if isinstance(chosen, set) or not hasattr(chosen, "__iter__"):
             raise Refusal(f"{key} returned a {type(chosen).__name__}. Return a list of parameters.")
         return chosen
-    # A tied parameter answers to each of its names.
+    # A tied parameter can be matched by any of its names.
     everything = module.named_parameters(remove_duplicate=False)
     named = {name.removeprefix("model."): parameter for name, parameter in everything}
     for pattern in entry.parameters:
@@ -92,11 +98,12 @@ def _asked_for(entry: OptimizerEntry, module: TaskModule) -> Any:
     return dict.fromkeys(named[name] for name in matching)
 
 
-def _among(free: set[nn.Parameter], params: Params) -> Params:
+def _restricted_to(free: set[nn.Parameter], params: Params) -> Params:
+    """Keep only the parameters that are in `free`, and drop the groups that become empty."""
     kept = []
     for item in params:
         if isinstance(item, dict):
-            item = item | {"params": _among(free, item.get("params", []))}
+            item = item | {"params": _restricted_to(free, item.get("params", []))}
         if any(parameter in free for parameter in parameters_in([item])):
             kept.append(item)
     return kept

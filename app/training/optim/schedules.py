@@ -1,4 +1,4 @@
-"""The two kinds of `scheduler`: a function of the step, and one of torch's."""
+"""The two kinds of `scheduler`: a function of the step, and torch's `LRScheduler`."""
 
 import warnings
 from collections.abc import Callable
@@ -16,12 +16,12 @@ from app.training.data.data_loaders import Length
 from app.training.optim.state import GroupSettings
 from app.training.progress import Progress
 
-OBJECTIVE = "<the objective>"
-_SCHEDULED = ("lr", "momentum", "betas")
+OBJECTIVE = "<the objective>"  # as a `monitor`, it stands for the run's objective
+_SCHEDULED_SETTINGS = ("lr", "momentum", "betas")
 
 
 class FactorSchedule:
-    """`(step, total_steps) -> factor`, which holds no state."""
+    """Scales the learning rate by a stateless function `(step, total_steps) -> factor`."""
 
     def __init__(
         self,
@@ -39,55 +39,63 @@ class FactorSchedule:
         if factor != 1 and self.groups.has_group_without_lr:
             self._notices.add("the optimizer has lr=None, so the scheduler does not act")
 
-    def note_other_length(self, before: Length) -> None:
+    def note_changed_length(self, before: Length) -> None:
+        """Add a notice if the run's new length changes the schedule."""
         step = min(before.steps, self._total_steps) - 1
         if self._factor(step, before.steps) != self._factor(step, self._total_steps):
-            self._notices.add(_stretched(before.steps, self._total_steps, "step"))
+            self._notices.add(_changed_length_notice(before.steps, self._total_steps, "step"))
 
 
 @dataclass
-class Scheduling:
+class SchedulerEntry:
     """One of torch's schedulers, and when it advances."""
 
     scheduler: Any
-    interval: str  # step or epoch
-    frequency: int = 1  # of those intervals, or of validations
-    monitor: str | None = None  # for a plateau: it then advances at validations, by this metric
-    count: int = 0  # of the intervals or validations so far
+    interval: str  # "step" or "epoch"
+    frequency: int = 1  # it advances once in this many intervals or validations
+    monitor: str | None = None  # the metric of a plateau scheduler, which advances at validations
+    count: int = 0  # the number of intervals or validations so far
 
     def intervals_in(self, length: Length) -> int:
         return length.steps if self.interval == "step" else length.epochs or 1
 
 
 class TorchSchedule:
+    """Advances the torch schedulers of one optimizer, and saves their state."""
+
     def __init__(
         self,
-        parts: list[Scheduling],
+        parts: list[SchedulerEntry],
         optimizer: Optimizer,
         length: Length,
         notices: Notices,
         settings: Any,
         follows_length: bool,
     ) -> None:
-        """`settings` are the part of the config that the schedulers were built from."""
-        # At an epoch's end, those of the step come first.
+        """Take over the schedulers, which were built from the part `settings` of the config.
+
+        `follows_length` says whether they were given the run's length.
+        """
+        # At an epoch's end, the schedulers that advance by step go first.
         self._parts = sorted(parts, key=lambda part: part.interval != "step")
         self._optimizer, self._length, self._notices = optimizer, length, notices
         self._settings, self._follows_length = settings, follows_length
         self.waits_for_plateau = any(part.monitor for part in parts)
-        self.has_comparable_scores = True  # with those of the checkpoint that is loaded
-        # A warm-up has set `lr` by now, perhaps to 0.
+        self.has_comparable_scores = True  # whether the checkpoint's scores compare with new ones
+        # Prefer `initial_lr`, since a warm-up has changed `lr` by now, perhaps to 0.
         self._rates = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
         lengths = [part.intervals_in(length) for part in parts if not part.monitor]
         self._built_from = digest(
             [settings, [p.interval for p in parts], follows_length and lengths]
         )
         self._validated_step = 0
-        self.groups = GroupSettings(optimizer, left_out=_SCHEDULED)
-        # They also advance past a step that made no update, and are wound forward without any.
+        self.groups = GroupSettings(optimizer, left_out=_SCHEDULED_SETTINGS)
+        # torch warns if a scheduler steps before its optimizer. Here that is intended: after a
+        # skipped step, and when a new scheduler catches up with a resumed run.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
 
     def set_lr(self, progress: Progress) -> None:
+        """Advance each scheduler to this step or epoch, except for plateau schedulers."""
         for part in self._parts:
             due = progress.step if part.interval == "step" else progress.epoch
             while part.count < due and not part.monitor:
@@ -96,19 +104,21 @@ class TorchSchedule:
                     part.scheduler.step()
 
     def on_validation(self, step: int, metrics: dict[str, float], objective: str) -> None:
-        for part in self._parts if step > self._validated_step else []:
-            name = objective if part.monitor == OBJECTIVE else part.monitor
-            if name in metrics:
-                part.count += 1
-                if part.count % part.frequency == 0:
-                    part.scheduler.step(metrics[str(name)])
-            elif part.monitor not in (None, OBJECTIVE):
-                hint = suggest(str(name), metrics)
-                raise Refusal(f"the scheduler monitors {name}, which is not logged. {hint}")
+        """Give each plateau scheduler its metric, at most once for each step."""
+        if step > self._validated_step:
+            for part in self._parts:
+                name = objective if part.monitor == OBJECTIVE else part.monitor
+                if name in metrics:
+                    part.count += 1
+                    if part.count % part.frequency == 0:
+                        part.scheduler.step(metrics[str(name)])
+                elif part.monitor not in (None, OBJECTIVE):
+                    hint = suggest(str(name), metrics)
+                    raise Refusal(f"the scheduler monitors {name}, which is not logged. {hint}")
         self._validated_step = step
 
     def check_length(self) -> None:
-        """OneCycleLR would raise once it is past its end."""
+        """Refuse a OneCycleLR that is shorter than the run, since it would raise past its end."""
         for part in self._parts:
             needed = part.intervals_in(self._length) // part.frequency
             if isinstance(part.scheduler, OneCycleLR) and part.scheduler.total_steps < needed:
@@ -118,11 +128,14 @@ class TorchSchedule:
                     "self.trainer.estimated_stepping_batches."
                 )
 
-    def note_other_length(self, before: Length) -> None:
-        for part in [part for part in self._parts if not part.monitor]:
+    def note_changed_length(self, before: Length) -> None:
+        """Add a notice if the run's new length stretches a schedule, or outlasts it."""
+        for part in self._parts:
+            if part.monitor:
+                continue
             old, new = part.intervals_in(before), part.intervals_in(self._length)
             if self._follows_length and old != new:
-                self._notices.add(_stretched(old, new, part.interval))
+                self._notices.add(_changed_length_notice(old, new, part.interval))
             elif old < new and old in leaves(self._settings):
                 self._notices.add(
                     f"the schedule was made for {old} {part.interval}s, and the run now has {new}; "
@@ -136,23 +149,32 @@ class TorchSchedule:
             "rates": self._rates,
             "validated_step": self._validated_step,
             "parts": [(part.count, part.scheduler.state_dict()) for part in self._parts],
-            "groups": [{key: group[key] for key in _SCHEDULED if key in group} for group in groups],
+            "groups": [
+                {key: group[key] for key in _SCHEDULED_SETTINGS if key in group} for group in groups
+            ],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The state would bring back old settings. With new ones, `set_lr` winds it forward."""
+        """Load the schedulers' state, if they were built with the same settings.
+
+        Otherwise loading would bring back the old settings. The new schedulers then start from 0,
+        and `set_lr` advances them to the current step.
+        """
         has_same_rates = state["rates"] == self._rates
         is_same = has_same_rates and state["built_from"] == self._built_from
         self._validated_step = state["validated_step"]
-        for part, (count, own) in zip(self._parts, state["parts"], strict=True) if is_same else []:
-            if self.has_comparable_scores or not part.monitor:
-                part.count = count
-                part.scheduler.load_state_dict(own)
+        if is_same:
+            for part, (count, own) in zip(self._parts, state["parts"], strict=True):
+                if self.has_comparable_scores or not part.monitor:
+                    part.count = count
+                    part.scheduler.load_state_dict(own)
         keeps_rates = is_same or (has_same_rates and all(part.monitor for part in self._parts))
         groups = self._optimizer.param_groups
-        for group, stored in zip(groups, state["groups"], strict=True) if keeps_rates else []:
-            # A momentum that no scheduler cycles comes from the config.
-            group.update({k: v for k, v in stored.items() if k == "lr" or "max_momentum" in group})
+        if keeps_rates:
+            for group, stored in zip(groups, state["groups"], strict=True):
+                # A momentum that no scheduler cycles comes from the config.
+                cycles_momentum = "max_momentum" in group
+                group.update({k: v for k, v in stored.items() if k == "lr" or cycles_momentum})
         if self.waits_for_plateau and not (is_same and self.has_comparable_scores):
             self._notices.add(
                 "with other settings or scores, the scheduler waits for a plateau afresh; the "
@@ -160,15 +182,15 @@ class TorchSchedule:
             )
 
 
-def _position(part: Scheduling, progress: Progress) -> int:
-    """As in Lightning, a frequency of steps is counted within each epoch."""
+def _position(part: SchedulerEntry, progress: Progress) -> int:
+    """Return the count that `frequency` applies to. As in Lightning, steps count per epoch."""
     if part.interval == "epoch" or not progress.epoch:
         return part.count
-    steps_an_epoch = (progress.step - progress.step_in_epoch) // progress.epoch
-    return (part.count - 1) % steps_an_epoch + 1
+    steps_per_epoch = (progress.step - progress.step_in_epoch) // progress.epoch
+    return (part.count - 1) % steps_per_epoch + 1
 
 
-def _stretched(old: int, new: int, interval: str) -> str:
+def _changed_length_notice(old: int, new: int, interval: str) -> str:
     return (
         f"the schedule ends where the run ends, so it now spans {new} {interval}s, not {old}; the "
         "result is not that of a run that had this length from its start"

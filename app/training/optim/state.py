@@ -1,8 +1,8 @@
-"""What a checkpoint holds of an optimizer.
+"""Saving and loading an optimizer's state.
 
-Most keep all their state in `state[parameter]` and in their groups. That is stored by the
-parameters' names, so it can be sharded, and survives a change of the groups. For any other, such as
-a wrapper, its own `state_dict` is stored.
+Most optimizers keep all their state in `state[parameter]` and in their groups. That is stored by
+the parameters' names, so it can be sharded, and survives a change of the groups. For any other
+optimizer, such as a wrapper, its own `state_dict` is stored.
 """
 
 import copy
@@ -22,7 +22,7 @@ class GroupSettings:
     """The settings of each parameter group, such as `lr` and `betas`."""
 
     def __init__(self, optimizer: Optimizer, left_out: tuple[str, ...] = ()) -> None:
-        """`left_out` are those that one of torch's schedulers sets, and saves."""
+        """Note the configured settings. Those in `left_out` are set and saved by a scheduler."""
         self._optimizer, self._left_out = optimizer, left_out
         self._configured = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
         self._base_lrs = [settings.get("lr") for settings in self._configured]
@@ -35,8 +35,8 @@ class GroupSettings:
             if base is not None:
                 group["lr"] = base * factor
 
-    def follow_own_lr(self) -> None:
-        """After a step. An optimizer may adapt its `lr`, which the schedule must not undo."""
+    def keep_adapted_lr(self) -> None:
+        """Adopt an `lr` that the optimizer changed in its step, or the schedule would undo it."""
         if not is_torch_optimizer(self._optimizer) and self._factor:
             for number, group in enumerate(self._optimizer.param_groups):
                 base = self._base_lrs[number]
@@ -48,7 +48,7 @@ class GroupSettings:
             group.update(copy.deepcopy(configured))
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """What the optimizer itself has changed. The rest comes from the config."""
+        """Return the settings that the optimizer has changed. The rest come from the config."""
         groups = zip(self._optimizer.param_groups, self._configured, self._base_lrs, strict=True)
         changes = [
             _changed(_settings(group) | ({} if base is None else {"lr": base}), configured)
@@ -65,64 +65,81 @@ class GroupSettings:
 
 
 class OwnState:
-    """All that an optimizer keeps beyond `state[parameter]` and its groups. Often nothing."""
+    """Saves what an optimizer keeps beyond `state[parameter]` and its groups, often nothing."""
 
     def __init__(self, optimizer: Optimizer, groups: GroupSettings, runtime: Runtime) -> None:
         self.optimizer, self._groups, self._runtime = optimizer, groups, runtime
-        self._family = optimizers_within(optimizer)
-        self._built_with = [copy.deepcopy(_plain_attributes(each)) for each in self._family]
-        self._overrides = getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict
+        self._optimizers = optimizers_within(optimizer)
+        self._built_with = [copy.deepcopy(_plain_attributes(each)) for each in self._optimizers]
+        self._overrides_state_dict = (
+            getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict
+        )
         self.was_loaded = False
 
     def is_needed(self) -> bool:
-        """Whether `state[parameter]` falls short of the optimizer's `state_dict`."""
-        is_wrapper = len(self._family) > 1
+        """Tell whether the optimizer's `state_dict` may hold more than `state[parameter]`."""
+        is_wrapper = len(self._optimizers) > 1
         keys = getattr(self.optimizer, "state", {})
-        return self._overrides or is_wrapper or not all(isinstance(key, Tensor) for key in keys)
+        return (
+            self._overrides_state_dict
+            or is_wrapper
+            or not all(isinstance(key, Tensor) for key in keys)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         if is_torch_optimizer(self.optimizer):
             return {}
-        # Many count their steps in an attribute, which their own `state_dict` leaves out.
-        pairs = zip(self._family, self._built_with, strict=True)
+        # Many optimizers count their steps in an attribute, which their `state_dict` leaves out.
+        pairs = zip(self._optimizers, self._built_with, strict=True)
         attributes = [_changed(_plain_attributes(each), built) for each, built in pairs]
-        savers = self._savers() if self.is_needed() else []
+        savers = self._optimizers_to_save() if self.is_needed() else []
         return {"state_dicts": [each.state_dict() for each in savers], "attributes": attributes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = map_tensors(self._placed, state)
-        # First, since its own `load_state_dict` knows better, where both have an attribute.
-        for each, attributes in zip(self._family, state["attributes"], strict=True):
+        # Set the attributes first, so that the optimizer's own `load_state_dict` wins where both
+        # set one.
+        for each, attributes in zip(self._optimizers, state["attributes"], strict=True):
             vars(each).update(attributes)
         if state["state_dicts"]:
-            groups = [list(each.param_groups) for each in self._family]
-            for each, own in zip(self._savers(), state["state_dicts"], strict=True):
+            groups = [list(each.param_groups) for each in self._optimizers]
+            for each, own in zip(self._optimizers_to_save(), state["state_dicts"], strict=True):
                 each.load_state_dict(own)
-            # torch has replaced the groups, which a wrapper shares with those that it wraps.
-            for each, shared in zip(self._family, groups, strict=True):
+            # torch has replaced the group dicts, but a wrapper shares them with the optimizers that
+            # it wraps. So put the old dicts back, with the loaded values.
+            for each, shared in zip(self._optimizers, groups, strict=True):
                 for old, new in zip(shared, each.param_groups, strict=True):
                     old.update(new)
                 each.param_groups[:] = shared
             self._groups.reset()  # the config's settings win over the stored ones
             self.was_loaded = True
 
-    def _savers(self) -> list[Optimizer]:
-        """A wrapper with torch's own `state_dict` leaves out those that it wraps."""
-        if self._overrides:
+    def _optimizers_to_save(self) -> list[Optimizer]:
+        """Return the optimizers whose `state_dict` is stored.
+
+        A wrapper that inherits torch's `state_dict` leaves out the optimizers that it wraps, so
+        those are stored as well.
+        """
+        if self._overrides_state_dict:
             return [self.optimizer]
-        return self._family
+        return self._optimizers
 
     def _placed(self, stored: Tensor) -> Tensor:
-        """Laid out as a parameter of its shape is, since nothing says whose state it is."""
-        for group in self.optimizer.param_groups if stored.ndim else []:
+        """Copy a stored tensor into the layout of the first parameter that has its shape.
+
+        Nothing says which parameter the tensor belongs to, so its shape has to decide.
+        """
+        if not stored.ndim:
+            return stored.clone()
+        for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if parameter.shape == stored.shape:
                     return self._runtime.placed_like(stored, parameter)
-        return stored.to(self._runtime.device, copy=True) if stored.ndim else stored.clone()
+        return stored.to(self._runtime.device, copy=True)
 
 
 class StateByParameter:
-    """`state[parameter]`, under "<parameter's name>/<key>"."""
+    """Saves the optimizer's `state[parameter]`, under the keys "<parameter's name>/<key>"."""
 
     def __init__(
         self, own: OwnState, parameters: dict[str, nn.Parameter], runtime: Runtime
@@ -146,7 +163,7 @@ class StateByParameter:
             self._runtime.notices.add(
                 "this checkpoint has only the optimizer's state[parameter]; the rest starts afresh"
             )
-        # Not through torch's load_state_dict, which would cast all state to its parameter's type.
+        # torch's load_state_dict is not used, since it casts all state to its parameter's dtype.
         for parameter, key, value in self._entries(state):
             place = partial(self._placed, parameter=parameter, key=key)
             self._optimizer.state[parameter][key] = map_tensors(place, value)
@@ -171,6 +188,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changed(now: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
+    """Return the items that are new or have changed. One with a tensor always counts as changed."""
     return {
         key: value
         for key, value in now.items()

@@ -1,7 +1,7 @@
 """The run's optimizers, and the updates that they make in a step.
 
-An update is one gradient, with the optimizers that use it. A step is one update of them all, or
-else those that `train.updates` names.
+An update is one gradient, with the optimizers that use it. By default a step has one update, which
+all optimizers share. With `train.updates`, it has one for each optimizer named there.
 """
 
 from collections.abc import Iterator
@@ -27,15 +27,17 @@ from app.training.progress import Progress
 
 @dataclass(eq=False)
 class Update:
-    name: str | None
+    """One gradient computation of a step, and the optimizers that use that gradient."""
+
+    name: str | None  # its name in `train.updates`, or None if that is not set
     optimizers: list[ScheduledOptimizer]
-    parameters: dict[str, nn.Parameter]  # whose gradient it computes, clips and checks
-    others: list[nn.Parameter]  # trainable, but by other updates
+    parameters: dict[str, nn.Parameter]  # those whose gradient it computes, clips and checks
+    others: list[nn.Parameter]  # the parameters that only other updates train
 
     def __post_init__(self) -> None:
         self.every = min(optimizer.every for optimizer in self.optimizers)
         self.needs_closure = any(optimizer.needs_closure for optimizer in self.optimizers)
-        # All that GradScaler asks of an optimizer whose gradients it unscales.
+        # `GradScaler.unscale_` reads only this attribute, so an update can pass for an optimizer.
         self.param_groups = [{"params": with_scalars_last(self.parameters.values())}]
 
     def optimizers_at(self, step: int) -> list[ScheduledOptimizer]:
@@ -54,6 +56,8 @@ class Update:
 
 
 class Optimizers:
+    """All of a run's optimizers, grouped into updates."""
+
     def __init__(
         self, config: Config, length: Length, module: TaskModule, runtime: Runtime
     ) -> None:
@@ -75,14 +79,18 @@ class Optimizers:
         return {optimizer.name: optimizer.lr for optimizer in self.all}
 
     def updates_at(self, step: int) -> list[Update]:
-        """Those that are due, less any whose parameters a hook has all frozen."""
+        """Return the updates that are due, except those whose parameters a hook has all frozen.
+
+        If that leaves none, the first that is due is returned all the same.
+        """
         if len(self.updates) == 1:
             return self.updates
         due = [update for update in self.updates if step % update.every == 0]
-        return [u for u in due if any(p.requires_grad for p in u.parameters.values())] or due[:1]
+        trainable = [u for u in due if any(p.requires_grad for p in u.parameters.values())]
+        return trainable or due[:1]
 
     def zero_grad(self) -> None:
-        # Also of those that the parameter groups leave out.
+        # The optimizers' own zero_grad would miss parameters that are in none of their groups.
         for parameter in self.parameters.values():
             parameter.grad = None
 
@@ -90,7 +98,7 @@ class Optimizers:
         for schedule in self.torch_schedules:
             schedule.on_validation(step, metrics, objective)
 
-    def follow_validation(self) -> bool:
+    def has_plateau_scheduler(self) -> bool:
         return any(schedule.waits_for_plateau for schedule in self.torch_schedules)
 
     @contextmanager
@@ -117,6 +125,7 @@ class Optimizers:
 
 
 def _check_closure(update: Update, config: Config) -> None:
+    """Refuse the settings with which an optimizer cannot step with a closure."""
     name = next(type(each.optimizer).__name__ for each in update.optimizers if each.needs_closure)
     has_images = any(parameter.ndim == 4 for parameter in update.parameters.values())
     for is_given, obstacle, way_out in [

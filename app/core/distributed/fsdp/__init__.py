@@ -1,1 +1,1 @@
-"""FSDP2, the checks that it lacks, and its form that has the bits of plain torch."""
+"""FSDP2, checks of what it assumes, and an exact variant with the bits of plain torch."""

@@ -1,4 +1,4 @@
-"""What FSDP assumes of a model and never checks.
+"""Checks of what FSDP assumes of a model and never checks itself.
 
 Ranks that run different blocks exchange the wrong weights, and ranks that use different parameters
 add up the wrong gradients, with no error when the sizes happen to agree. A write to a gathered
@@ -22,14 +22,17 @@ from app.core.gradients.autograd import graph_of, is_reentrant
 from app.core.nested import tensors_in
 from app.errors import Refusal
 
-_WAY_OUT = (
+_REMEDY = (
     "Name only the blocks that allow this in strategy.blocks=[ClassName], gather the whole model "
     "with strategy.blocks=[], or use strategy=ddp."
 )
 
 
 class BlockOrderCheck:
-    """Hooks on a module and its blocks, after `fully_shard`."""
+    """Checks by hooks that all ranks run the same blocks and use the same parameters.
+
+    Create it after `fully_shard`, since its hooks must run before and after FSDP's own.
+    """
 
     def __init__(self, root: nn.Module, blocks: list[nn.Module], runtime: Runtime) -> None:
         self._root, self._parts = root, [*blocks, root]
@@ -40,13 +43,13 @@ class BlockOrderCheck:
         self._sharded = dict(root.named_parameters())
         # FSDP keeps one object for each whole parameter, whose memory it frees and fills.
         self._gathered: dict[nn.Module, dict[str, nn.Parameter]] = {}
-        self._before: dict[nn.Module, dict[str, Fingerprint]] = {}
+        self._before_forward: dict[nn.Module, dict[str, Fingerprint]] = {}
         self._passes: Counter[bool] = Counter()  # those in train mode, and those in eval mode
         self._is_audited = self._is_in_forward = self._is_in_hook = False
-        # Under reentrant checkpointing: for each pass, the parameters that got a gradient.
-        self._reached: list[set[str]] = []
+        # For each pass, the parameters that got a gradient. Only reentrant checkpoints need it.
+        self._got_gradient: list[set[str]] = []
         self._hooked: set[str] = set()
-        self._is_watching_backward = False
+        self._has_reentrant = False
         # For each call of a block in this pass, the nodes of its outputs.
         self._calls: dict[nn.Module, list[list[Any]]] = defaultdict(list)
         uncompiled: Any = torch.compiler.disable
@@ -56,33 +59,42 @@ class BlockOrderCheck:
             part.register_forward_hook(uncompiled(self._before_reshard), prepend=True)
 
     @contextmanager
-    def outside_passes(self) -> Iterator[None]:
+    def in_task_hook(self) -> Iterator[None]:
+        """Refuse any call of the model or its blocks, while a hook of the task runs."""
         self._is_in_hook = True
         yield
         self._is_in_hook = False
 
     def end_step(self) -> None:
-        """What a reentrant checkpoint has used is known only after its backward pass."""
-        reached, self._reached = self._reached, []
-        if self._is_watching_backward:
+        """Stop the run if the ranks have used different parameters in a reentrant checkpoint.
+
+        What such a checkpoint has used is known only after its backward pass.
+        """
+        reached, self._got_gradient = self._got_gradient, []
+        if self._has_reentrant:
             first, *others = self._ranks.all_gather(reached)
             for theirs in others:
-                for name in sorted(set().union(*map(set.__xor__, first, theirs))):
+                differing: set[str] = set()
+                for first_names, their_names in zip(first, theirs, strict=False):
+                    differing |= first_names ^ their_names
+                if differing:
+                    name = min(differing)
                     raise Refusal(
                         f"only some ranks use {name}, within a reentrant checkpoint, so FSDP has "
                         "added up the wrong gradients. Give the checkpoint use_reentrant=False."
                     )
 
     def _note_gradient(self, name: str, parameter: Tensor) -> None:
-        self._reached[-1].add(name)
+        self._got_gradient[-1].add(name)
         if self.on_gradient:
             self.on_gradient(name, parameter)
 
     def _before_gather(self, part: nn.Module, _: Any) -> None:
+        """Count a new pass at the root. At a block, check that all ranks are about to run it."""
         if self._is_in_hook:
             raise Refusal(
                 f"a hook of the task calls {self._names[part]}, which FSDP can run only within a "
-                f"pass. {_WAY_OUT}"
+                f"pass. {_REMEDY}"
             )
         if part is self._root:
             self._passes[part.training] += 1
@@ -92,6 +104,7 @@ class BlockOrderCheck:
             self._agree(part)
 
     def _after_gather(self, part: nn.Module, _: Any) -> None:
+        """Hook the part's gathered parameters, and fingerprint them if this pass is audited."""
         if part not in self._gathered:
             named = part.named_parameters(self._names[part])
             self._gathered[part] = {n: p for n, p in named if p.ndim and not isinstance(p, DTensor)}
@@ -100,17 +113,18 @@ class BlockOrderCheck:
                 self._hooked.add(name)
                 parameter.register_post_accumulate_grad_hook(partial(self._note_gradient, name))
         if self._is_audited:
-            self._before[part] = self._fingerprints(part)
+            self._before_forward[part] = self._fingerprints(part)
 
     def _fingerprints(self, part: nn.Module) -> dict[str, Fingerprint]:
         return {name: Fingerprint(parameter) for name, parameter in self._gathered[part].items()}
 
     def _before_reshard(self, part: nn.Module, _: Any, output: Any) -> None:
+        """Check that the forward pass has not changed the part's weights, and note its outputs."""
         gathered = self._gathered[part]
-        if before := self._before.pop(part, None):
+        if before := self._before_forward.pop(part, None):
             self._runtime.defer(partial(_refuse_writes, before, self._fingerprints(part)))
         for name, parameter in gathered.items():
-            # The next gather would undo a change of this.
+            # The next gather would undo a change of `requires_grad`, so copy it to the shard.
             if name in self._sharded:
                 self._sharded[name].requires_grad = parameter.requires_grad
         if part is self._root:
@@ -128,7 +142,7 @@ class BlockOrderCheck:
         if self._is_in_forward and torch.is_grad_enabled():
             raise Refusal(
                 f"the task differentiates through {self._names[block]} with create_graph=True, as "
-                f"a gradient penalty does, and FSDP frees that block's weights. {_WAY_OUT}"
+                f"a gradient penalty does, and FSDP frees that block's weights. {_REMEDY}"
             )
 
     def _end_forward(self, outputs: list[Tensor]) -> None:
@@ -137,16 +151,18 @@ class BlockOrderCheck:
         leaves = {getattr(node, "variable", None) for node in nodes}
         self._reduce_each_block_once(nodes, leaves)
         if torch.is_grad_enabled():
-            self._reached.append(set())
+            self._got_gradient.append(set())
         if any(map(is_reentrant, nodes)):
-            self._is_watching_backward = True
-        owned = [(part, *named) for part, own in self._gathered.items() for named in own.items()]
+            self._has_reentrant = True
+        owned = [
+            (part, name, parameter)
+            for part, parameters in self._gathered.items()
+            for name, parameter in parameters.items()
+        ]
         used = [int(parameter in leaves) for _, _, parameter in owned]
-        if self._agree(self._root, zlib.crc32(bytes([self._is_watching_backward, *used]))):
+        if self._agree(self._root, zlib.crc32(bytes([self._has_reentrant, *used]))):
             return
-        self._is_watching_backward = bool(
-            self._ranks.all_reduce_max([self._is_watching_backward])[0]
-        )
+        self._has_reentrant = bool(self._ranks.all_reduce_max([self._has_reentrant])[0])
         active = {part for (part, _, _), is_used in zip(owned, used, strict=True) if is_used}
         anywhere = self._ranks.all_reduce_max(used)
         for (part, name, parameter), here, elsewhere in zip(owned, used, anywhere, strict=True):
@@ -154,23 +170,29 @@ class BlockOrderCheck:
                 if part not in active and part is not self._root:
                     raise Refusal(
                         f"the loss uses {self._names[part]} on some ranks only, and under FSDP "
-                        f"all must use the same blocks. {_WAY_OUT}"
+                        f"all must use the same blocks. {_REMEDY}"
                     )
                 parameter.grad = parameter.new_zeros(parameter.shape)
-                self._reached[-1].add(name)
+                self._got_gradient[-1].add(name)
 
     def _reduce_each_block_once(self, nodes: list[Any], leaves: set[Any]) -> None:
-        """FSDP would do so after each of its calls, with whichever gradients a rank has by then."""
+        """Make FSDP reduce a block that was called several times only once, at the end.
+
+        By default it reduces after each call's backward, with whichever gradients a rank has by
+        then.
+        """
         repeated: dict[Any, Any] = {b: calls for b, calls in self._calls.items() if len(calls) > 1}
         self._calls.clear()
         in_graph = set(nodes) if repeated else set()
         for block, calls in repeated.items():
-            syncs = partial(block.set_requires_gradient_sync, recurse=False)
-            if first := next(filter(None, map(in_graph.intersection, calls)), None):
-                syncs(False)
-                for node in first:  # which backward reaches last
-                    node.register_prehook(lambda _, syncs=syncs: syncs(True))
-                # Meanwhile FSDP widens those half-precision gradients that exist, and no others.
+            set_sync = partial(block.set_requires_gradient_sync, recurse=False)
+            used_calls = [call for call in calls if not in_graph.isdisjoint(call)]
+            if used_calls:
+                set_sync(False)
+                # The backward pass reaches the first call last.
+                for node in in_graph.intersection(used_calls[0]):
+                    node.register_prehook(lambda _, set_sync=set_sync: set_sync(True))
+                # While its sync is off, FSDP casts only existing gradients to fp32, so create all.
                 for parameter in leaves.intersection(self._gathered[block].values()):
                     if parameter.element_size() == 2:
                         parameter.grad = torch.zeros_like(parameter)
@@ -178,15 +200,15 @@ class BlockOrderCheck:
     def _agree(self, part: nn.Module, detail: int = 0) -> bool:
         """Refuse unless all ranks are at this part, and say whether they have the same `detail`."""
         number = self._parts.index(part)
-        highest, lowest, most, least = self._ranks.all_reduce_max(
-            [number, -number, detail, -detail]
-        )
-        if highest != -lowest:
+        # The maximum of the negated numbers gives their minimum.
+        bounds = self._ranks.all_reduce_max([number, -number, detail, -detail])
+        highest, lowest = bounds[0], -bounds[1]
+        if highest != lowest:
             raise Refusal(
-                f"only some ranks run {self._names[self._parts[-lowest]]} at this point of a pass, "
-                f"and under FSDP all must run the same blocks in the same order. {_WAY_OUT}"
+                f"only some ranks run {self._names[self._parts[lowest]]} at this point of a pass, "
+                f"and under FSDP all must run the same blocks in the same order. {_REMEDY}"
             )
-        return most == -least
+        return bounds[2] == -bounds[3]
 
 
 def _refuse_writes(before: dict[str, Fingerprint], after: dict[str, Fingerprint]) -> None:

@@ -1,4 +1,7 @@
-"""The parts of a model that FSDP gathers, and strategy.recompute runs again, one at a time."""
+"""Finding a model's blocks, and hooks that prepare their outputs for FSDP.
+
+A block is a submodule that FSDP gathers, or strategy.recompute runs again, as one unit.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -12,30 +15,41 @@ from app.errors import Refusal, suggest
 
 
 def find_blocks(root: nn.Module, class_names: list[str] | None) -> list[nn.Module]:
-    """Inner blocks come before those that hold them, as `fully_shard` needs."""
+    """Return the submodules of these classes or, by default, the layers of the model's containers.
+
+    Inner blocks come before those that hold them, as `fully_shard` needs.
+    """
     if class_names is None:
         candidates = list(_items_of_containers(root))
     else:
         present = {type(module).__name__ for module in root.modules()}
-        for name in set(class_names) - present:
+        if missing := set(class_names) - present:
+            name = next(iter(missing))
             raise Refusal(f"strategy.blocks: the model has no {name}. {suggest(name, present)}")
         candidates = [m for m in root.modules() if type(m).__name__ in class_names][::-1]
     # Weights that are tied across blocks stay with the root, which is gathered throughout.
     uses = _uses(root)
-    return [
-        block
-        for block in candidates
-        if (inside := _uses(block)) and all(uses[key] == count for key, count in inside.items())
-    ]
+    blocks = []
+    for block in candidates:
+        inside = _uses(block)
+        if inside and all(uses[key] == count for key, count in inside.items()):
+            blocks.append(block)
+    return blocks
 
 
 def clone_outputs(block: nn.Module, inputs: Any, output: Any) -> Any:
-    """An in-place operation on a view would drop the hook by which FSDP prepares the backward."""
+    """Clone a block's output, as a forward hook, in case it is a view.
+
+    An in-place operation on a view would drop the hook by which FSDP prepares the backward pass.
+    """
     return output.clone() if isinstance(output, Tensor) and output.requires_grad else output
 
 
-def clone_views(block: nn.Module, inputs: Any, output: Any) -> Any:
-    """As `clone_outputs`, but never so that later kernels see other strides than without FSDP."""
+def clone_outputs_keeping_strides(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """Clone a block's output as `clone_outputs` does, unless that could change the run's bits.
+
+    An output stays as it is if it is one of the inputs, or if its clone would have other strides.
+    """
     if not isinstance(output, Tensor) or not output.requires_grad:
         return output
     is_input = any(output is each for each in inputs)
@@ -43,7 +57,7 @@ def clone_views(block: nn.Module, inputs: Any, output: Any) -> Any:
     return output if is_input or has_gaps else output.clone()
 
 
-def copy_losses(root: nn.Module, inputs: Any, output: Any) -> Any:
+def copy_scalar_outputs(root: nn.Module, inputs: Any, output: Any) -> Any:
     """Replace each scalar output by its sum, since FSDP warns of an output that is a view."""
 
     def summed(tensor: Tensor) -> Tensor:
@@ -53,7 +67,10 @@ def copy_losses(root: nn.Module, inputs: Any, output: Any) -> Any:
 
 
 def _items_of_containers(module: nn.Module) -> Iterator[nn.Module]:
-    """Other submodules are left alone: models often use their weights without calling them."""
+    """Yield the outermost modules with a `forward` that are items of a Sequential or ModuleList.
+
+    Other submodules are left alone, since models often use their weights without calling them.
+    """
     containers = nn.Sequential | nn.ModuleList
     for child in module.children():
         is_called = type(child).forward is not nn.Module.forward
@@ -64,4 +81,5 @@ def _items_of_containers(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _uses(module: nn.Module) -> Counter[int]:
+    """Count, by its id, under how many names the module holds each parameter."""
     return Counter(id(tensor) for _, tensor in module.named_parameters(remove_duplicate=False))

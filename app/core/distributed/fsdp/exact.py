@@ -1,14 +1,13 @@
 """exact=true under FSDP: the bits of plain torch, with gradients that stay sharded.
 
-The ranks take a step's micro-batches in turn, so a pass covers consecutive indices of the tree. In
-index of FSDP's reduce-scatter, each rank receives its rows of every rank's gradient, and adds them
-along that tree.
+The ranks take a step's micro-batches in turn, so a pass covers consecutive indices of the tree in
+tree_reduce.py. In place of FSDP's reduce-scatter, each rank receives its rows of every rank's
+gradient, and adds them along that tree.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,9 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from app.core.distributed.fabric import FSDPRuntime
-from app.core.distributed.fsdp.blocks import clone_views
+from app.core.distributed.fsdp.blocks import clone_outputs_keeping_strides
 from app.core.distributed.fsdp.exact_check import GradientCheck
-from app.core.distributed.fsdp.exact_inputs import PlainInputs
+from app.core.distributed.fsdp.exact_inputs import InputBypass
 from app.core.distributed.fsdp.exact_norms import norms_of_whole
 from app.core.distributed.fsdp.exact_optimizer import on_aligned_rows, require_same_bits_by_rows
 from app.core.gradients.sparse import sparse_tables
@@ -29,6 +28,8 @@ from app.errors import Refusal
 
 
 class ExactFSDPRuntime(FSDPRuntime):
+    """Runs FSDP with a reduce-scatter of its own, which adds the gradients in a fixed order."""
+
     interleaves_micro_batches = True
     updates_plain_tensors = True
 
@@ -44,10 +45,10 @@ class ExactFSDPRuntime(FSDPRuntime):
         self._dtype = functools.reduce(
             torch.promote_types, {p.dtype for p in self._parameters}, torch.float32
         )
-        module.register_forward_pre_hook(lambda *_: self._inputs.forget())
-        self._exchange = _Exchange(self._dtype, self._replica_group)
+        module.register_forward_pre_hook(lambda *_: self._input_bypass.forget())
+        self._reduce_scatter = _TreeReduceScatter(self._dtype, self._replica_group)
         for part in self._parts:
-            part.set_custom_reduce_scatter(self._exchange)
+            part.set_custom_reduce_scatter(self._reduce_scatter)
             part.set_gradient_divide_factor(1)
             part.set_force_sum_reduction_for_comms(True)
         self._check = GradientCheck(module, self._dtype, self)
@@ -56,11 +57,11 @@ class ExactFSDPRuntime(FSDPRuntime):
 
     def _shard_blocks(self, blocks: list[nn.Module]) -> None:
         for block in blocks:
-            block.register_forward_hook(clone_views)
-        self._inputs = PlainInputs(blocks, self._shard_part, self.device)
+            block.register_forward_hook(clone_outputs_keeping_strides)
+        self._input_bypass = InputBypass(blocks, self._shard_part, self.device)
 
-    def _join_replicas(self, part: Any) -> None:
-        """`_Exchange` does that."""
+    def _average_over_replicas(self, part: Any) -> None:
+        """Do nothing, since `_TreeReduceScatter` adds over the replicas too."""
 
     def begin_gradient(self, micro_batches: int) -> None:
         self._check.begin_gradient()
@@ -69,10 +70,11 @@ class ExactFSDPRuntime(FSDPRuntime):
         self._added: list[tuple[int, int]] = []  # the spans of the passes so far
 
     def backward(self, loss: Tensor) -> None:
+        """Run the backward pass, and move its gradients from `.grad` into the parameters' trees."""
         size = self.ranks.size
         indices, self._indices_left = self._indices_left[:size], self._indices_left[size:]
-        self._exchange.indices = indices
-        super().backward(self._inputs.tied_to(loss))
+        self._reduce_scatter.indices = indices
+        super().backward(self._input_bypass.tied_to(loss))
         sums = self._sums_of_rows() | self._sums_of_scalars(indices)
         for parameter in {**self._trees, **sums}:
             self._push(parameter, sums.get(parameter), spans_of(indices))
@@ -81,6 +83,7 @@ class ExactFSDPRuntime(FSDPRuntime):
         self._check.end_pass(indices)
 
     def average_gradients(self) -> None:
+        """Leave each tree's total in `.grad`. It is a sum, so `gradient_divisor` is 1."""
         self._block_order.end_step()
         for parameter, tree in self._trees.items():
             total = tree.total().to(parameter.dtype)
@@ -98,14 +101,20 @@ class ExactFSDPRuntime(FSDPRuntime):
             require_same_bits_by_rows(optimizer, make)
 
     def _step(self, optimizer: Optimizer) -> None:
-        with on_aligned_rows(optimizer, self) if is_fused(optimizer) else nullcontext():
+        if is_fused(optimizer):
+            with on_aligned_rows(optimizer, self):
+                optimizer.step()
+        else:
             optimizer.step()
 
     def total_norm(self, tensors: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(norms_of_whole(tensors, self._mesh))
 
     def _push(self, parameter: Tensor, sums: Tensor | None, spans: list[tuple[int, int]]) -> None:
-        """A pass that has not used the parameter adds zeros, as under other strategies."""
+        """Add a pass's sums, one for each span, to the parameter's tree.
+
+        A pass that has not used the parameter adds zeros, as under other strategies.
+        """
         size = self.to_local(parameter.detach()).numel()
 
         def zeros(count: int) -> Tensor:
@@ -114,20 +123,27 @@ class ExactFSDPRuntime(FSDPRuntime):
         if parameter not in self._trees:
             for span in self._added:
                 self._trees[parameter].push(*span, zeros(1)[0])
-        for span, row in zip(spans, zeros(len(spans)) if sums is None else sums, strict=True):
+        if sums is None:
+            sums = zeros(len(spans))
+        for span, row in zip(spans, sums, strict=True):
             self._trees[parameter].push(*span, row)
 
     @torch.no_grad()
     def _sums_of_rows(self) -> dict[Tensor, Tensor]:
-        """FSDP has made each `.grad` a view of the exchange's output, which tells its columns."""
-        sums, results, claimed = {}, self._exchange.results, set()
+        """Return this pass's sums for this rank's rows of each sharded parameter.
+
+        FSDP has made each `.grad` a view of the reduce-scatter's output. The view's offset tells
+        which columns of the sums belong to the parameter.
+        """
+        sums, results, claimed = {}, self._reduce_scatter.results, set()
         for parameter in [p for p in self._parameters if p.ndim and p.grad is not None]:
             local = self.to_local(parameter.grad)
             if self.ranks.size == 1:  # FSDP then exchanges nothing
                 sums[parameter] = local.reshape(1, -1).to(self._dtype)
                 continue
-            claimed.add(output := local.untyped_storage().data_ptr())
-            sums[parameter] = results[output][1].narrow(1, local.storage_offset(), local.numel())
+            address = local.untyped_storage().data_ptr()
+            claimed.add(address)
+            sums[parameter] = results[address][1].narrow(1, local.storage_offset(), local.numel())
         if results.keys() - claimed:
             raise Refusal(
                 "a block gets its gradient in several backward passes, as under reentrant "
@@ -138,7 +154,10 @@ class ExactFSDPRuntime(FSDPRuntime):
         return sums
 
     def _sums_of_scalars(self, indices: range) -> dict[Tensor, Tensor]:
-        """Every rank keeps these whole. Some may not have used one."""
+        """Return this pass's sums for the scalar parameters that any rank has used.
+
+        FSDP does not shard these, so their gradients are exchanged here.
+        """
         if not self._scalars:
             return {}
         used = self.ranks.all_reduce_max([p.grad is not None for p in self._scalars])
@@ -148,13 +167,14 @@ class ExactFSDPRuntime(FSDPRuntime):
         return {p: sums[:, n : n + 1] for n, p in enumerate(self._scalars) if used[n]}
 
 
-class _Exchange:
-    """What FSDP calls for a reduce-scatter. It leaves the sums in `results`, not in the output."""
+class _TreeReduceScatter:
+    """Replaces FSDP's reduce-scatter. It leaves its sums in `results`, and not in the output."""
 
     def __init__(self, dtype: torch.dtype, replica_group: dist.ProcessGroup | None) -> None:
         self._dtype, self._replica_group = dtype, replica_group
-        self.indices = range(0)  # of this pass. Ranks past their end run fillers
-        # By the address of an output: it, and a row for each subtree of the pass.
+        # The micro-batches of this pass, one for each rank. Any further ranks run padding.
+        self.indices = range(0)
+        # Maps an output's address to that output and to the sums, a row for each span of the pass.
         self.results: dict[int, tuple[Tensor, Tensor]] = {}
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -164,10 +184,11 @@ class _Exchange:
         rows = torch.empty_like(input_tensor)
         dist.all_to_all_single(rows, input_tensor, group=group)
         rows = rows.view(group.size(), -1).to(self._dtype)
-        sums = self._over_replicas(rows) if self._replica_group else summed(rows, self.indices)
+        sums = self._sum_over_replicas(rows) if self._replica_group else summed(rows, self.indices)
         self.results[output_tensor.untyped_storage().data_ptr()] = output_tensor, sums
 
-    def _over_replicas(self, rows: Tensor) -> Tensor:
+    def _sum_over_replicas(self, rows: Tensor) -> Tensor:
+        """Add up this replica's rows, and then join the subtrees of all replicas."""
         group: Any = self._replica_group
         indices = [self.indices[n * len(rows) :][: len(rows)] for n in range(group.size())]
         spans = [spans_of(each) for each in indices]
@@ -176,7 +197,7 @@ class _Exchange:
         received = [torch.empty_like(own) for _ in spans]
         dist.all_gather(received, own, group=group)
         tree = TreeSum()
-        for of_replica, sums in zip(spans, received, strict=True):
-            for span, row in zip(of_replica, sums, strict=False):
+        for replica_spans, sums in zip(spans, received, strict=True):
+            for span, row in zip(replica_spans, sums, strict=False):
                 tree.push(*span, row)
         return torch.stack([row for _, _, row in tree.stack])

@@ -1,6 +1,6 @@
 """A check of exact FSDP's gradients, which does not rely on FSDP.
 
-exact_fsdp.py depends on how FSDP lays out, scales and hands over its buffers. FSDP's docs do not
+exact.py depends on how FSDP lays out, scales and hands over its buffers. FSDP's docs do not
 promise any of that, so another version of torch could give a wrong gradient with no error. This
 check takes a few numbers of every parameter's gradient as autograd leaves them, adds them as plain
 torch would, and compares the sums with the sharded gradient, to the bit.
@@ -16,28 +16,30 @@ from app.core.fingerprints import is_audited
 from app.core.gradients.tree_reduce import TreeSum
 from app.errors import Refusal
 
-_NUMBERS_A_PARAMETER = 32
-# The very first gradient may prove nothing. It is 0 behind a layer that starts at zero, it may
-# overflow in fp16, and it may be that of only one of several updates.
+_SAMPLES_PER_PARAMETER = 32
+# This many gradients are checked at the start, since the first may prove nothing. It is 0 behind a
+# layer that starts at zero, it may overflow in fp16, and it may cover only one of several updates.
 _FIRST_GRADIENTS = 16
 
 
 class GradientCheck:
+    """Compares a sample of each sharded gradient with a sum that is computed without FSDP."""
+
     def __init__(self, module: nn.Module, dtype: torch.dtype, runtime: Runtime) -> None:
-        """`module` is sharded already, and `dtype` is the one in which gradients are added."""
+        """Prepare to check a sharded module, whose gradients are added in `dtype`."""
         self._runtime, self._dtype = runtime, dtype
         self._parameters = {
             name: parameter
             for name, parameter in module.named_parameters()
             if runtime.is_sharded_by_rows(parameter) and parameter.requires_grad
         }
-        self._of_this_pass: dict[str, Tensor] = {}
-        self._gradients, self._is_active = 0, False
+        self._samples: dict[str, Tensor] = {}
+        self._gradient_count, self._is_active = 0, False
 
     def begin_gradient(self) -> None:
         """Decide whether the gradient of the coming passes is checked."""
-        self._gradients += 1
-        is_due = self._gradients <= _FIRST_GRADIENTS or is_audited(self._gradients)
+        self._gradient_count += 1
+        is_due = self._gradient_count <= _FIRST_GRADIENTS or is_audited(self._gradient_count)
         self._is_active = is_due and bool(self._parameters)
         self._tree = TreeSum()
 
@@ -45,13 +47,13 @@ class GradientCheck:
         """Take the sample of a gathered parameter's gradient, before FSDP reduces it."""
         if self._is_active and whole.grad is not None:
             sample = whole.grad.flatten()[:: _stride(whole)]
-            self._of_this_pass[name] = sample.to(self._dtype, copy=True)
+            self._samples[name] = sample.to(self._dtype, copy=True)
 
     def end_pass(self, indices: range) -> None:
         """Add the samples of all ranks, which have run these micro-batches. It is a collective."""
         if not self._is_active:
             return
-        samples, self._of_this_pass, ranks = self._of_this_pass, {}, self._runtime.ranks
+        samples, self._samples, ranks = self._samples, {}, self._runtime.ranks
         own = [samples.get(name, self._zeros(p)) for name, p in self._parameters.items()]
         rows = ranks.concatenate(torch.cat(own)).view(ranks.size, -1)
         for index, row in zip(indices, rows, strict=False):
@@ -68,6 +70,7 @@ class GradientCheck:
         self._runtime.defer(partial(self._refuse_mismatch, verdicts.to("cpu", non_blocking=True)))
 
     def _matches(self, parameter: Tensor, sums: Tensor) -> Tensor:
+        """Return a flag on the device for whether this rank's rows agree with the sampled sums."""
         if parameter.grad is None:
             return (sums == 0).all()
         start = self._runtime.own_rows(parameter.shape[0]).start * parameter.shape[1:].numel()
@@ -91,8 +94,8 @@ class GradientCheck:
 
 
 def _stride(parameter: Tensor) -> int:
-    """Return an odd step, since an even one would often stay in a single column."""
-    return (parameter.numel() // _NUMBERS_A_PARAMETER) | 1
+    """Return the distance between sampled numbers. An even one would often stay in one column."""
+    return (parameter.numel() // _SAMPLES_PER_PARAMETER) | 1
 
 
 def _sample_size(parameter: Tensor) -> int:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 
-class PlainInputs:
+class InputBypass:
+    """Shards the blocks, and passes their inputs around FSDP's hook, which sees only a marker."""
+
     def __init__(
         self, blocks: list[nn.Module], shard: Callable[[nn.Module], None], device: torch.device
     ) -> None:
@@ -21,23 +23,28 @@ class PlainInputs:
         self._marked: list[Tensor] = []
         for block in blocks:
             block.register_forward_pre_hook(self._reveal, prepend=True, with_kwargs=True)
-            shard(block)  # whose own hook comes between these two
+            shard(block)  # each hook is prepended, so they run as _hide, FSDP's, _reveal
             block.register_forward_pre_hook(self._hide, prepend=True, with_kwargs=True)
 
     def tied_to(self, loss: Tensor) -> Tensor:
-        """The same loss, whose backward pass also reaches the markers of its forward pass."""
-        marked, self._marked, self._marker.grad = self._marked, [], None
-        return loss + torch.stack(marked).sum().to(loss.dtype) if marked else loss
+        """Return the same loss, whose backward pass also reaches this forward pass's markers."""
+        marked, self._marked = self._marked, []
+        self._marker.grad = None
+        if not marked:
+            return loss
+        return loss + torch.stack(marked).sum().to(loss.dtype)
 
     def _hide(self, _: nn.Module, arguments: Any, keywords: Any) -> tuple[Any, Any]:
+        """Replace the inputs by the marker and a closure, into which FSDP cannot look."""
         return (self._marker, lambda: (arguments, keywords)), {}
 
     def _reveal(self, block: nn.Module, hidden: Any, _: Any) -> Any:
+        """Keep the marker as FSDP has wrapped it, and give the block its real inputs."""
         marker, inputs = hidden
         if marker.grad_fn:
             self._marked.append(marker)
         return inputs()
 
     def forget(self) -> None:
-        """Before a pass. An earlier one may have had no backward pass."""
+        """Drop the markers before a pass, since an earlier one may have had no backward pass."""
         self._marked.clear()

@@ -1,4 +1,7 @@
-"""Under exact=true and FSDP, an optimizer must give a rank's rows the bits of the whole tensor."""
+"""Making sure that an optimizer updates a shard with the same bits as the whole tensor.
+
+exact=true needs that under FSDP. A fused optimizer gets padded shards, and any other is tested.
+"""
 
 import inspect
 from collections import defaultdict
@@ -16,61 +19,69 @@ from app.core.distributed.base import Runtime
 from app.core.optional_methods import optional_method
 from app.errors import Refusal
 
-_VECTOR = 64  # numbers; a multiple of any processor's
-_TRIAL_SHAPE, _TRIAL_STEPS = (131, 129), 7
+_SIMD_WIDTH = 64  # in numbers; a multiple of every processor's real width
+_TRIAL_SHAPE, _TRIAL_SLICE_ROWS, _TRIAL_STEPS = (131, 129), 45, 7
 
 
 @contextmanager
 def on_aligned_rows(optimizer: Optimizer, runtime: Runtime) -> Iterator[None]:
-    """Within, a fused optimizer has plain tensors in place of sharded ones.
+    """Give a fused optimizer padded, plain tensors in place of sharded ones, within the block.
 
-    On a CPU it rounds a tensor's last few numbers, which fill no vector, otherwise than the rest.
-    So a rank's rows are padded to begin and end where the whole tensor's vectors do.
+    On a CPU, its kernel rounds a tensor's last few numbers, which do not fill a SIMD vector,
+    differently from the rest. So a rank's rows are padded to begin and end where the whole tensor's
+    vectors do.
     """
     state, groups = optimizer.state, [group["params"] for group in optimizer.param_groups]
     trained = [p for group in groups for p in group if p.grad is not None]
-    windows = {p: _Window(p, runtime) for p in trained if runtime.is_sharded_by_rows(p)}
-    stand_ins = {p: windows[p].open(p) if p in windows else p for p in trained}
+    paddings = {p: _ShardPadding(p, runtime) for p in trained if runtime.is_sharded_by_rows(p)}
+    stand_ins = {p: paddings[p].pad(p) if p in paddings else p for p in trained}
     optimizer.state = defaultdict(dict, {stand_ins[p]: state[p] for p in trained})
-    for parameter, window in windows.items():
-        stand_ins[parameter].grad = window.open(parameter.grad)
+    for parameter, padding in paddings.items():
+        stand_ins[parameter].grad = padding.pad(parameter.grad)
         optimizer.state[stand_ins[parameter]] = {
-            k: window.open(v) for k, v in state[parameter].items()
+            k: padding.pad(v) for k, v in state[parameter].items()
         }
     for group, parameters in zip(optimizer.param_groups, groups, strict=True):
         group["params"] = [stand_ins[p] for p in parameters if p in stand_ins]
     try:
         yield
-        for parameter, window in windows.items():
-            window.close(stand_ins[parameter], parameter)
+        for parameter, padding in paddings.items():
+            padding.unpad(stand_ins[parameter], parameter)
             for key, value in optimizer.state[stand_ins[parameter]].items():
-                state[parameter][key] = window.close(value, state[parameter].get(key))
+                state[parameter][key] = padding.unpad(value, state[parameter].get(key))
     finally:
         optimizer.state = state
         for group, parameters in zip(optimizer.param_groups, groups, strict=True):
             group["params"] = parameters
 
 
-class _Window:
-    """A parameter's rows with their padding. A large model's usually need none, and no copy."""
+class _ShardPadding:
+    """Pads and unpads this rank's rows of a parameter, of its gradient and of its optimizer state.
+
+    The rows of a large model usually need no padding, and are then not copied.
+    """
 
     def __init__(self, parameter: Tensor, runtime: Runtime) -> None:
         self._parameter, self._runtime = parameter, runtime
         rows, width = runtime.own_rows(parameter.shape[0]), parameter.shape[1:].numel()
         start, stop = rows.start * width, rows.stop * width
-        self._padding = start % _VECTOR, min(-stop % _VECTOR, parameter.numel() - stop)
+        self._padding = start % _SIMD_WIDTH, min(-stop % _SIMD_WIDTH, parameter.numel() - stop)
         self._own = slice(self._padding[0], self._padding[0] + stop - start)
 
     @torch.no_grad()
-    def open(self, value: Any) -> Any:
+    def pad(self, value: Any) -> Any:
+        """Return this rank's rows of a sharded tensor, flat and padded. Leave other values."""
         if not self._runtime.is_sharded_by_rows(value):
             return value
         flat = self._runtime.to_local(value).detach().view(-1)
         return functional.pad(flat, self._padding) if any(self._padding) else flat
 
     @torch.no_grad()
-    def close(self, stepped: Any, before: Any) -> Any:
-        """`before` is None for state that this step has made."""
+    def unpad(self, stepped: Any, before: Any) -> Any:
+        """Write the updated rows back into the sharded tensor `before`, and return that.
+
+        `before` is None for state that this step has created, which gets a new sharded tensor.
+        """
         if not getattr(stepped, "ndim", 0):
             return stepped
         if before is None:
@@ -81,7 +92,11 @@ class _Window:
 
 
 def require_same_bits_by_rows(optimizer: Optimizer, make: Callable[..., Any] | None) -> None:
-    """For one that is not fused, by a trial of each group's settings. `make` builds another."""
+    """Refuse an optimizer that updates slices of rows differently from the whole tensor.
+
+    This tries the settings of each parameter group on a small tensor, and is meant for optimizers
+    that are not fused. `make` builds another optimizer of the same kind.
+    """
     if make is None:
         taken = inspect.signature(type(optimizer)).parameters
         make = partial(
@@ -94,11 +109,13 @@ def require_same_bits_by_rows(optimizer: Optimizer, make: Callable[..., Any] | N
         trials |= {repr([settings, p.dtype]): (settings, p.dtype) for p in group["params"]}
     for settings, dtype in trials.values():
         try:
-            whole, cut = (_trained(make, settings, dtype, rows) for rows in (_TRIAL_SHAPE[0], 45))
+            whole = _run_trial(make, settings, dtype, _TRIAL_SHAPE[0])
+            sliced = _run_trial(make, settings, dtype, _TRIAL_SLICE_ROWS)
         except Exception as error:
-            finding = f"cannot be tried on a tensor of its own ({str(error).partition(chr(10))[0]})"
+            first_line = str(error).partition("\n")[0]
+            finding = f"cannot be tried on a tensor of its own ({first_line})"
         else:
-            if whole.equal(cut):
+            if whole.equal(sliced):
                 continue
             finding = "updates a slice of rows otherwise than the whole tensor"
         raise Refusal(
@@ -107,7 +124,8 @@ def require_same_bits_by_rows(optimizer: Optimizer, make: Callable[..., Any] | N
         )
 
 
-def _trained(make: Callable[..., Any], settings: dict[str, Any], dtype: Any, rows: int) -> Tensor:
+def _run_trial(make: Callable[..., Any], settings: dict[str, Any], dtype: Any, rows: int) -> Tensor:
+    """Return a fixed random tensor after a few steps, with one optimizer for each `rows` rows."""
     generator = torch.Generator().manual_seed(0)
     first, *gradients = torch.randn(1 + _TRIAL_STEPS, *_TRIAL_SHAPE, generator=generator).to(dtype)
     parameters = [nn.Parameter(part.clone()) for part in first.split(rows)]

@@ -1,4 +1,4 @@
-"""Weights, gradients and optimizer state that FSDP2 shards by rows."""
+"""Sharding a model with FSDP2, and working with its sharded weights and optimizer state."""
 
 import functools
 import warnings
@@ -16,8 +16,12 @@ from torch.optim import Optimizer
 
 from app.core.distributed.base import Runtime, rows_of_shard
 from app.core.distributed.fsdp.block_order import BlockOrderCheck
-from app.core.distributed.fsdp.blocks import clone_outputs, copy_losses, find_blocks
-from app.core.distributed.fsdp.half_weights import advice, gathering_policy, widen_norm_weights
+from app.core.distributed.fsdp.blocks import clone_outputs, copy_scalar_outputs, find_blocks
+from app.core.distributed.fsdp.half_weights import (
+    low_precision_notices,
+    mixed_precision_policy,
+    run_norms_in_fp32,
+)
 from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
@@ -26,11 +30,15 @@ from app.core.nested import map_tensors
 from app.core.system.memory import is_out_of_memory, return_freed_blocks
 from app.errors import Refusal
 
-_LARGE_BYTES = 2**27  # of weights, from which memory counts for more than page faults
+# With more bytes of weights than this, saving memory matters more than avoiding page faults.
+_LARGE_BYTES = 2**27
 
 
 class ShardedRuntime(Runtime):
-    """Reduces gradients in every pass, since FSDP keeps them whole while their sync is off."""
+    """Shards the weights, gradients and optimizer state by rows, with `fully_shard`.
+
+    It reduces the gradients in every pass, since FSDP keeps them unsharded while their sync is off.
+    """
 
     needs_backward_after_forward = True
     updates_plain_tensors = False
@@ -44,6 +52,7 @@ class ShardedRuntime(Runtime):
         self._mesh, self._replica_group = _mesh_and_replicas(self.device.type, replicas)
 
     def shard(self, module: Any) -> Any:
+        """Apply `fully_shard` to the module's blocks and then to the module, in place."""
         size = sum(parameter.nbytes for parameter in module.parameters())
         if self.device.type == "cpu" and size > _LARGE_BYTES:
             return_freed_blocks()
@@ -59,18 +68,18 @@ class ShardedRuntime(Runtime):
                 "FSDP found no blocks in a Sequential or ModuleList, so each pass gathers the "
                 "whole model; name their classes in strategy.blocks"
             )
-        self.notices.add(*advice(blocks, self.options))
+        self.notices.add(*low_precision_notices(blocks, self.options))
         self._parts: list[Any] = [*blocks, module]
         self._shard_blocks(blocks)
-        module.register_forward_hook(copy_losses)
+        module.register_forward_hook(copy_scalar_outputs)
         self._shard_part(module)
         # fully_shard has moved only the buffers and what it shards. Scalars and the states of
         # torchmetrics are neither.
         module.to(self.device)
         if self.options.low_precision:
-            widen_norm_weights(module)
+            run_norms_in_fp32(module)
         self._block_order = BlockOrderCheck(module, blocks, self)
-        self._stand_ins: dict[Tensor, nn.Parameter] = {}
+        self._whole_copies: dict[Tensor, nn.Parameter] = {}
         return module
 
     def _shard_blocks(self, blocks: list[nn.Module]) -> None:
@@ -79,22 +88,22 @@ class ShardedRuntime(Runtime):
             self._shard_part(block)
 
     def _shard_part(self, part: nn.Module) -> None:
-        policy = gathering_policy(self.options)
+        policy = mixed_precision_policy(self.options)
         fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._scalars))
         if self._replica_group:
-            self._join_replicas(part)
+            self._average_over_replicas(part)
 
-    def _join_replicas(self, part: Any) -> None:
-        """Average a block's gradients over the replicas, after its reduce-scatter.
+    def _average_over_replicas(self, part: Any) -> None:
+        """Add a hook that averages a part's gradients over the replicas, after its reduce-scatter.
 
-        FSDP's own mesh of two dimensions would add first and divide afterwards, which gives other
-        bits than stored runs have unless the count of replicas is a power of two.
+        FSDP's own two-dimensional mesh would add first and divide afterwards. That gives other bits
+        than stored runs have, unless the number of replicas is a power of two.
         """
 
         def average(shard: Tensor) -> None:
             if shard.is_cuda:
-                # FSDP has allocated it on another stream than this hook's. When gradients
-                # accumulate it frees it at once, and the next block could overwrite it.
+                # FSDP has allocated the shard on another stream than this hook's. When gradients
+                # accumulate, FSDP frees it at once, and the next block could overwrite it.
                 shard.record_stream(torch.cuda.current_stream())
             dist.all_reduce(shard.div_(self.options.replicas), group=self._replica_group)
 
@@ -135,7 +144,11 @@ class ShardedRuntime(Runtime):
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
-        """Not FSDP's own gathered copies, which an assignment to `.data` would cut loose."""
+        """Swap in gathered copies of the parameters, and write their changes back afterwards.
+
+        FSDP's own gathered copies would not do, since an assignment to `.data` detaches them from
+        the memory that FSDP manages.
+        """
         self.notices.add("under FSDP, each rank gathers the whole model for the task's hooks")
         self.reshard()
         slots: list[tuple[nn.Module, str, Tensor]] = [
@@ -144,19 +157,21 @@ class ShardedRuntime(Runtime):
             for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
             if isinstance(parameter, DTensor)
         ]
-        # The same objects each time, since a hook may keep a list of them.
-        self._stand_ins = self._stand_ins or {sharded: nn.Parameter() for _, _, sharded in slots}
-        for sharded, whole in self._stand_ins.items():
+        # Use the same objects each time, since a hook may keep a list of them.
+        if not self._whole_copies:
+            self._whole_copies = {sharded: nn.Parameter() for _, _, sharded in slots}
+        for sharded, whole in self._whole_copies.items():
             whole.requires_grad_(False).data = self._gathered(sharded.detach())
             whole.requires_grad = sharded.requires_grad
         for owner, name, sharded in slots:
-            setattr(owner, name, self._stand_ins[sharded])
-        with self._block_order.outside_passes():
+            setattr(owner, name, self._whole_copies[sharded])
+        with self._block_order.in_task_hook():
             yield
         for owner, name, sharded in slots:
-            if getattr(owner, name) is self._stand_ins[sharded]:  # or else `Audit` will object
+            # A parameter that the hook has replaced stays, so that `Audit` can report it.
+            if getattr(owner, name) is self._whole_copies[sharded]:
                 setattr(owner, name, sharded)
-        for sharded, whole in self._stand_ins.items():
+        for sharded, whole in self._whole_copies.items():
             sharded.requires_grad = whole.requires_grad
             sharded.detach().copy_(self.placed_like(whole.detach(), sharded))
             whole.data = whole.new_empty(0)
@@ -187,7 +202,7 @@ class ShardedRuntime(Runtime):
         )
 
     def placed_like(self, whole: Tensor, parameter: Tensor) -> Tensor:
-        """`whole` may also be sharded already."""
+        """Copy a stored tensor, which may be sharded already, into the layout of `parameter`."""
         by_rows = isinstance(parameter, DTensor) and whole.shape[:1] == parameter.shape[:1]
         if by_rows and isinstance(whole, DTensor):
             return whole
@@ -197,15 +212,18 @@ class ShardedRuntime(Runtime):
         whole = whole.to_dense()  # SGD's momentum for a sparse table, from another strategy
         if not by_rows:
             return DTensor.from_local(whole.to(self.device, copy=True), self._mesh, [Replicate()])
-        # Of a mapped file, only these rows are read.
+        # If `whole` is memory-mapped, only these rows are read from its file.
         own = self.own_rows(len(whole))
         rows = whole[own.start : own.stop].clone(memory_format=torch.contiguous_format)
         return self.from_own_rows(rows, whole.shape)
 
 
-@functools.cache  # making a group takes all ranks, and a dry run is alone
+@functools.cache  # creating a group is a collective, which a dry run must not start
 def _mesh_and_replicas(device: str, replicas: int) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
-    """Neighbouring ranks, such as a node's, share a copy."""
+    """Return the mesh that shards one copy of the model, and the group that joins the replicas.
+
+    Neighbouring ranks, such as those of a node, share a copy. With one replica the group is None.
+    """
     assert dist.group.WORLD is not None
     if replicas == 1:
         return DeviceMesh.from_group(dist.group.WORLD, device), None
@@ -215,7 +233,10 @@ def _mesh_and_replicas(device: str, replicas: int) -> tuple[DeviceMesh, dist.Pro
 
 
 def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
-    """On a GPU an RNN would move them into a buffer of cuDNN's, which FSDP never fills again."""
+    """Turn off `flatten_parameters` in every recurrent layer.
+
+    On a GPU it would move the weights into a buffer of cuDNN's, which FSDP never fills again.
+    """
     for layer in module.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
@@ -223,12 +244,14 @@ def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
 
 
 class ShardedDryRun(ShardedRuntime):
+    """Needs as much memory as FSDP, but replaces its collectives by local copies."""
+
     def setup(self, module: nn.Module) -> nn.Module:
         self._replica_group = None
         self.shard(module)
         for part in self._parts:
-            part.set_custom_all_gather(_Copying())
-            part.set_custom_reduce_scatter(_Copying())
+            part.set_custom_all_gather(_LocalCollective())
+            part.set_custom_reduce_scatter(_LocalCollective())
         return module
 
     def total_norm(self, tensors: list[Tensor]) -> Tensor:
@@ -238,8 +261,8 @@ class ShardedDryRun(ShardedRuntime):
         return torch.zeros(sharded.shape, dtype=sharded.dtype, device=self.device)
 
 
-class _Copying:
-    """Stands in for both of FSDP's collectives: the same buffers, filled from this rank alone."""
+class _LocalCollective:
+    """Replaces FSDP's all-gather and reduce-scatter, and fills their buffers from this rank."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)

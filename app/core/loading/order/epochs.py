@@ -1,4 +1,4 @@
-"""The training samples in order, cut into the global batch of each step."""
+"""The order of the training samples in each epoch, cut into the global batch of each step."""
 
 import bisect
 import itertools
@@ -18,22 +18,25 @@ from app.core.system.machine import free_bytes
 from app.errors import Refusal
 
 Sampler = Callable[[Sized, int, torch.Generator], Any]
-_BYTES_A_SAMPLE = 16  # its index and its seed
+_BYTES_PER_SAMPLE = 16  # an order holds an index and a seed for each sample
 
 
 class Epochs(Protocol):
-    length: int  # of the first epoch, in samples
-    batch_size: int  # the largest
+    """An order of the training samples: it maps each step to its epoch and its global batch."""
+
+    length: int  # the number of samples in the first epoch
+    batch_size: int  # the size of its largest batch
 
     def first_step(self, epoch: int) -> int: ...
 
     def epoch_of(self, step: int) -> int: ...
 
     def rest_of_epoch(self, step: int) -> Iterator[GlobalBatch]:
-        """The global batches from `step` on."""
+        """Yield the global batches from `step` to the end of its epoch."""
 
 
-def steps_in(length: int, batch_size: int, drop_last: bool) -> int:
+def steps_in_epoch(length: int, batch_size: int, drop_last: bool) -> int:
+    """Return the number of steps in an epoch of `length` samples."""
     steps, rest = divmod(length, batch_size)
     if not steps and drop_last:
         raise Refusal(
@@ -44,11 +47,11 @@ def steps_in(length: int, batch_size: int, drop_last: bool) -> int:
 
 
 class EqualEpochs:
-    """Batches of `dataloader.batch_size`, and as many in each epoch."""
+    """The base class for epochs that all have the same length and the same batch size."""
 
     def __init__(self, length: int, batch_size: int, drop_last: bool) -> None:
         self.length, self.batch_size = length, batch_size
-        self._steps = steps_in(length, batch_size, drop_last)
+        self._steps = steps_in_epoch(length, batch_size, drop_last)
 
     def first_step(self, epoch: int) -> int:
         return epoch * self._steps
@@ -58,7 +61,7 @@ class EqualEpochs:
 
 
 class ListedEpochs(EqualEpochs):
-    """Each epoch's order is a list of all its indices."""
+    """Epochs whose order is held in memory, as an array of all the indices."""
 
     def __init__(
         self,
@@ -71,13 +74,13 @@ class ListedEpochs(EqualEpochs):
         sampler: Sampler | None = None,
     ) -> None:
         self._dataset, self._seed, self._shuffle, self._sampler = dataset, seed, shuffle, sampler
-        self._notices, self._draws = notices, _Draws()
+        self._notices, self._repeat_check = notices, _RepeatCheck()
         length = len(dataset) if sampler is None else len(self._indices(0))
         super().__init__(length, batch_size, drop_last)
 
     def require_memory(self) -> None:
         """Refuse a dataset whose order would not fit into the memory that is free."""
-        if (needed := self.length * _BYTES_A_SAMPLE) > free_bytes():
+        if (needed := self.length * _BYTES_PER_SAMPLE) > free_bytes():
             raise Refusal(
                 f"the order of {self.length:,} samples takes {needed / 2**30:,.0f} GiB, more than "
                 "is free. Use dataloader.shuffle=shards, whose order takes none."
@@ -100,9 +103,9 @@ class ListedEpochs(EqualEpochs):
             return np.arange(count)
         if self._sampler is None:
             return torch.randperm(count, generator=generator(seed, "order", epoch)).numpy()
-        drawn = _draw(self._sampler, self._dataset, seed, epoch)
-        indices = _checked(drawn, count, "the sampler must return", f"for epoch {epoch}")
-        if not self._draws.is_as_before(epoch, [indices]):
+        drawn = _call_sampler(self._sampler, self._dataset, seed, epoch)
+        indices = _checked_indices(drawn, count, "the sampler must return", f"for epoch {epoch}")
+        if not self._repeat_check.matches_earlier_call(epoch, [indices]):
             self._notices.add(
                 "data.sampler gives another order when it is asked again for the same epoch, so a "
                 "continued run would differ; make it depend on its arguments alone"
@@ -111,11 +114,18 @@ class ListedEpochs(EqualEpochs):
 
 
 class SampledEpochs:
-    """The batches of `data.batch_sampler`, which is asked for each epoch to count its steps."""
+    """Epochs whose batches come from `data.batch_sampler`.
+
+    Their lengths may differ, so the sampler is called for each epoch to count its steps.
+    """
 
     def __init__(self, dataset: Sized, batch_sampler: Sampler, seed: int) -> None:
         self._seed = seed
-        self._dataset, self._batch_sampler, self._draws = dataset, batch_sampler, _Draws()
+        self._dataset, self._batch_sampler, self._repeat_check = (
+            dataset,
+            batch_sampler,
+            _RepeatCheck(),
+        )
         sizes = [len(batch) for batch in self._batches(0)]
         self.length, self.batch_size = sum(sizes), max(sizes)
         self._first_steps = [0, len(sizes)]
@@ -143,15 +153,15 @@ class SampledEpochs:
         self._first_steps.append(self._first_steps[-1] + count)
 
     def _batches(self, epoch: int) -> list[NDArray[np.int64]]:
-        drawn = _draw(self._batch_sampler, self._dataset, self._seed, epoch)
+        drawn = _call_sampler(self._batch_sampler, self._dataset, self._seed, epoch)
         count, rule = len(self._dataset), "each batch of data.batch_sampler must be a list of"
         batches = [
-            _checked(batch, count, rule, f"for batch {number} of epoch {epoch}")
+            _checked_indices(batch, count, rule, f"for batch {number} of epoch {epoch}")
             for number, batch in enumerate(() if drawn is None else drawn)
         ]
         if not batches:
             raise Refusal(f"data.batch_sampler gave no batch for epoch {epoch}. Return some.")
-        if not self._draws.is_as_before(epoch, batches):
+        if not self._repeat_check.matches_earlier_call(epoch, batches):
             raise Refusal(
                 f"data.batch_sampler gave other batches when it was asked again for epoch {epoch}. "
                 "Make it depend on its arguments alone, and shuffle a copy of any list it keeps."
@@ -160,7 +170,7 @@ class SampledEpochs:
 
 
 class OneBatch:
-    """debug.overfit: every epoch is the first batch of the first."""
+    """The order for `debug.overfit`: each epoch is one step, on the run's first batch."""
 
     def __init__(self, epochs: Epochs) -> None:
         self._batch = next(epochs.rest_of_epoch(0))[:]
@@ -177,7 +187,7 @@ class OneBatch:
 
 
 class OneRanksShare:
-    """For a dry run on one rank: other epochs, with each batch cut down to a rank's share."""
+    """Wraps an order and cuts each batch down to one rank's share, for a dry run on one rank."""
 
     def __init__(self, epochs: Epochs, world_size: int) -> None:
         self._epochs, self._world_size = epochs, world_size
@@ -194,23 +204,27 @@ class OneRanksShare:
             yield batch[: math.ceil(len(batch) / self._world_size)]
 
 
-class _Draws:
-    """A sampler with a history of its own would give a continued run another order."""
+class _RepeatCheck:
+    """Checks that a sampler gives the same order each time it is called for the same epoch.
+
+    A sampler that keeps state of its own would give a continued run a different order.
+    """
 
     def __init__(self) -> None:
         self._checksums: dict[int, int] = {}
 
-    def is_as_before(self, epoch: int, batches: list[NDArray[np.int64]]) -> bool:
+    def matches_earlier_call(self, epoch: int, batches: list[NDArray[np.int64]]) -> bool:
         checksum = zlib.crc32(np.concatenate([*batches, list(map(len, batches))]).tobytes())
         return self._checksums.setdefault(epoch, checksum) == checksum
 
 
-def _draw(sampler: Sampler, dataset: Sized, seed: int, epoch: int) -> Any:
+def _call_sampler(sampler: Sampler, dataset: Sized, seed: int, epoch: int) -> Any:
     seed_host(derive(seed, "sampler", epoch))
     return sampler(dataset, epoch, generator(seed, "order", epoch))
 
 
-def _checked(drawn: Any, count: int, rule: str, where: str) -> NDArray[np.int64]:
+def _checked_indices(drawn: Any, count: int, rule: str, where: str) -> NDArray[np.int64]:
+    """Return a sampler's result as an array. Refuse it unless it holds indices below `count`."""
     drawn = drawn.tolist() if hasattr(drawn, "tolist") else drawn
     indices = np.array(list(drawn) if np.iterable(drawn) else drawn)
     valid = indices.ndim == 1 and indices.size and indices.dtype.kind in "iu"

@@ -16,16 +16,17 @@ import numpy as np
 from app.core.distributed.base import Runtime
 from app.core.loading.bad_samples import BadSample, bad_sample
 from app.core.loading.batches import Samples
-from app.core.loading.order.epochs import steps_in
+from app.core.loading.order.epochs import steps_in_epoch
 from app.core.loading.readers.iterable import DIFFERS_BY_RANK, IterableReader, checksum
 from app.core.nested import is_plain
 from app.core.optional_methods import can_take
 from app.core.system.heartbeat import heartbeat
 from app.errors import Refusal
 
-# A step, and the dataset's own state before that step's batch, or None at an epoch's start.
+# A point from which reading can resume: a step, and the dataset's `state_dict` before that step's
+# batch. The state is None at the start of an epoch.
 Bookmark = tuple[int, Any]
-# Any earlier bookmark serves, so a state that is costly to copy is taken seldom.
+# Reading can resume from any earlier bookmark, so a state that is slow to copy is taken less often.
 _SHARE_OF_TIME_FOR_BOOKMARKS = 0.01
 
 
@@ -37,7 +38,10 @@ class _Batch(NamedTuple):
 
 
 class IterableEpochs:
-    """It reads one batch ahead, to know whether a step ends its epoch."""
+    """The epochs of an `IterableDataset`.
+
+    It reads one batch ahead, to know whether a step is the last of its epoch.
+    """
 
     def __init__(
         self,
@@ -47,19 +51,22 @@ class IterableEpochs:
         drop_last: bool = False,
         needs_length: bool = True,
     ) -> None:
-        """A run of a given number of steps needs no length, and its dataset may be endless."""
+        """Without `needs_length` the samples are not counted, so the dataset may be endless.
+
+        A run with a given number of steps needs no length.
+        """
         self._reader, self._runtime = reader, runtime
         self.batch_size, self._drop_last = batch_size, drop_last
         self.is_counted = reader.stated_length is not None or needs_length
         self.length = reader.length if self.is_counted else sys.maxsize
-        self._steps = steps_in(self.length, batch_size, drop_last)
-        self._first_steps = [0]  # of the epochs so far
-        self._held: deque[_Batch] = deque(maxlen=2)
+        self._steps = steps_in_epoch(self.length, batch_size, drop_last)
+        self._first_steps = [0]  # the first step of each epoch that has begun
+        self._held: deque[_Batch] = deque(maxlen=2)  # the current batch and the one after it
         self._batches: Iterator[_Batch] = iter(())
         self._next_bookmark_at = 0.0
 
     def first_step(self, epoch: int) -> int:
-        """For an epoch that is still to come, as the count foretells it."""
+        """Return an epoch's first step. For a future epoch, predict it from the length."""
         known = len(self._first_steps)
         if epoch < known:
             return self._first_steps[epoch]
@@ -73,7 +80,10 @@ class IterableEpochs:
         return known + (step - self.first_step(known)) // self._steps
 
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
-        """Every rank must take each batch."""
+        """Yield the global batches from `step` to the end of its epoch.
+
+        Taking a batch is a collective, which checks that all ranks have read the same samples.
+        """
         ranks = self._runtime.ranks
         for number in itertools.count(step):
             batch = self._batch_at(number)
@@ -90,27 +100,32 @@ class IterableEpochs:
     def state_dict(self) -> dict[str, Any]:
         if not self._held:
             return {}
-        sound = [batch for batch in self._held if isinstance(batch.samples, Samples)]
+        readable = [batch for batch in self._held if isinstance(batch.samples, Samples)]
         return {
             "first_steps": self._first_steps,
             "step": self._held[0].step,
             "bookmark": self._held[0].bookmark,
-            "checksums": {batch.step: batch.checksum for batch in sound},
+            "checksums": {batch.step: batch.checksum for batch in readable},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """By the shortest way that leads to the very samples at which the run had stopped."""
+        """Go back to the samples at which the run stopped, by the shortest way that finds them.
+
+        Try the dataset's saved state, then reading from the start of the epoch, and then reading
+        from the start of the run. The saved checksums tell whether the samples are the same.
+        """
         step, notices = state["step"], self._runtime.notices
         epoch_start = max(first for first in state["first_steps"] if first <= step)
-        ways = [state["bookmark"]] * (state["bookmark"][1] is not None)
-        ways += [(first, None) for first in dict.fromkeys([epoch_start, 0])]
-        for bookmark in ways:
+        bookmarks: list[Bookmark] = []
+        if state["bookmark"][1] is not None:
+            bookmarks.append(state["bookmark"])
+        bookmarks += [(first, None) for first in dict.fromkeys([epoch_start, 0])]
+        for bookmark in bookmarks:
             self._open(bookmark, state["first_steps"])
             self._batch_at(step)
             found = {batch.step: batch.checksum for batch in self._held}
-            if not self._runtime.ranks.all_reduce_max(
-                [not state["checksums"].items() <= found.items()]
-            )[0]:
+            is_same = state["checksums"].items() <= found.items()
+            if not self._runtime.ranks.all_reduce_max([not is_same])[0]:
                 return
             if bookmark[1] is not None:
                 notices.add(
@@ -123,14 +138,15 @@ class IterableEpochs:
         )
 
     def _open(self, bookmark: Bookmark, first_steps: list[int]) -> None:
-        self._reader.renew()
+        """Start reading from a bookmark, with a newly built dataset."""
+        self._reader.reset()
         self._first_steps = [first for first in first_steps if first <= bookmark[0]]
         self._held.clear()
         self._batches = self._read_from(bookmark)
         self._held.append(next(self._batches))
 
     def _batch_at(self, step: int) -> _Batch:
-        """Or the failure that keeps it from being read."""
+        """Read up to a step and return its batch, or the earlier batch at which reading failed."""
         if not self._held or step < self._held[0].step:
             self._open((0, None), [0])
         with suppress(StopIteration):
@@ -140,17 +156,20 @@ class IterableEpochs:
         return next((batch for batch in self._held if batch.step == step), self._held[-1])
 
     def _read_from(self, bookmark: Bookmark) -> Iterator[_Batch]:
-        """It ends only after a failure, which is raised when its step is due."""
+        """Yield the batches from a bookmark on, epoch after epoch.
+
+        It ends only after a failure. That is yielded as a batch, and raised when its step is due.
+        """
         (step, state), size = bookmark, self.batch_size
         fewest = size if self._drop_last else 1
-        # The epoch after a loaded state, which some datasets would begin from that state too.
-        doubted = None if state is None else len(self._first_steps)
+        # Some datasets begin the next epoch from the loaded state too, so that epoch is checked.
+        epoch_to_check = None if state is None else len(self._first_steps)
         try:
             for epoch in itertools.count(len(self._first_steps) - 1):
                 position = (step - self._first_steps[epoch]) * size
                 one_pass, state = self._reader.begin(epoch, position, copy.deepcopy(state)), None
                 items = one_pass.take(size)
-                if epoch == doubted and not self._begins(epoch, items):
+                if epoch == epoch_to_check and not self._epoch_begins_with(epoch, items):
                     yield from self._read_forward_to(step)
                     return
                 while len(items) >= fewest:
@@ -164,17 +183,18 @@ class IterableEpochs:
         except BadSample as failure:
             yield _Batch(step, failure, -1, bookmark)
 
-    def _begins(self, epoch: int, items: list[Any]) -> bool:
-        """Whether a new dataset begins that epoch with these samples."""
-        expected = self._reader.another().begin(epoch).take(self.batch_size)
+    def _epoch_begins_with(self, epoch: int, items: list[Any]) -> bool:
+        """Tell whether a newly built dataset begins this epoch with these samples."""
+        expected = self._reader.fresh_copy().begin(epoch).take(self.batch_size)
         return checksum(items) == checksum(expected)
 
     def _read_forward_to(self, step: int) -> Iterator[_Batch]:
+        """Read again from the start of the run, and yield the batches from `step` on."""
         self._runtime.notices.add(
             "after its load_state_dict, data.train begins the next epoch otherwise than a new one "
             "does, so it is read forward from the run's start to be sure"
         )
-        self._reader.renew()
+        self._reader.reset()
         self._first_steps = [0]
         for batch in self._read_from((0, None)):
             heartbeat()
@@ -182,6 +202,7 @@ class IterableEpochs:
                 yield batch
 
     def _end_epoch(self, step: int, samples: int) -> None:
+        """Record that the next epoch begins at `step`, after a pass over this many samples."""
         epoch, steps = len(self._first_steps) - 1, step - self._first_steps[-1]
         if not steps:
             problem = f"pass {epoch + 1} over it has {samples} samples, which make no batch"
@@ -195,11 +216,12 @@ class IterableEpochs:
             )
 
     def _new_bookmark(self, step: int) -> Bookmark | None:
+        """Return a bookmark for `step`, or None if it is too soon or no state can be saved."""
         dataset, began = self._reader.dataset, time.monotonic()
         saves, loads = (getattr(dataset, name, None) for name in ("state_dict", "load_state_dict"))
         if began < self._next_bookmark_at:
             return None
-        self._next_bookmark_at = math.inf
+        self._next_bookmark_at = math.inf  # never try again, unless this try succeeds
         if not (can_take(saves) and can_take(loads, {})):
             return None
         if not is_plain(state := dataset.state_dict()):

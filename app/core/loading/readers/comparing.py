@@ -1,4 +1,4 @@
-"""Whether two samples are the same: in their types, their layouts and every bit."""
+"""Comparing two samples in their types, their memory layouts and every bit of their values."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,10 @@ from app.core.fingerprints import tensor_bytes
 
 
 def are_same(one: Any, other: Any, within: tuple[int, ...] = ()) -> bool:
-    """`within` are the ids of the objects that hold `one`, to which it may refer back."""
+    """Tell whether two values have the same type, memory layout and bits.
+
+    `within` holds the ids of the objects that contain `one`, so that a reference cycle ends.
+    """
     if one is other or id(one) in within:
         return True
     if type(one) is not type(other):
@@ -27,7 +30,10 @@ def are_same(one: Any, other: Any, within: tuple[int, ...] = ()) -> bool:
 
 
 def _parts_of(value: Any) -> list[Any]:
-    """Of an array's strides their order counts, since stacking keeps that."""
+    """Return the parts by which a value is compared.
+
+    For a tensor or an array, they include the order of its strides, since stacking keeps that.
+    """
     if isinstance(value, Tensor):
         order = value.is_sparse or torch.empty_like(value).stride()
         return [str([value.dtype, value.shape, order]), bytes(tensor_bytes(value)), vars(value)]
@@ -39,7 +45,7 @@ def _parts_of(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
         return list(value)
     try:
-        recipe = value.__reduce_ex__(4)  # what pickle would make it from
+        recipe = value.__reduce_ex__(4)  # what pickle would rebuild the value from
     except TypeError:
         return [id(value)]
     return [list(part) if isinstance(part, Iterator) else part for part in recipe]

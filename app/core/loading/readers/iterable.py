@@ -1,11 +1,10 @@
-"""An `IterableDataset`, read as one sequence by every rank.
+"""Reading an `IterableDataset`, as the same sequence of samples on every rank.
 
-It is built and read as if there were no other rank and no worker, so one that shards itself gives
-all of its samples.
+The dataset is built and read as if there were no other rank and no worker, so one that shards
+itself gives all of its samples.
 """
 
 import copy
-import itertools
 import os
 import time
 import zlib
@@ -26,9 +25,9 @@ from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_host
 from app.errors import Refusal
 
-MOST_COUNTED = 10**7
-_COUNTED_AT_ONCE = 64
-_SECONDS_OF_SILENCE = 5
+MAX_COUNTED_SAMPLES = 10**7
+_SAMPLES_PER_READ = 64
+_SECONDS_BEFORE_WARNING = 5
 _CHECKED_SAMPLES = 4
 DIFFERS_BY_RANK = (
     "data.{} gives the ranks different samples, and every rank must read the same sequence, from "
@@ -37,15 +36,15 @@ DIFFERS_BY_RANK = (
 )
 
 
-class Pass:
-    """Once through the dataset."""
+class DatasetPass:
+    """One pass over the dataset. The generators are seeded anew for each sample, by position."""
 
     def __init__(self, reader: "IterableReader", epoch: int, position: int) -> None:
         self._reader, self._epoch, self.position = reader, epoch, position
         self._samples: Iterator[Any] | None = None
 
     def take(self, count: int) -> list[Any]:
-        """Fewer at its end."""
+        """Read the next `count` samples, or fewer at the end of the pass."""
         reader, samples = self._reader, []
         try:
             with reader.ranks.hidden(), one_thread():
@@ -65,7 +64,7 @@ class Pass:
 
 
 class IterableReader(Reader):
-    """A sample's index is its position in the pass."""
+    """The reader of an `IterableDataset`, where a sample's index is its position in the pass."""
 
     def __init__(
         self,
@@ -79,11 +78,12 @@ class IterableReader(Reader):
     ) -> None:
         super().__init__(dataset, collate, split)
         self.seed, self.ranks, self._build_again = seed, ranks, build_again
-        self._warn = warn  # it is told at once if counting the samples takes long
-        self.read_ahead = 0  # a checkpoint holds the place of the step, and of no later one
-        self._is_as_built = ranks.size == 1  # or else it may have seen its rank
-        self._pass: Pass | None = None  # for reading by index
-        self.renew()
+        self._warn = warn  # called while the samples are being counted, if that takes long
+        self.read_ahead = 0  # a checkpoint must hold the current step's position, not a later one
+        # With several ranks, the dataset may have seen its rank when it was built, so rebuild it.
+        self._is_fresh = ranks.size == 1
+        self._pass: DatasetPass | None = None  # for reading by index
+        self.reset()
         with ranks.hidden():
             try:
                 self.stated_length: int | None = len(self.dataset)
@@ -93,34 +93,38 @@ class IterableReader(Reader):
     def reads_samples(self) -> bool:
         return False
 
-    def renew(self) -> None:
-        """A pass may leave anything in the dataset, such as a count of its epochs."""
-        if not self._is_as_built:
+    def reset(self) -> None:
+        """Build the dataset again, unless it is still unused.
+
+        A pass may leave any state in the dataset, such as a count of its epochs.
+        """
+        if not self._is_fresh:
             with self.ranks.hidden():
                 self.dataset = self._build_again()
-        self._is_as_built, self._pass = True, None
+        self._is_fresh, self._pass = True, None
 
-    def another(self) -> "IterableReader":
-        """With a dataset that nothing has read yet."""
+    def fresh_copy(self) -> "IterableReader":
+        """Return a copy of this reader, with a dataset that nothing has read yet."""
         other = copy.copy(self)
-        other.renew()
+        other.reset()
         return other
 
-    def begin(self, epoch: int, position: int = 0, state: Any = None) -> Pass:
-        """`state` is the dataset's own at that position."""
-        self._is_as_built = False
+    def begin(self, epoch: int, position: int = 0, state: Any = None) -> DatasetPass:
+        """Begin a pass. To begin at a later `position`, give the dataset's `state` there."""
+        self._is_fresh = False
         with self.ranks.hidden():
             if set_epoch := optional_method(self.dataset, "set_epoch"):
                 set_epoch(epoch)
             if state is not None:
                 self.dataset.load_state_dict(state)
-        return Pass(self, epoch, position)
+        return DatasetPass(self, epoch, position)
 
     @cached_property
     def length(self) -> int:
-        """Counted, unless the dataset states it. Every rank must ask."""
+        """The number of samples, which is counted if there is no `__len__`. It is a collective."""
         count = self._count() if self.stated_length is None else self.stated_length
-        # Training compares the ranks at each step, and may need only one pass.
+        # Do not read `train` here: its ranks are compared at each step, and it may allow only one
+        # pass.
         first = [] if self.split == "train" else self.begin(0).take(_CHECKED_SAMPLES)
         if not self.ranks.agree([count, checksum(first)]):
             raise Refusal(DIFFERS_BY_RANK.format(self.split))
@@ -134,7 +138,7 @@ class IterableReader(Reader):
         samples = micro_batch.samples
         if samples.items is None:
             try:
-                items = [self._at(index) for index in samples.indices.tolist()]
+                items = [self._sample_at(index) for index in samples.indices.tolist()]
             except BadSample as error:
                 self._pass = None
                 return error
@@ -142,68 +146,77 @@ class IterableReader(Reader):
         return super().__getitem__(micro_batch)
 
     def first_samples(self, count: int) -> list[Any]:
-        self.renew()
+        self.reset()
         if not (samples := self.begin(0).take(count)):
             raise Refusal(f"data.{self.split} is empty. Check where it reads from.")
         return samples
 
-    def _at(self, index: int) -> Any:
-        """Of the first epoch, by reading forward."""
+    def _sample_at(self, index: int) -> Any:
+        """Return the sample at this index of the first epoch, by reading forward to it."""
         if self._pass is None or index < self._pass.position:
-            self._pass = self._begin_as_built()
-        while skipped := min(_COUNTED_AT_ONCE, index - self._pass.position):
+            self._pass = self._begin_fresh_pass()
+        while skipped := min(_SAMPLES_PER_READ, index - self._pass.position):
             if not self._pass.take(skipped):
                 break
         length = self.stated_length or self.length
         is_last = index == length - 1
-        if len(found := self._pass.take(1 + is_last)) != 1:
+        # At the last index, ask for one sample more, to check that the pass really ends there.
+        found = self._pass.take(2 if is_last else 1)
+        if len(found) != 1:
             amount = "more" if found else self._pass.position
             problem = f"it had {length} samples, and has {amount} in this pass"
             fix = "Make each iter() begin anew, and give as many samples as any __len__ says."
             raise bad_sample(Refusal(f"{problem}. {fix}"), self.split, [index])
         return found[0]
 
-    def _begin_as_built(self) -> Pass:
-        """Lest a score follow the validations before it, as by a generator of the dataset's own."""
-        if self._start_as_built != self._checksum_of_start():
-            self.renew()
+    def _begin_fresh_pass(self) -> DatasetPass:
+        """Begin a pass, after rebuilding the dataset if its first samples have changed.
+
+        Otherwise a score could depend on earlier validations, such as through a generator that the
+        dataset owns.
+        """
+        if self._checksum_of_fresh_start != self._checksum_of_start():
+            self.reset()
         return self.begin(0)
 
     @cached_property
-    def _start_as_built(self) -> int:
-        self.renew()
+    def _checksum_of_fresh_start(self) -> int:
+        self.reset()
         return self._checksum_of_start()
 
     def _checksum_of_start(self) -> int:
-        return _checksum(self.begin(0).take(_COUNTED_AT_ONCE), 0)
+        return _checksum(self.begin(0).take(_SAMPLES_PER_READ), 0)
 
     def _count(self) -> int:
-        way_out = "set train.max_steps" if self.split == "train" else "make it end sooner"
-        self.renew()
-        whole, told_at = self.begin(0), time.monotonic() + _SECONDS_OF_SILENCE
-        for _ in itertools.takewhile(len, map(whole.take, itertools.repeat(_COUNTED_AT_ONCE))):
-            if whole.position > MOST_COUNTED:
+        alternative = "set train.max_steps" if self.split == "train" else "make it end sooner"
+        self.reset()
+        one_pass, warn_at = self.begin(0), time.monotonic() + _SECONDS_BEFORE_WARNING
+        while one_pass.take(_SAMPLES_PER_READ):
+            if one_pass.position > MAX_COUNTED_SAMPLES:
                 raise Refusal(
-                    f"data.{self.split} has over {MOST_COUNTED:,} samples, too many to count. Give "
-                    f"it a __len__, or {way_out}."
+                    f"data.{self.split} has over {MAX_COUNTED_SAMPLES:,} samples, too many to "
+                    f"count. Give it a __len__, or {alternative}."
                 )
-            if time.monotonic() > told_at and self.ranks.is_main:
-                told_at = float("inf")
+            if time.monotonic() > warn_at and self.ranks.is_main:
+                warn_at = float("inf")
                 self._warn(
                     f"reading all of data.{self.split} to count its samples; if it is long or "
-                    f"endless, give it a __len__, or {way_out}"
+                    f"endless, give it a __len__, or {alternative}"
                 )
-        return whole.position
+        return one_pass.position
 
 
 def checksum(samples: list[Any]) -> int:
-    """Of a few of them, cheaply enough for every step."""
+    """Return a checksum of a few of the samples, which is cheap enough for every step."""
     few = samples[:: max(1, len(samples) // _CHECKED_SAMPLES)] + samples[-1:]
     return _checksum(few, len(samples))
 
 
 def _checksum(value: Any, so_far: int, levels: int = 2) -> int:
-    """`levels` of objects are looked into. Beyond those may lie the whole dataset."""
+    """Add a value to the checksum `so_far`.
+
+    Objects are followed only `levels` deep, since they may refer to the whole dataset.
+    """
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
             so_far = _checksum(part, so_far, levels)

@@ -1,4 +1,4 @@
-"""From a micro-batch's indices and seeds to the batch that the task is given."""
+"""Turning a micro-batch's indices and seeds into the batch that the task is given."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,13 +21,16 @@ from app.core.system.memory import is_out_of_memory
 
 
 class Reader:
-    """Call it on one thread, as a worker does."""
+    """Reads and collates the micro-batches of one dataset.
+
+    Use it within `one_thread()`, so that it computes the same bits as in a worker.
+    """
 
     def __init__(
         self, dataset: Any, collate: Callable[[list[Any]], Any] | None, split: str = "train"
     ) -> None:
         self.dataset, self.split = dataset, split
-        self.read_ahead: int = getattr(dataset, "read_ahead", 0)  # samples
+        self.read_ahead: int = getattr(dataset, "read_ahead", 0)  # a number of samples
         self._collate = collate
         self._device = torch.device("cpu")
         self.samples = SampleReader(dataset)
@@ -35,22 +38,23 @@ class Reader:
         self._get_batch = None if collate else optional_method(dataset, "get_batch")
 
     def reads_samples(self) -> bool:
-        """By their indices, and not whole batches."""
+        """Tell whether samples are read by their indices, rather than as whole batches."""
         return not self._get_batch
 
     def keep_on(self, device: torch.device) -> None:
+        """Move the dataset to this device, unless it is already there."""
         if device != self._device:
             self.dataset.to(device)
         self._device = device
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
-        """The batch, or a `BadSample` for the caller to raise."""
+        """Return the collated batch, or a `BadSample` for the caller to raise."""
         try:
             return self._batch(micro_batch)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return self._blame(error, micro_batch)
+            return self._find_bad_sample(error, micro_batch)
 
     def _batch(self, micro_batch: MicroBatch) -> Any:
         chosen = micro_batch.samples
@@ -65,22 +69,26 @@ class Reader:
         seed_host(derive(micro_batch.seed, "collate"))
         return (self._collate or default_collate)(samples)
 
-    def _blame(self, error: Exception, micro_batch: MicroBatch) -> BadSample:
-        """Which sample fails by itself, or else beside the first, as one of another shape does."""
+    def _find_bad_sample(self, error: Exception, micro_batch: MicroBatch) -> BadSample:
+        """Find the sample that caused `error`, and return a `BadSample` that names it.
+
+        Try each sample alone, and then together with the first, which finds one of another shape.
+        """
         samples = micro_batch.samples
-        if (index := self.samples.index_in_hand) is not None:
-            self.samples.index_in_hand = None
+        if (index := self.samples.current_index) is not None:
+            self.samples.current_index = None
             return bad_sample(error, self.split, [index])
         what = "read" if self._get_batch else "collated"
-        numbers = range(len(samples))
-        for chosen in [*([n] for n in numbers), *([0, n] for n in numbers[1:])]:
-            few = samples.chosen(chosen)
+        alone = [[position] for position in range(len(samples))]
+        with_first = [[0, position] for position in range(1, len(samples))]
+        for positions in alone + with_first:
+            few = samples.select(positions)
             try:
                 self._batch(replace(micro_batch, samples=few))
             except Exception as again:
                 if type(again) is type(error):
                     if not self._get_batch:  # in a worker, torch's message has no shapes
-                        again.add_note(_what_hinders_collating(self._samples(few)))
+                        again.add_note(_collate_error_hint(self._samples(few)))
                     return bad_sample(again, self.split, few.indices.tolist(), what)
         return bad_sample(error, self.split, samples.indices.tolist(), what)
 
@@ -90,17 +98,20 @@ class Reader:
         return (self.cache or self.samples).read(chosen)
 
 
-def _what_hinders_collating(samples: list[Any]) -> str:
-    by_name = [sample for sample in samples if isinstance(sample, Mapping)]
-    for name in [name for sample in by_name for name, value in sample.items() if value is None]:
-        return f"'{name}' is None. Leave it out, fill it in, or give the data a `collate`."
+def _collate_error_hint(samples: list[Any]) -> str:
+    for sample in samples:
+        if not isinstance(sample, Mapping):
+            continue
+        for name, value in sample.items():
+            if value is None:
+                return f"'{name}' is None. Leave it out, fill it in, or give the data a `collate`."
     shapes = [[list(tensor.shape) for tensor in tensors_in(sample)] for sample in samples]
     return f"Their tensors' shapes: {' and '.join(map(str, shapes))}"
 
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """As in a loader's worker. The number of threads changes the bits of a sum."""
+    """Run torch on one thread, as a worker does. The number of threads changes a sum's bits."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -1,4 +1,4 @@
-"""A dataset's samples, each as it is when it is read alone under its own seed."""
+"""Reading a dataset's samples, so that each is the same as if read alone with its own seed."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,25 +16,28 @@ from app.errors import Refusal
 
 _TRIED_SAMPLES = 16
 _READING_METHODS = {"__getitem__", "__getitems__"}
-_DRAWS = "its samples draw random numbers"
+_IS_RANDOM = "its samples draw random numbers"
 _DIFFERS = "it gives other samples than __getitem__"
 
 
 class SampleReader:
+    """Reads samples by index, and takes a faster way wherever that gives the same samples."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         self._get_sample = optional_method(dataset, "get_sample")
         self.takes_seeds = self._get_sample is not None
-        self._needs_torch_alone: bool | None = None
-        self.uses_getitems = False  # until `obstacle_to_getitems` has found none
+        self._seeds_only_torch: bool | None = None  # unknown until the first read
+        self.uses_getitems = False  # the caller sets it if `obstacle_to_getitems` finds nothing
         self._batches = 0
-        self.index_in_hand: int | None = None  # after an error, the sample that raised it
+        self.current_index: int | None = None  # after an error, the sample that raised it
 
     def has_getitems(self) -> bool:
-        *_, innermost = self._within_subsets()
+        *_, innermost = self._dataset_classes()
         return not self.takes_seeds and callable(getattr(innermost, "__getitems__", None))
 
-    def _within_subsets(self) -> Iterator[type]:
+    def _dataset_classes(self) -> Iterator[type]:
+        """Yield the dataset's class and, for a `Subset`, the classes of the datasets inside it."""
         dataset = self._dataset
         yield type(dataset)
         while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
@@ -42,18 +45,21 @@ class SampleReader:
             yield type(dataset)
 
     def obstacle_to_getitems(self) -> str | None:
-        """Ask in another process, since a read may move a generator of the dataset's own."""
-        for kind in self._within_subsets():
-            lowest = next(c for c in kind.__mro__ if vars(c).keys() & _READING_METHODS)
-            if "__getitems__" not in vars(lowest):
-                return f"{lowest.__name__} overrides only __getitem__"
+        """Return the reason why `__getitems__` cannot replace `__getitem__`, or None if it can.
+
+        Call it in another process, since a read may advance a generator that the dataset owns.
+        """
+        for kind in self._dataset_classes():
+            overrider = next(c for c in kind.__mro__ if vars(c).keys() & _READING_METHODS)
+            if "__getitems__" not in vars(overrider):
+                return f"{overrider.__name__} overrides only __getitem__"
         spread = np.linspace(0, len(self._dataset) - 1, _TRIED_SAMPLES - 1).astype(np.int64)
-        # Out of order and with a repeat, as a __getitems__ for HDF5 may sort or merge them.
+        # Shuffle the indices and repeat one, since a __getitems__ for HDF5 may sort or merge them.
         spread = np.random.default_rng(0).permutation(np.append(spread, 0))
         seed_host(0)
         together = self._dataset.__getitems__(spread.tolist())
         if not nothing_drew(0):
-            return _DRAWS
+            return _IS_RANDOM
         return None if are_same(together, self.one_by_one(seeded(spread, 0))) else _DIFFERS
 
     def read(self, chosen: Samples) -> list[Any]:
@@ -61,48 +67,56 @@ class SampleReader:
         return self.one_by_one(chosen) if samples is None else samples
 
     def read_unseeded(self, chosen: Samples) -> list[Any] | None:
-        """None if they draw. Samples that draw nothing need no seeds, and can be read together."""
+        """Read samples without seeding each one. Return None if they use random numbers.
+
+        Samples that use none need no seeds, and can be read together with `__getitems__`.
+        """
         if self.takes_seeds:
             return None
         indices = chosen.indices.tolist()
         seed_host(0)
         if self.uses_getitems:
-            return self._together(indices)
+            return self._read_with_getitems(indices)
         samples = self._read(indices, indices, lambda _: None)
         return samples if nothing_drew(0) else None
 
     def one_by_one(self, chosen: Samples) -> list[Any]:
-        """Seeding NumPy and `random` can be a fifth of a cheap sample, so it stops if unused.
+        """Read each sample alone, after seeding the generators with that sample's seed.
 
-        Should a later sample draw from them after all, its micro-batch is read again.
+        Seeding NumPy and `random` can take a fifth of the time of a cheap sample, so it is skipped
+        while they are unused. If a later sample does use them, its micro-batch is read again.
         """
         indices, seeds = chosen.indices.tolist(), chosen.seeds.tolist()
-        if self._needs_torch_alone:
+        if self._seeds_only_torch:
             seed_host(0)
             samples = self._read(indices, seeds, torch.default_generator.manual_seed)
-            self._needs_torch_alone = only_torch_drew(0)
-            if self._needs_torch_alone:
+            self._seeds_only_torch = only_torch_drew(0)
+            if self._seeds_only_torch:
                 return samples
         samples = self._read(indices, seeds, seed_host)
-        if self._needs_torch_alone is None:
-            self._needs_torch_alone = only_torch_drew(seeds[-1])
+        if self._seeds_only_torch is None:
+            self._seeds_only_torch = only_torch_drew(seeds[-1])
         return samples
 
-    def _together(self, indices: list[int]) -> list[Any] | None:
-        """One is read alone too, lest it follow the others, as by padding to the longest."""
+    def _read_with_getitems(self, indices: list[int]) -> list[Any] | None:
+        """Read samples with `__getitems__`. Return None if they use random numbers.
+
+        One sample is also read alone, to check that it does not depend on the others, as it would
+        if they were padded to the longest.
+        """
         self._batches += 1
-        place = self._batches % len(indices)
+        position = self._batches % len(indices)
         try:
             samples = list(self._dataset.__getitems__(list(indices)))
         except Exception:  # reading them one by one names the sample
             samples = self._read(indices, indices, lambda _: None)
-        (alone,) = self._read([indices[place]], [0], lambda _: None)
+        (alone,) = self._read([indices[position]], [0], lambda _: None)
         if not nothing_drew(0):
             self.uses_getitems = False
-            warnings.warn(f"a dataset's __getitems__ is not used, since {_DRAWS}", stacklevel=1)
+            warnings.warn(f"a dataset's __getitems__ is not used, since {_IS_RANDOM}", stacklevel=1)
             return None
-        if len(samples) != len(indices) or not are_same(samples[place], alone):
-            self.index_in_hand = indices[place]
+        if len(samples) != len(indices) or not are_same(samples[position], alone):
+            self.current_index = indices[position]
             raise Refusal(
                 "__getitems__ gives it otherwise than __getitem__, so earlier batches may have "
                 "been wrong too. Make the two agree, or remove __getitems__, and start a new run."
@@ -113,7 +127,7 @@ class SampleReader:
         dataset, get_sample, samples = self._dataset, self._get_sample, []
         for index, own in zip(indices, seeds, strict=True):
             seed(own)
-            self.index_in_hand = index
+            self.current_index = index
             samples.append(get_sample(index, own) if get_sample else dataset[index])
-        self.index_in_hand = None
+        self.current_index = None
         return samples
