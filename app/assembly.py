@@ -21,7 +21,7 @@ from app.errors import Failure, Refusal
 from app.launch.hangs.watchdog import Heartbeats, watched
 from app.launch.imports import import_targets
 from app.launch.stopping import Stop, raise_if_stopped
-from app.runs.attempt import own_folder
+from app.runs.attempt import checked_folder
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder, as_yaml
 from app.runs.monitoring.callbacks import Callbacks
@@ -33,7 +33,7 @@ from app.runs.monitoring.stopwatch import Stopwatch
 from app.runs.provenance.origin import Origin
 from app.runs.provenance.user_code import sources_of
 from app.runs.results import begin_run
-from app.runs.sources import initial_weights, stored_config
+from app.runs.resume_paths import initial_weights, stored_config
 from app.training.checkpoint_timer import CheckpointTimer
 from app.training.data.data_loaders import DataLoaders
 from app.training.data.notices import reading_notices
@@ -74,7 +74,7 @@ def open_data(
         if runtime.ranks.is_main:
             splits.origin = probe(splits, job.config, runtime.notices)
         if start and start.in_place:
-            before = Origin.of(job.folder) if runtime.ranks.is_main else None
+            before = Origin.read(job.folder) if runtime.ranks.is_main else None
             changed = before.data.changed_files(splits.origin) if before else []
             splits.changed_files = runtime.ranks.broadcast(changed)
         runtime.notices.add(*try_getitems(splits.readers))
@@ -190,7 +190,7 @@ def _checkpoint_destination(job: Job) -> Destination:
         keep_every=job.config.train.keep_every,
         best_weights=folder.best,
         texts={"portable.yaml": as_yaml(job.portable)},
-        check=partial(own_folder, job),
+        check=partial(checked_folder, job),
     )
 
 
@@ -218,7 +218,7 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
     begin_run(
         job,
         runtime,
-        loaders.as_it_runs(),
+        loaders.effective_config(),
         loaders.splits.origin,
         step=state.step,
         total_steps=loaders.total_steps,

@@ -15,7 +15,7 @@ from app.config.folders import plain_name
 from app.config.schema import Config
 from app.errors import Refusal
 from app.runs.folder import read_config
-from app.runs.sources import stored_config
+from app.runs.resume_paths import stored_config
 
 _GROUPS = ["strategy", "precision", "cudnn", "dataloader"]
 _GROUPS += ["task", "data", "model", "optimizer", "scheduler", "callbacks"]

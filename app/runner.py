@@ -13,7 +13,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from app import terminal
-from app.config.checks import check
+from app.config.checks import check_config
 from app.config.command import Command, quoted
 from app.config.definitions import read_definitions
 from app.config.environment_values import with_references
@@ -21,12 +21,12 @@ from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
 from app.config.job import Job, Rung, resolved, resolved_except_paths, unresolved
 from app.config.leftovers import drop_leftover_keys
 from app.config.optimizers import check_overrides
-from app.config.relative_paths import anchored
-from app.config.schema import typed
+from app.config.relative_paths import with_absolute_paths
+from app.config.schema import config_from_dict
 from app.core.distributed.allocation import is_follower
 from app.errors import Failure, Refusal, describe
 from app.launch.imports import import_modules
-from app.runs.provenance.code_copies import STORE, stored_code
+from app.runs.provenance.code_copies import STORE, find_stored_copy
 from app.runs.provenance.stored_code import import_from
 
 
@@ -86,7 +86,7 @@ class Runner:
             code = self.submitted_code
             if composed.code == "stored":
                 resume = composed.resume and workdir / Path(composed.resume).expanduser()
-                code = stored_code(folder, resume, in_sweep)
+                code = find_stored_copy(folder, resume, in_sweep)
             import_from(code)
             import_modules(composed.imports, workdir)
             drop_leftover_keys(composed, self.command)
@@ -94,14 +94,19 @@ class Runner:
             of_loader = [
                 k for k, value in written["dataloader"].items() if "${of_loader:" in str(value)
             ]
-            portable = typed(with_references(resolved_except_paths(values, written), written))
+            portable = config_from_dict(
+                with_references(resolved_except_paths(values, written), written)
+            )
             if settings.job.chdir:
-                values = anchored(values, workdir)
-            config, shown = typed(values), typed(with_references(values, written))
+                values = with_absolute_paths(values, workdir)
+            config, shown = (
+                config_from_dict(values),
+                config_from_dict(with_references(values, written)),
+            )
         except CONFIG_ERRORS as error:
             raise as_refusal(error) from None
         config.of_loader = shown.of_loader = portable.of_loader = sorted(of_loader)
-        check(config)
+        check_config(config)
         check_overrides(config, written, list(settings.overrides.task))
         return Job(
             config=config,
@@ -114,9 +119,9 @@ class Runner:
             ],
             workdir=workdir,
             continue_command=(
-                self.command.continuing("hydra.sweep.dir", settings.sweep.dir)
+                self.command.continue_command("hydra.sweep.dir", settings.sweep.dir)
                 if in_sweep
-                else self.command.continuing("hydra.run.dir", settings.run.dir)
+                else self.command.continue_command("hydra.run.dir", settings.run.dir)
             ),
             in_sweep=in_sweep,
             isolated=self.isolate_jobs,

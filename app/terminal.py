@@ -13,7 +13,7 @@ from rich.text import Text
 
 # This environment variable is set for a job that runs in parallel with others. The sweep shows
 # each line of the job's output that ends in "\r" as that job's row in a live display.
-IN_A_ROW = "SAMERUN_IN_A_ROW"
+TABLE_ROW_VARIABLE = "SAMERUN_IN_A_ROW"
 _MAX_METRICS_SHOWN = 8
 
 
@@ -91,7 +91,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return aligned
 
 
-def figures(metrics: dict[str, float]) -> str:
+def format_metrics(metrics: dict[str, float]) -> str:
     """Format the first few metrics of each split as one line.
 
     A task may have hundreds of metrics, such as one for each class.
@@ -105,12 +105,12 @@ def figures(metrics: dict[str, float]) -> str:
     return "  ".join(shown)
 
 
-def speed(per_second: float) -> str:
+def format_speed(per_second: float) -> str:
     """Format a rate, with decimals if it is low: a large model may do under a sample a second."""
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
-def short(path: Path) -> str:
+def short_path(path: Path) -> str:
     """Return `path` relative to the working directory if it is beneath it, or else unchanged."""
     return os.path.relpath(path) if Path.cwd() in path.parents else str(path)
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from app.config.schema import Config, untyped
+from app.config.schema import Config, config_to_dict
 from app.errors import Refusal, suggest
 from app.runs.folder import RunFolder, read_config
 from app.runs.logs import read_metrics
-from app.runs.provenance.origin import Origin, listed
+from app.runs.provenance.origin import Origin, join_names
 
 if TYPE_CHECKING:
     from torch import nn
@@ -37,7 +37,7 @@ class Run:
         Example:
             epochs = run.config["train"]["epochs"]
         """
-        return untyped(read_config(self.folder / "config.yaml"))
+        return config_to_dict(read_config(self.folder / "config.yaml"))
 
     @property
     def result(self) -> dict[str, Any]:
@@ -107,11 +107,11 @@ class Run:
         from app.runs.provenance.recording import edited_code
 
         config = read_config(self.folder / "config.yaml")
-        before, definitions = Origin.of(self.folder), read_definitions(untyped(config))
+        before, definitions = Origin.read(self.folder), read_definitions(config_to_dict(config))
         if before and (edited := edited_code(before, Path.cwd(), definitions)):
             terminal.notice(
-                f"the code has changed since this run: {listed(edited)}; today's is used, and the "
-                f"run's is in {terminal.short(self.folder / 'code')}"
+                f"the code has changed since this run: {join_names(edited)}; today's is used, and the "
+                f"run's is in {terminal.short_path(self.folder / 'code')}"
             )
         return config
 

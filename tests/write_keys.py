@@ -4,7 +4,7 @@ import json
 import re
 
 from app.config.kinds import kind_of
-from app.config.schema import Config, flatten, untyped
+from app.config.schema import Config, config_to_dict, flatten
 from tests.harness import ROOT
 
 PAGE = ROOT / "docs/keys.md"
@@ -53,7 +53,7 @@ def page():
         meanings |= comments_in(path)
     meanings |= MEANINGS
     lines = [INTRODUCTION, "| Key | Default | Kind | Means |", "| --- | --- | --- | --- |"]
-    for key, default in flatten(untyped(Config(paths={"data": "data"}))).items():
+    for key, default in flatten(config_to_dict(Config(paths={"data": "data"}))).items():
         shown = default if isinstance(default, str) else json.dumps(default)
         lines.append(f"| `{key}` | `{shown}` | {kind_of(key).value} | {meanings[key]} |")
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from app.adapters.overridden import is_overridden, refuse_hooks
 from app.adapters.samplers import SampledSubset, as_epoch_sampler
 from app.adapters.trainer import TrainerStandIn
-from app.core.fingerprints import altered
+from app.core.fingerprints import changed_in_both
 from app.errors import Refusal
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 
@@ -27,7 +27,7 @@ def prepare_data(owner: Any, ranks: Any) -> None:
         ranks.barrier()
 
 
-class Loaders:
+class DataModuleAdapter:
     """The datasets, samplers, collate functions and batch sizes of a data module's DataLoaders.
 
     `source` is the data module, or a LightningModule that has its own loaders. `build_again`
@@ -62,7 +62,7 @@ class Loaders:
             # The Trainer calls setup("test") only after training. If that call has changed what
             # training uses, build the source again.
             after = fingerprints_within({"source": source} | self._objects_in_use())
-            if altered(before, after) and not predicts:
+            if changed_in_both(before, after) and not predicts:
                 self._attach_trainer(build_again())
                 self._read_fit()
         if predicts and is_overridden(source, "predict_dataloader"):
@@ -83,7 +83,7 @@ class Loaders:
         """Refuse the hook if it changes a training or validation dataset, or a training sampler."""
         before = fingerprints_within(self._objects_in_use())
         yield
-        for path in altered(before, fingerprints_within(self._objects_in_use())):
+        for path in changed_in_both(before, fingerprints_within(self._objects_in_use())):
             if not path.endswith("sampler.epoch"):  # the epoch is set before each draw anyway
                 raise Refusal(
                     f"{hook} changes {path}, which workers and a continued run would not see. "

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from app.adapters.accumulators import Accumulators, State
 from app.adapters.calls import STAGES, ModuleCalls
-from app.adapters.data import Loaders, prepare_data
+from app.adapters.data import DataModuleAdapter, prepare_data
 from app.adapters.logged import LAST_STEP, Call, Logged
 from app.adapters.optimizers import read_optimizers
 from app.adapters.overridden import is_overridden, refuse_hooks
@@ -43,7 +43,7 @@ class LightningTask:
             )
         refuse_hooks(model, is_module=True)
         self._run, self._model = run, model
-        self._data = run.data if isinstance(run.data, Loaders) else None
+        self._data = run.data if isinstance(run.data, DataModuleAdapter) else None
         self._trainer = trainer = self._data.trainer if self._data else TrainerStandIn(run.ranks)
         trainer.run, trainer.model, trainer.progress, model.trainer = run, model, None, trainer
         prepare_data(model, run.ranks)
@@ -159,9 +159,11 @@ class LightningTask:
         before = self._accumulators.snapshot() if is_padding else None
         self._trainer.is_in_step = True
         is_training = split == "train" and not is_padding
-        with self._accumulators.in_training_step() if is_training else nullcontext():
-            returned = self._calls.step(split, batch, index, loader)
-        self._trainer.is_in_step = False
+        try:
+            with self._accumulators.in_training_step() if is_training else nullcontext():
+                returned = self._calls.step(split, batch, index, loader)
+        finally:  # a step that runs out of memory is tried again, after the hooks
+            self._trainer.is_in_step = False
         if before:
             self._accumulators.restore(before)
         return returned

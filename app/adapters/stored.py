@@ -22,7 +22,7 @@ class _TrainerWithLazyData(TrainerStandIn):
         return self._build_data().trainer.datamodule
 
 
-def set_up(
+def setup_stored_module(
     module: Any, config: Any, result: dict[str, Any], names: set[str], data: Callable[[], Any]
 ) -> None:
     """Call the module's `setup` and `configure_model`, in which it may build some of its layers.

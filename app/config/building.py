@@ -17,7 +17,7 @@ def build(key: str, node: dict[str, Any]) -> Any:
     try:
         return instantiate(node, _convert_="all")
     except Exception as error:
-        raise explained(key, error) from None
+        raise build_error(key, error) from None
 
 
 def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
@@ -34,7 +34,7 @@ def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
     return built
 
 
-def explained(key: str, error: Exception) -> Exception:
+def build_error(key: str, error: Exception) -> Exception:
     """Return the exception to raise when building the config at `key` has raised `error`.
 
     If the user's own code raised, it is a `Failure` with their traceback. Otherwise it is a

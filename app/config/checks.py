@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from app.config.optimizers import check_optimizers
-from app.config.schema import MEASURABLE, MODES, Config
+from app.config.schema import AUTO_KEYS, MODES, Config
 from app.errors import Refusal, suggest
 
 MAX_RANKS_A_NODE = 64
@@ -52,7 +52,7 @@ _RANGES: dict[str, tuple[int, int | None]] = {
 }
 
 
-def check(config: Config) -> None:
+def check_config(config: Config) -> None:
     """Raise a `Refusal` for the first value, or combination of values, that cannot run."""
     for key, choices in _CHOICES.items():
         value = attrgetter(key)(config)
@@ -99,7 +99,7 @@ def check(config: Config) -> None:
     _check_objective(config)
 
 
-def ranks_asked(config: Config) -> int | None:
+def requested_ranks(config: Config) -> int | None:
     """Return how many ranks `devices` asks for on each node, or None for `devices=auto`."""
     if config.devices == "auto":
         return None
@@ -107,7 +107,7 @@ def ranks_asked(config: Config) -> int | None:
 
 
 def _check_auto(config: Config) -> None:
-    for key in MEASURABLE:
+    for key in AUTO_KEYS:
         if isinstance(value := getattr(config.dataloader, key), str) and value != "auto":
             raise Refusal(f"dataloader.{key}={value} is not valid. Give a count, or auto.")
     if config.exact and config.dataloader.micro_batch_size == "auto":
@@ -129,7 +129,7 @@ def _check_devices(config: Config) -> None:
             raise Refusal(f"devices={devices} names GPUs, but accelerator=cpu. Give a count.")
     elif devices != "auto" and type(devices) is not int:
         raise Refusal(f"devices={devices} is not valid. Give auto, a count, or GPU ids as [0,2].")
-    ranks = ranks_asked(config)
+    ranks = requested_ranks(config)
     if ranks is not None and not 1 <= ranks <= MAX_RANKS_A_NODE:
         raise Refusal(f"devices={devices} is out of range. Ask for 1 to {MAX_RANKS_A_NODE}.")
     if config.strategy.name == "none" and (ranks or 1) * config.nodes > 1:

@@ -99,7 +99,7 @@ class Command:
                 return [f"--config-name={registered or self.config_name}"]
         raise Refusal(f"--config-name: there is no {name}. Give its folder with --config-path DIR.")
 
-    def continuing(self, key: str, folder: str) -> str:
+    def continue_command(self, key: str, folder: str) -> str:
         """Return the command that continues this run or sweep, as text to show to the user.
 
         It is this command with `key=folder` added, unless the command already names its folder.

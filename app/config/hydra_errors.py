@@ -7,7 +7,7 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf, errors
 
-from app.config.schema import Config, flatten, untyped
+from app.config.schema import Config, config_to_dict, flatten
 from app.errors import Refusal, causes, suggest
 
 CONFIG_ERRORS = (
@@ -67,7 +67,7 @@ def _unknown_key(error: errors.OmegaConfBaseException) -> Refusal:
     """Return the refusal of a key that does not exist, with the nearest one that does."""
     key, leaf = str(error.full_key), str(error.key)
     section = key.removesuffix(leaf)
-    known = {*flatten(untyped(Config())), *untyped(Config())}
+    known = {*flatten(config_to_dict(Config())), *config_to_dict(Config())}
     if isinstance(error.parent_node, DictConfig):
         siblings = cast(dict[str, Any], OmegaConf.to_container(error.parent_node))
         known |= {*flatten(siblings, section), *(section + name for name in siblings)}

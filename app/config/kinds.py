@@ -8,10 +8,10 @@ from typing import Any
 
 from app.config.environment_values import digest
 from app.config.optimizers import follows_validation
-from app.config.schema import Config, flatten, untyped
+from app.config.schema import Config, config_to_dict, flatten
 
 
-class Kind(Enum):
+class KeyKind(Enum):
     EXPERIMENT = "experiment"  # decides what the run learns
     ROUNDING = "rounding"  # changes the results only through floating-point rounding
     EXECUTION = "execution"  # decides how and where the run is carried out
@@ -19,7 +19,7 @@ class Kind(Enum):
 
 # A name stands for all the keys beneath it. What is not listed belongs to the experiment.
 _KEYS_BY_KIND = {
-    Kind.ROUNDING: [
+    KeyKind.ROUNDING: [
         "precision",
         "cudnn",
         "channels_last",
@@ -27,7 +27,7 @@ _KEYS_BY_KIND = {
         "threads",
         "strategy.low_precision",
     ],
-    Kind.EXECUTION: [
+    KeyKind.EXECUTION: [
         "mode",
         "name",
         "resume",
@@ -75,7 +75,7 @@ class Change:
     """One key that has different values in two configs."""
 
     key: str
-    kind: Kind
+    kind: KeyKind
     before: Any
     after: Any
 
@@ -92,7 +92,7 @@ def changes(before: Config, after: Config) -> list[Change]:
     pinned = _pinned(before) & _pinned(after)
     old, new = _flat_values(before, pinned), _flat_values(after, pinned)
     for key in before.env_digests | after.env_digests:
-        if kind_of(key) is Kind.EXPERIMENT and key in old and key in new:
+        if kind_of(key) is KeyKind.EXPERIMENT and key in old and key in new:
             old[key], new[key] = _digest_of(key, old[key], before), _digest_of(key, new[key], after)
     return [
         Change(key, kind_of(key, pinned), old.get(key), new.get(key))
@@ -106,7 +106,7 @@ def experiment_of(config: Config) -> str:
     """Return a string that is equal for configs of one experiment, whatever the run's length."""
     pinned = _pinned(config)
     values = sorted(_flat_values(config, pinned).items())
-    kept = [(k, v) for k, v in values if kind_of(k, pinned) is Kind.EXPERIMENT]
+    kept = [(k, v) for k, v in values if kind_of(k, pinned) is KeyKind.EXPERIMENT]
     digests = [(k, _digest_of(k, v, config)) for k, v in kept if k not in LENGTH]
     return repr([(key, value) for key, value in digests if value != digest(None)])
 
@@ -131,7 +131,7 @@ def _pinned(config: Config) -> frozenset[str]:
 
 def _flat_values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:
     """Return the config's values by dotted key, in the form in which they are compared."""
-    values = flatten(untyped(config))
+    values = flatten(config_to_dict(config))
     if MICRO_BATCH in pinned:
         values[MICRO_BATCH] = config.micro_batch_size(ranks=1)
     if config.optimizers:  # their order decides which of them gets a parameter
@@ -140,14 +140,14 @@ def _flat_values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:
 
 
 @functools.cache
-def kind_of(key: str, pinned: frozenset[str] = frozenset()) -> Kind:
+def kind_of(key: str, pinned: frozenset[str] = frozenset()) -> KeyKind:
     """Return the kind of a dotted key. The keys in `pinned` count as part of the experiment."""
     if key in pinned:
-        return Kind.EXPERIMENT
+        return KeyKind.EXPERIMENT
     for kind, names in _KEYS_BY_KIND.items():
         if is_under(key, names):
             return kind
-    return Kind.EXPERIMENT
+    return KeyKind.EXPERIMENT
 
 
 def is_under(key: str, names: Iterable[str]) -> bool:

@@ -10,16 +10,19 @@ _ALWAYS_PATHS = ("resume", "init", "paths.data", "data.root")
 _NAME_OF_A_PATH = re.compile(r"path|root|dir|folder|file", re.IGNORECASE)
 
 
-def anchored(value: Any, workdir: Path, key: str = "") -> Any:
+def with_absolute_paths(value: Any, workdir: Path, key: str = "") -> Any:
     """Return a copy of the config `value` with its relative paths joined to `workdir`.
 
     A string counts as a path if its key always holds one, or if it looks like a path and exists.
     Other strings, such as a split's name, are left alone.
     """
     if isinstance(value, dict):
-        return {k: anchored(part, workdir, f"{key}.{k}".lstrip(".")) for k, part in value.items()}
+        return {
+            k: with_absolute_paths(part, workdir, f"{key}.{k}".lstrip("."))
+            for k, part in value.items()
+        }
     if isinstance(value, list):
-        return [anchored(part, workdir, key) for part in value]
+        return [with_absolute_paths(part, workdir, key) for part in value]
     if not isinstance(value, str) or not value or value.startswith(("/", "~")) or "://" in value:
         return value
     if key in ("name", "objective") or key.endswith("_target_"):

@@ -23,7 +23,7 @@ FREE_FORM = (
     "callbacks",
 )
 # The keys of `dataloader` that take `auto`.
-MEASURABLE = ("micro_batch_size", "eval_batch_size", "num_workers")
+AUTO_KEYS = ("micro_batch_size", "eval_batch_size", "num_workers")
 
 
 @dataclass
@@ -207,17 +207,17 @@ class Config:
         return replace(self, dataloader=replace(self.dataloader, **settings))
 
 
-def typed(tree: dict[str, Any]) -> Config:
+def config_from_dict(tree: dict[str, Any]) -> Config:
     """Build a `Config` from nested dicts. A key that they lack takes its default."""
     config: Config = _filled(Config(), tree, "")
-    for key in MEASURABLE:
+    for key in AUTO_KEYS:
         # OmegaConf does not convert the value of a union, and ${oc.env:...} gives a string.
         if isinstance(value := getattr(config.dataloader, key), str) and value.isdecimal():
             setattr(config.dataloader, key, int(value))
     return config
 
 
-def untyped(config: Config) -> dict[str, Any]:
+def config_to_dict(config: Config) -> dict[str, Any]:
     """Return the config as nested dicts, without `env_digests` or an empty `of_loader`.
 
     The dicts are the config's own, not copies.

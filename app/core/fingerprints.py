@@ -54,7 +54,7 @@ class Fingerprint:
         self._copy_events, self._unread = [], []
 
 
-def fingerprint_by_place(tensor: Tensor) -> int:
+def order_sensitive_hash(tensor: Tensor) -> int:
     """Return a hash of the row and column sums, which also changes when numbers are reordered."""
     sums = [part.sum(dim) for part in _rows_of_bits(tensor) for dim in (0, 1)]
     return zlib.crc32(torch.cat(sums).cpu().numpy().data)
@@ -82,7 +82,7 @@ def changed(before: Mapping[Key, object], after: Mapping[Key, object]) -> list[K
     return [key for key in {**before, **after} if before.get(key) != after.get(key)]
 
 
-def altered(before: Mapping[Key, object], after: Mapping[Key, object]) -> list[Key]:
+def changed_in_both(before: Mapping[Key, object], after: Mapping[Key, object]) -> list[Key]:
     """Return the keys that both have, with different values. A cache that only grows has none."""
     return [key for key, old in before.items() if after.get(key, old) != old]
 

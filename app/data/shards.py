@@ -17,7 +17,7 @@ from app.errors import Refusal
 # A larger file is read as several shards, so that a shuffle window of them fits into memory.
 # Changing this size would change the order of the samples in stored runs.
 SHARD_BYTES = 2**25
-_MOST_OPEN_FILES = 128
+_MAX_OPEN_FILES = 128
 _READ_AHEAD_STEP = 2**17  # by default, Linux reads no more than this for one posix_fadvise
 
 Files = str | Path | Sequence[str | Path]
@@ -97,7 +97,7 @@ class ShardedDataset:
                 self._open[number] = Path(self.shard_files[number]).open("rb", 0)  # noqa: SIM115
             except OSError as error:
                 raise unreadable(self.shard_files[number], error.strerror) from None
-            if len(self._open) > _MOST_OPEN_FILES:
+            if len(self._open) > _MAX_OPEN_FILES:
                 self._open.popitem(last=False)[1].close()
         self._open.move_to_end(number)
         return self._open[number]

@@ -104,7 +104,7 @@ class Examiner(Observer):
 
     def _loss_of(self, alone: MicroBatch) -> float | None:
         """Return the loss of a single sample, or None if it cannot be read or has weight 0."""
-        inputs = self._loaders.by_split["train"].read_now(alone)
+        inputs = self._loaders.by_split["train"].read_in_process(alone)
         if isinstance(inputs, BadSample):
             return None  # the step itself reports the bad sample
         self._model.buffers.roll_back()

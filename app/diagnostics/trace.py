@@ -137,7 +137,7 @@ class Tracer(Observer):
             if not self._runtime.to_local(parameter).isfinite().all():
                 yield "weights", f"{name} is not finite"
         for name, module in self._module.named_modules():
-            is_kept = module in self._module.kept_in_eval_mode and not self._module.has_step_methods
+            is_kept = module in self._module.kept_in_eval_mode and not self._module.has_hooks
             if module.training and is_kept:
                 yield "mode", f"{name} is frozen and was built in eval mode, but is in train mode"
 

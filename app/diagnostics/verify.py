@@ -14,11 +14,11 @@ from torch import Tensor
 
 from app import terminal
 from app.config.job import Job
-from app.config.schema import FREE_FORM, MEASURABLE, Config
-from app.core.loading.order.epochs import SampledEpochs
+from app.config.schema import AUTO_KEYS, FREE_FORM, Config
+from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.diagnostics.trace import Record, Trace, first_difference
 from app.errors import Failure, Refusal
-from app.launch.devices import place, visible_gpus
+from app.launch.devices import choose_placement, visible_gpus
 from app.launch.starting import launch
 from app.launch.stopping import Stop
 from app.runs.continuing import Start, find_start
@@ -74,9 +74,11 @@ def shorten_epochs(loaders: DataLoaders) -> None:
     def sampler(dataset: object, epoch: int, generator: torch.Generator) -> Tensor:
         return few[torch.randperm(len(few), generator=generator)] if epoch else few
 
-    if splits.sampled_epochs:
+    if splits.batch_sampler_epochs:
         dataset = splits.readers["train"].dataset
-        splits.sampled_epochs = SampledEpochs(dataset, lambda *_: batches, loaders.config.seed)
+        splits.batch_sampler_epochs = BatchSamplerEpochs(
+            dataset, lambda *_: batches, loaders.config.seed
+        )
     splits.sampler = sampler
     loaders.configure(loaders.config)
 
@@ -105,7 +107,7 @@ class ShortRuns:
         base = self._base
         first = self._run("first", base)
         # The other runs reuse the numbers that `auto` chose in the first.
-        for key in MEASURABLE:
+        for key in AUTO_KEYS:
             if getattr(base.dataloader, key) == "auto":
                 setattr(base.dataloader, key, self.execution[key])
         workers = base.with_dataloader(num_workers=0 if base.dataloader.workers else 2)
@@ -142,7 +144,7 @@ class ShortRuns:
         step, what = where
         # Once two identical runs differ, every other check differs too, for the same reason.
         repeat = found.get("repeat")
-        is_random = check == "repeat" or (repeat is not None and step >= repeat.step)
+        is_random = check == "repeat" or (repeat is not None and 0 <= repeat.step <= step)
         if what == "initial weights":
             return _UNSEEDED_MODEL
         if what == "batch":
@@ -189,7 +191,7 @@ class ShortRuns:
         return first_difference(a, first_step, self._rounding_tolerance / 10) is not None
 
     def _compare_ranks(self) -> tuple[int, str] | None:
-        if not self._two_gpus and place(self._base).gpus:
+        if not self._two_gpus and choose_placement(self._base).gpus:
             terminal.notice("two ranks need two GPUs, so that check runs on the CPU")
         self._one_rank = self._run("one rank", self._config_for(1, self._pinned_micro_batch))
         two_ranks = self._run("two ranks", self._config_for(2, self._pinned_micro_batch))

@@ -1,6 +1,6 @@
 """Decides the strategy, the number of ranks and the GPUs that a config gets on this machine."""
 
-from app.config.checks import ranks_asked
+from app.config.checks import requested_ranks
 from app.config.schema import Config
 from app.core.distributed.allocation import Allocation, allocation
 from app.core.distributed.placement import Placement
@@ -8,7 +8,7 @@ from app.errors import Refusal
 from app.launch.gpus import find_gpus
 
 
-def place(config: Config) -> Placement:
+def choose_placement(config: Config) -> Placement:
     """Look at this machine's GPUs, and return the config's placement on them or on the CPU.
 
     A config that needs a GPU which torch cannot drive is refused.
@@ -19,7 +19,7 @@ def place(config: Config) -> Placement:
     found = find_gpus()
     if found.why_none and (config.accelerator == "gpu" or isinstance(config.devices, list)):
         raise Refusal(f"this run needs a GPU, but {found.why_none}")
-    is_count_given = started or ranks_asked(config)
+    is_count_given = started or requested_ranks(config)
     placement = resolve(config, found.count if is_count_given else found.by_default, started)
     for gpu in placement.gpus:
         if gpu in found.faults:
@@ -52,7 +52,7 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
     """
     asked, notices = config.strategy.name, []
     if started:
-        ranks, nodes = started.ranks_a_node, started.nodes
+        ranks, nodes = started.ranks_per_node, started.nodes
         _check_allocation(config, started)
         if nodes != config.nodes:
             notices.append(f"running on the {nodes} nodes that torchrun started")
@@ -62,7 +62,7 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
             "or start the ranks on each node with srun or torchrun."
         )
     else:
-        ranks, nodes = ranks_asked(config) or ranks_by_default(config, gpu_count), 1
+        ranks, nodes = requested_ranks(config) or ranks_by_default(config, gpu_count), 1
     gpus = _choose_gpus(config, ranks, gpu_count)
     strategy = "ddp" if asked == "auto" else asked
     if ranks * nodes == 1 and not config.strategy.force:
@@ -81,12 +81,12 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
     return Placement(strategy, ranks, nodes, gpus, notices)
 
 
-def ranks_by_default(config: Config, gpus_a_node: int) -> int:
+def ranks_by_default(config: Config, gpus_per_node: int) -> int:
     """Return the number of ranks that devices=auto gives each node."""
     if config.strategy.name == "none":
         return 1
-    if gpus_a_node:
-        return gpus_a_node
+    if gpus_per_node:
+        return gpus_per_node
     # On the CPU of a single node, ddp and fsdp get two ranks, since one would be a plain run.
     return 2 if config.strategy.name != "auto" and config.nodes == 1 else 1
 
@@ -114,12 +114,12 @@ def _choose_gpus(config: Config, ranks: int, gpu_count: int) -> list[int]:
 
 def _check_allocation(config: Config, started: Allocation) -> None:
     """Refuse a config that disagrees with the ranks that srun or torchrun has started."""
-    world, by = started.ranks_a_node * started.nodes, started.starter
+    world, by = started.ranks_per_node * started.nodes, started.starter
     if config.strategy.name == "none" and world > 1:
         raise Refusal(f"strategy=none is 1 rank, but {by} started {world}. Use strategy=ddp.")
-    if ranks_asked(config) not in (None, started.ranks_a_node):
+    if requested_ranks(config) not in (None, started.ranks_per_node):
         raise Refusal(
-            f"devices={config.devices}, but {by} started {started.ranks_a_node} ranks a node. "
+            f"devices={config.devices}, but {by} started {started.ranks_per_node} ranks a node. "
             "Make them agree, or use devices=auto."
         )
     # torchrun's command line already names the nodes, so the default of nodes=1 gives way to it.

@@ -12,10 +12,10 @@ import cloudpickle
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from app.config.building import build, explained
+from app.config.building import build, build_error
 from app.config.definitions import names_in_main
 from app.config.job import Job
-from app.config.schema import Config, flatten, untyped
+from app.config.schema import Config, config_to_dict, flatten
 from app.errors import Refusal
 from app.runs.provenance.stored_code import import_from
 
@@ -48,7 +48,7 @@ def import_targets(config: Config, workdir: Path) -> None:
 def pickled_definitions(config: Config) -> bytes:
     """Pickle the targets that the caller's script or notebook defines, for other processes."""
     main = sys.modules["__main__"]
-    names = [name for name in names_in_main(untyped(config)) if hasattr(main, name)]
+    names = [name for name in names_in_main(config_to_dict(config)) if hasattr(main, name)]
     try:
         return bytes(cloudpickle.dumps({name: getattr(main, name) for name in names}))
     except Exception as error:
@@ -57,7 +57,7 @@ def pickled_definitions(config: Config) -> bytes:
         ) from None
 
 
-def import_as_the_launcher_has(job: Job, definitions: bytes) -> None:
+def import_user_code(job: Job, definitions: bytes) -> None:
     """Give a new process the user's code that its launcher had loaded before the job began.
 
     Call it before the runtime is built. The modules of `imports` may change torch's settings, and
@@ -77,7 +77,7 @@ def require_definitions(components: dict[str, Any]) -> None:
 
 def refuse_definitions(config: Config, who: str) -> None:
     """Refuse a config that names anything in `__main__`, since `who` could not import it."""
-    if names := names_in_main(untyped(config)):
+    if names := names_in_main(config_to_dict(config)):
         raise Refusal(_move_to_file_message(names[0], who))
 
 
@@ -101,7 +101,7 @@ def import_modules(names: Iterable[str], workdir: Path) -> None:
         try:
             _import_replacing_resolvers(name)
         except Exception as error:
-            raise explained("imports", error) from None
+            raise build_error("imports", error) from None
         finally:
             # Ranks inherit sys.path, and there a user's app.py would shadow the package `app`.
             sys.path.remove(str(workdir))

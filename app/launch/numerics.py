@@ -10,7 +10,7 @@ import torch.compiler.config
 
 from app.config.schema import Config
 from app.core.distributed.placement import Placement
-from app.core.system.machine import cores_a_rank, is_slurm_task
+from app.core.system.machine import cores_per_rank, is_slurm_task
 from app.core.system.memory import keep_freed_memory
 
 _RECOMPILE_LIMIT = 128
@@ -67,8 +67,8 @@ def _threads(config: Config, placement: Placement) -> int:
         return config.threads or 1
     if "OMP_NUM_THREADS" in os.environ:
         return torch.get_num_threads()
-    cores = cores_a_rank(placement.ranks_a_node)
+    cores = cores_per_rank(placement.ranks_per_node)
     if is_slurm_task():
         return cores
     # torch's own count leaves out hyperthreads, which do not speed up its kernels.
-    return max(1, min(cores, torch.get_num_threads() // placement.ranks_a_node))
+    return max(1, min(cores, torch.get_num_threads() // placement.ranks_per_node))

@@ -22,11 +22,11 @@ class Requeueing:
         Create this object before `catching_signals` replaces that handler.
         """
         handler = signal.getsignal(signal.SIGUSR2)
-        self.by_submitit = handler if callable(handler) else None
+        self.submitit_handler = handler if callable(handler) else None
 
-    def leave(self, number: int) -> NoReturn:
+    def exit_stopped(self, number: int) -> NoReturn:
         """End a job that signal `number` stopped. Requeue it after a timeout or pre-emption."""
-        requeue = self.by_submitit if number == signal.SIGUSR2 else None
+        requeue = self.submitit_handler if number == signal.SIGUSR2 else None
         is_from_slurm = number != signal.SIGINT and "SLURM_JOB_ID" in os.environ
         if (requeue or is_from_slurm) and is_follower():
             sys.exit(0)  # SLURM may answer a failed task by killing rank 0 before it requeues
@@ -41,18 +41,18 @@ class Requeueing:
             terminal.notice("scontrol does not say if this job was pre-empted; it is not requeued")
         raise Interrupted(number)
 
-    def leave_unsaved(self, job: Job, number: int) -> NoReturn:
+    def exit_unsaved(self, job: Job, number: int) -> NoReturn:
         """End a job that signal `number` stopped before it could save.
 
         A training job that timed out is requeued a few times only. One slow start must not end a
         month's run, but a job that can never start in time must not be requeued for ever.
         """
-        if self.by_submitit and number == signal.SIGUSR2 and not _deserves_another_start(job):
+        if self.submitit_handler and number == signal.SIGUSR2 and not _deserves_another_start(job):
             # Whoever submitted the job is shown the end of its stderr.
             message = "error: this job timed out before it could save, and is not requeued."
             print(message, "Give it more time.", file=sys.stderr)
-            self.by_submitit = None
-        self.leave(number)
+            self.submitit_handler = None
+        self.exit_stopped(number)
 
 
 def _deserves_another_start(job: Job) -> bool:

@@ -11,7 +11,7 @@ import psutil
 from app.config.schema import Config
 from app.core.system.signals import signals_held
 from app.errors import Refusal
-from app.launch.devices import place
+from app.launch.devices import choose_placement
 
 GPUS_ASKED = "SAMERUN_GPUS_ASKED"  # the SLURM launcher sets this variable in its jobs
 MAX_REQUEUES = 3  # after a fault that is likely to happen again, such as a hang
@@ -81,7 +81,7 @@ def require_granted_gpus(config: Config) -> None:
     # SLURM never leaves this empty, so the user has hidden the GPUs on purpose.
     are_hidden = env.get("CUDA_VISIBLE_DEVICES") == ""
     count = env.get(GPUS_ASKED, "0" if are_hidden else env.get("SLURM_GPUS_ON_NODE", "0"))
-    if count != "0" and config.accelerator != "cpu" and not place(config).gpus:
+    if count != "0" and config.accelerator != "cpu" and not choose_placement(config).gpus:
         raise Refusal(
             f"this SLURM job was to have {count} of the GPUs of {socket.gethostname()}, and torch "
             "sees none. Check that node's driver and the build of torch, or set accelerator=cpu."

@@ -28,9 +28,9 @@ from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.system import signals
 from app.errors import Failure, Refusal, describe
-from app.launch.devices import place
+from app.launch.devices import choose_placement
 from app.launch.gpus import driver_offers_gpus
-from app.launch.imports import import_as_the_launcher_has, pickled_definitions
+from app.launch.imports import import_user_code, pickled_definitions
 from app.launch.stopping import Stop, catching_signals
 from app.launch.streams import surviving_closed_output
 
@@ -62,7 +62,7 @@ def started_ranks(config: Config) -> Ranks:
 
     if started.starter == "torchrun":
         signals.exit_with_parent()
-    return ProcessGroup(place(config), started)
+    return ProcessGroup(choose_placement(config), started)
 
 
 def launch(work: Work[T], job: Job, stop: Stop) -> T:
@@ -71,8 +71,8 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     It runs in this process if srun or torchrun has started the ranks, or under strategy=none unless
     the job is isolated. Otherwise this process starts the ranks and waits for them.
     """
-    warm_up([job])
-    config, placement = job.config, place(job.config)
+    prestart_fork_server([job])
+    config, placement = job.config, choose_placement(job.config)
     if allocation() or (placement.strategy == "none" and not job.isolated):
         return _run_in_this_process(work, config, placement, started_ranks(config), stop)
     if not placement.gpus:
@@ -140,7 +140,7 @@ def _without_main_script() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
-def warm_up(jobs: list[Job]) -> None:
+def prestart_fork_server(jobs: list[Job]) -> None:
     """Start the fork server early if these jobs may need it.
 
     The server then imports torch at the same time as this process does.
@@ -226,7 +226,7 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
         ended = wait([rank.sentinel for rank in silent], timeout=0.3 if errors else 0)
         for rank in silent:
             if rank.sentinel in ended:
-                raise death_of(rank)
+                raise exit_error(rank)
         if errors:
             raise errors[0]
     return results[next(iter(ranks))]
@@ -240,7 +240,7 @@ def _receive(reports: Connection) -> tuple[Any] | None:
         return None
 
 
-def death_of(rank: BaseProcess) -> Failure:
+def exit_error(rank: BaseProcess) -> Failure:
     """Return the error for a process that ended without a report, from its exit code."""
     rank.join()
     code = rank.exitcode or 0
@@ -273,7 +273,7 @@ def _rank_main(
 
                 ranks = ProcessGroup(placement, own, f"{rendezvous}/store")
             ranks.started_by = tuple({launcher, os.getppid()})
-            import_as_the_launcher_has(job, definitions)
+            import_user_code(job, definitions)
             outcome = _run_in_this_process(work, job.config, placement, ranks, stop)
         except (Refusal, KeyboardInterrupt) as error:
             outcome = error

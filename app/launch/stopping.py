@@ -35,7 +35,7 @@ class Stop:
             raise KeyboardInterrupt
 
 
-class CutShort(KeyboardInterrupt):
+class ValidationInterrupted(KeyboardInterrupt):
     """Stops a validation on all ranks between two passes, so that they can still save."""
 
 

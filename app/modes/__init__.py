@@ -15,7 +15,7 @@ from app.launch import slurm_job
 from app.launch.requeueing import Requeueing
 from app.launch.starting import started_ranks
 from app.launch.stopping import Stop, catching_signals
-from app.runs.attempt import holding, recording_failure
+from app.runs.attempt import lock_job_folder, recording_failure
 from app.runs.summary import objective_of, summarize
 
 
@@ -26,12 +26,12 @@ def run(job: Job) -> float | None:
         try:
             result = attempt(job, stop)
         except KeyboardInterrupt:
-            requeueing.leave_unsaved(job, stop.signal or signal.SIGINT)
+            requeueing.exit_unsaved(job, stop.signal or signal.SIGINT)
         # A signal that came too late to stop this job must still stop the sweep's next job.
-        has_next = job.in_sweep and not requeueing.by_submitit
+        has_next = job.in_sweep and not requeueing.submitit_handler
         if result["status"] == "interrupted" or (stop.signal and has_next):
             # Signals are still caught here, since SLURM answers a requeue with more of them.
-            requeueing.leave(stop.signal or result["signal"])
+            requeueing.exit_stopped(stop.signal or result["signal"])
     if result["status"] == "failed":
         raise Failure(result["error"])
     return objective_of(result)
@@ -45,7 +45,7 @@ def attempt(job: Job, stop: Stop) -> dict[str, Any]:
     slurm_job.require_granted_gpus(job.config)
     ranks = started_ranks(job.config)
     mode = importlib.import_module(f"app.modes.{job.config.mode}")
-    with holding(job) if ranks.is_main else nullcontext(job) as job:
+    with lock_job_folder(job) if ranks.is_main else nullcontext(job) as job:
         job = replace(job, folder=ranks.broadcast(job.folder))
         with recording_failure(job, ranks.size > 1, lambda: stop.signal):
             result: dict[str, Any] = mode.run(job, ranks, stop)

@@ -15,7 +15,7 @@ from app.core.distributed.base import Runtime
 from app.core.distributed.ranks import Ranks
 from app.core.loading.batches import MicroBatch
 from app.core.optional_methods import optional_method, takes_progress
-from app.core.system.memory import pass_may_run_out
+from app.core.system.memory import catch_out_of_memory
 from app.errors import Refusal
 from app.launch.hangs.watchdog import watched
 from app.launch.starting import launch
@@ -24,9 +24,10 @@ from app.runs.folder import RunFolder
 from app.runs.monitoring.gauges import MemoryGauge
 from app.runs.predictions import Columns, write_predictions
 from app.runs.results import begin_run, update_result
+from app.runs.resume_paths import run_holding
 from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import scoring
-from app.training.model.task_module import on_host
+from app.training.model.task_module import copy_rows_to_cpu
 from app.training.model.wrapped import WrappedModel
 
 
@@ -52,7 +53,7 @@ def _predict(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
             if runtime.ranks.is_main:
                 path.unlink(missing_ok=True)  # or an old file could pass for this attempt's
                 write_predictions(path, parts)
-                terminal.say(f"Predictions: {terminal.short(path)}")
+                terminal.say(f"Predictions: {terminal.short_path(path)}")
             else:
                 # The generator does the predicting, so every rank must run through it.
                 for _ in parts:
@@ -89,9 +90,9 @@ def _check_classes(job: Job, loaders: DataLoaders) -> None:
 
     A dataset turns predicted class numbers into names, which would then be wrong.
     """
-    path = Path(job.config.resume or ".").expanduser()
-    run = RunFolder(path.parent if path.is_file() else path)
-    trained = run.result().get("classes") if job.config.resume else None
+    if not job.config.resume:
+        return
+    trained = RunFolder(run_holding(Path(job.config.resume).expanduser())).result().get("classes")
     now = loaders.splits.class_names()
     for number, (old, new) in enumerate(zip(trained or [], now or [], strict=False)):
         if old != new:
@@ -112,7 +113,7 @@ def _gathered_predictions(
         own = []
         for micro_batch, inputs in batch:
             model.buffers.roll_back()
-            with pass_may_run_out("eval_batch_size", batch.largest_micro_batch):
+            with catch_out_of_memory("eval_batch_size", batch.largest_micro_batch):
                 returned = model.call(micro_batch.seed, _call_task, model, micro_batch, inputs)
             model.runtime.synchronize()
             if not micro_batch.is_padding:
@@ -148,7 +149,7 @@ def _checked_columns(returned: Any, count: int, source: str) -> dict[str, Any]:
                 f"{source} gave {found} of `{name}` for {count} samples. Give a tensor or a list "
                 "with a row for each sample."
             )
-    tensors = on_host({name: t for name, t in returned.items() if isinstance(t, Tensor)})
+    tensors = copy_rows_to_cpu({name: t for name, t in returned.items() if isinstance(t, Tensor)})
     return {str(name): column for name, column in (dict(returned) | tensors).items()}
 
 

@@ -18,7 +18,7 @@ from app.tuning import advice
 from app.tuning.auto import measure_workers
 from app.tuning.memory import allocator_history, write_snapshot
 from app.tuning.profiling import PhaseMarker, record_trace, time_phases
-from app.tuning.timing import Timer, dry_run
+from app.tuning.timing import StepTimer, dry_run
 
 _COMPUTE_PHASES = ("forward", "backward", "optimizer")
 
@@ -31,7 +31,7 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     ranks, marker = runtime.ranks, PhaseMarker(runtime)
     with open_data(job, runtime, stop) as loaders:
         config, splits = loaders.config, loaders.splits
-        with closing(Timer(config, runtime, splits, ranks, marker, folder=job.folder)) as timer:
+        with closing(StepTimer(config, runtime, splits, ranks, marker, folder=job.folder)) as timer:
             begin_run(job, runtime, config, splits.origin)
             gauge, steps = MemoryGauge(runtime), timer.train_steps()
             seconds = time_phases(timer, steps, marker, stop)
@@ -43,7 +43,7 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     has_images = any(parameter.ndim == 4 for parameter in timer.model.module.parameters())
     # A batch sampler's batches vary in size, so take their mean.
     samples = timer.loaders.epochs.length / timer.loaders.epochs.first_step(1)
-    if not splits.sampled_epochs:
+    if not splits.batch_sampler_epochs:
         samples = timer.loaders.config.dataloader.batch_size
     del timer, steps  # free their memory for the models that are timed next
 
@@ -78,12 +78,14 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
 
     if ranks.is_main:
         with closing(Logs(job.folder, job.shown, 0, {})) as logs:
-            logs.chart(0, {f"profile/{name}_ms": 1000 * taken for name, taken in seconds.items()})
-            logs.chart(0, {"profile/verdict": verdict})
+            logs.write_to_tensorboard(
+                0, {f"profile/{name}_ms": 1000 * taken for name, taken in seconds.items()}
+            )
+            logs.write_to_tensorboard(0, {"profile/verdict": verdict})
         _show(seconds, operators, verdict)
-        terminal.say(f"Open {terminal.short(job.folder)}/trace-rank0.json at ui.perfetto.dev")
+        terminal.say(f"Open {terminal.short_path(job.folder)}/trace-rank0.json at ui.perfetto.dev")
         if snapshot:
-            terminal.say(f"Open {terminal.short(snapshot)} at pytorch.org/memory_viz")
+            terminal.say(f"Open {terminal.short_path(snapshot)} at pytorch.org/memory_viz")
     return update_result(
         job,
         runtime,

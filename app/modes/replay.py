@@ -20,10 +20,10 @@ from app.launch.starting import launch
 from app.launch.stopping import Stop
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
-from app.runs.logs import read_metrics, storable, training_losses
+from app.runs.logs import finite_or_none, read_metrics, training_losses
 from app.runs.provenance import code_copies
 from app.runs.replaying import attempt_at, reasons_to_differ, require_same_size, start_before
-from app.runs.sources import run_holding
+from app.runs.resume_paths import run_holding
 from app.training.model.wrapped import WrappedModel
 
 _NEVER = 10**12  # an interval, in steps, that no run reaches
@@ -106,13 +106,13 @@ def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
     replayed: dict[str, Any] = {
         "step": step,
         "indices": found.indices,
-        "loss": next(iter(storable(losses).values()), None),
+        "loss": next(iter(finite_or_none(losses).values()), None),
         "logged_loss": logged_row.get(next(iter(losses), "")),
-        "metrics": storable(found.metrics),
+        "metrics": finite_or_none(found.metrics),
         "sample_losses": [
             v if v is None or math.isfinite(v) else None for v in found.sample_losses
         ],
-        "grad_norms": storable(found.grad_norms),
+        "grad_norms": finite_or_none(found.grad_norms),
     }
     write_json(folder.path / "replay.json", replayed)
     _show(step, found)
@@ -120,7 +120,7 @@ def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
     _compare_losses(
         replayed["loss"], replayed["logged_loss"], reasons, step_finished=not found.error
     )
-    terminal.say(f"Replay: {terminal.short(folder.path / 'replay.json')}")
+    terminal.say(f"Replay: {terminal.short_path(folder.path / 'replay.json')}")
 
     kept = {
         key: scratch_result[key]
@@ -131,7 +131,7 @@ def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
         status="failed" if found.error else "finished",
         error=found.error,
         step=step,
-        metrics=storable(found.metrics),
+        metrics=finite_or_none(found.metrics),
         notices=scratch_result["notices"] + found.notices,
     )
 

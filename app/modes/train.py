@@ -83,7 +83,11 @@ def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, 
 
 
 def _replay_command(job: Job, step: int) -> str:
-    words = ["mode=replay", f"resume={quoted(terminal.short(job.folder))}", f"replay.step={step}"]
+    words = [
+        "mode=replay",
+        f"resume={quoted(terminal.short_path(job.folder))}",
+        f"replay.step={step}",
+    ]
     if job.config.code == "stored":
         words.append("code=stored")
     return f"python -m app {shlex.join(words)}"

@@ -57,7 +57,7 @@ def _show(search: Search, given: Config) -> None:
     def cells(row: Row) -> list[str]:
         return [
             "  " + (" ".join(row.overrides) or "as given"),
-            "" if row.samples_per_second is None else terminal.speed(row.samples_per_second),
+            "" if row.samples_per_second is None else terminal.format_speed(row.samples_per_second),
             "" if row.data_wait_fraction is None else f"{row.data_wait_fraction:.0%}",
             "" if row.gain is None else f"{row.gain:+z.0%}",
             row.note,

@@ -100,7 +100,7 @@ class Comparison:
                 marks[run.label].append("best")
         if timed := [run for run in self.finished if run.samples_per_second]:
             marks[max(timed, key=lambda run: run.samples_per_second or 0).label].append("fastest")
-        counts = Counter(run.weights for run in self.finished if run.weights != "None")
+        counts = Counter(run.weights for run in self.finished if run.weights)
         repeated = [weights for weights, count in counts.items() if count > 1]
         shared = {weights: number for number, weights in enumerate(repeated, 1)}
         for run in self.finished:

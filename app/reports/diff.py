@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from app import terminal
-from app.config.kinds import Change, Kind, changes
+from app.config.kinds import Change, KeyKind, changes
 from app.config.schema import Config, flatten
 from app.errors import Refusal
 from app.reports.runs import read_run
@@ -29,7 +29,10 @@ def diff(arguments: list[str]) -> int:
     changed = [c for c in changes(a.config(), b.config()) if c.key != "name"]
     environment = _changed_values(a.environment(), b.environment())
 
-    terminal.say("The weights are the same." if same else "The weights differ.", "bold")
+    if None in hashes:
+        terminal.say("The weights cannot be compared, since a run has stored none.", "bold")
+    else:
+        terminal.say("The weights are the same." if same else "The weights differ.", "bold")
     for label, run, result in zip("AB", (a, b), results, strict=True):
         weights = (result["weights_sha256"] or "none")[:12]
         terminal.say(
@@ -39,7 +42,7 @@ def diff(arguments: list[str]) -> int:
         origin = later.config().resume
         if origin and Path(origin).expanduser().resolve().is_relative_to(earlier.path.resolve()):
             terminal.say(f"  {words}")
-    sections = {kind.value: [c for c in changed if c.kind is kind] for kind in Kind}
+    sections = {kind.value: [c for c in changed if c.kind is kind] for kind in KeyKind}
     for title, entries in (sections | {"environment": environment}).items():
         terminal.say(f"{title.capitalize()}:{'' if entries else ' the same'}", "bold")
         for change in entries:
@@ -66,7 +69,7 @@ def _run_at(path: Path) -> RunFolder:
 def _changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
     """Return the values that differ between two nested dicts. The changes' kind is not used."""
     a, b = flatten(a), flatten(b)
-    return [Change(k, Kind.ROUNDING, a.get(k), b.get(k)) for k in a | b if a.get(k) != b.get(k)]
+    return [Change(k, KeyKind.ROUNDING, a.get(k), b.get(k)) for k in a | b if a.get(k) != b.get(k)]
 
 
 def _losses_by_step(run: RunFolder) -> dict[int, dict[str, Any]]:
@@ -103,7 +106,7 @@ def _likely_cause(
     for label, result in zip("AB", results, strict=True):
         if result["weights_sha256"] is None:
             return f"run {label} has saved no weights"
-    if experiment := [c.key for c in changed if c.kind is Kind.EXPERIMENT]:
+    if experiment := [c.key for c in changed if c.kind is KeyKind.EXPERIMENT]:
         return f"these are different experiments ({', '.join(experiment)})"
     if code_and_data:
         return " and ".join(
@@ -113,7 +116,7 @@ def _likely_cause(
         return f"the runs stopped at different steps ({a['step']} and {b['step']})"
     if a.get("data_sizes") != b.get("data_sizes"):
         return "the data differs in size"
-    if rounding := [c.key.removesuffix(".name") for c in changed if c.kind is Kind.ROUNDING]:
+    if rounding := [c.key.removesuffix(".name") for c in changed if c.kind is KeyKind.ROUNDING]:
         return f"other rounding, from {', '.join(rounding)}"
     written = a.get("changed_by_forward") or b.get("changed_by_forward")
     if written and execution_keys & {"micro_batch_size", "world_size", "strategy"}:

@@ -6,7 +6,7 @@ from typing import Any
 
 from app.errors import Refusal
 from app.reports.runs import Run
-from app.runs.provenance.origin import listed
+from app.runs.provenance.origin import join_names
 
 # A sweeper sets this key for each job that it drops. It only says how far the job got, and so
 # never counts as swept.
@@ -105,7 +105,9 @@ def check_over(over: Sequence[str], runs: list[Run], swept: list[str]) -> None:
         problem = f"it does not vary, and is {values.pop()} in every run"
     else:
         problem = "it is not one of the swept keys"
-    choice = f"These keys vary: {listed(swept)}." if swept else "No key varies among these runs."
+    choice = (
+        f"These keys vary: {join_names(swept)}." if swept else "No key varies among these runs."
+    )
     raise Refusal(f"cannot average over {key}: {problem}. {choice}")
 
 

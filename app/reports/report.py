@@ -101,4 +101,4 @@ def _write_files(comparison: Comparison, folder: Path) -> None:
         write_text(folder / "report.html", page(comparison, folder.resolve().name))
     except OSError as error:
         raise Refusal(f"cannot write to {folder}: {error.strerror}. Use --out DIR.") from None
-    terminal.say(f"Report: {terminal.short(folder.absolute() / 'report.html')}")
+    terminal.say(f"Report: {terminal.short_path(folder.absolute() / 'report.html')}")

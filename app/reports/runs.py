@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from app.config.schema import Config, flatten, untyped
+from app.config.schema import Config, config_to_dict, flatten
 from app.errors import Refusal
 from app.reports.curves import Curve, read_curves
-from app.runs.attempt import is_live
+from app.runs.attempt import is_locked
 from app.runs.folder import RunFolder
 from app.runs.provenance.origin import Origin, versions_in
 
@@ -64,7 +64,7 @@ def read_run(path: Path, label: str) -> Run:
     """Read a run folder. If that fails, return a run with the status "damaged" and the reason."""
     folder = RunFolder(path)
     try:
-        return _build_run(folder, label, folder.config(), folder.result(), folder.ticket())
+        return _build_run(folder, label, folder.config(), folder.result(), folder.job_info())
     except Refusal as error:
         return Run(path, label, "damaged", problem=str(error))
     except (OSError, TypeError, ValueError, AttributeError, KeyError, OverflowError) as error:
@@ -72,23 +72,23 @@ def read_run(path: Path, label: str) -> Run:
 
 
 def _build_run(
-    folder: RunFolder, label: str, config: Config, result: dict[str, Any], ticket: dict[str, Any]
+    folder: RunFolder, label: str, config: Config, result: dict[str, Any], job_info: dict[str, Any]
 ) -> Run:
-    if not result and (not ticket or folder.checkpoints.exists()):
+    if not result and (not job_info or folder.checkpoints.exists()):
         raise Refusal(f"{folder.path / 'result.json'} is missing.")
-    typed = (line.partition("=") for line in (result or ticket)["overrides"])
+    typed = (line.partition("=") for line in (result or job_info)["overrides"])
     run = Run(
         folder.path,
         label,
-        status=str(result.get("status") or ("queued" if ticket.get("slurm_job") else "waiting")),
-        settings=flatten(untyped(config)),
+        status=str(result.get("status") or ("queued" if job_info.get("slurm_job") else "waiting")),
+        settings=flatten(config_to_dict(config)),
         overrides={key.lstrip("+"): value for key, _, value in typed},
         objective=str(result.get("objective", config.objective)),
         goal=config.goal or "min",
     )
     if not result:
         return run
-    if run.status == "running" and not is_live(folder.path):
+    if run.status == "running" and not is_locked(folder.path):
         run.status = "killed"
     error = str(result["error"] or "").partition("\nhint: ")[0]
     run.problem = error.strip().rpartition("\n")[2]  # a traceback's last line names the error
@@ -100,14 +100,15 @@ def _build_run(
             name: _finite_or_none(value) for name, value in best.get("metrics", {}).items()
         }
     run.code, run.data = versions_in(result, "code_sha256"), versions_in(result, "data_sha256")
-    run.origin, run.started = Origin.of(folder.path), float(result.get("started") or 0)
+    run.origin, run.started = Origin.read(folder.path), float(result.get("started") or 0)
     run.samples_per_second = _finite_or_none(result["speed"].get("samples_per_second"))
     run.data_wait_fraction = _finite_or_none(result["speed"].get("data_wait_fraction"))
     memory = result["memory"]
     run.peak_bytes = _finite_or_none(
         memory.get("allocated_peak_bytes") or memory.get("host_peak_bytes")
     )
-    run.weights = str(result["weights_sha256"]) if run.status == "finished" else None
+    if run.status == "finished" and result["weights_sha256"]:
+        run.weights = str(result["weights_sha256"])
     return run
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from app.reports.runs import Run
 from app.runs.provenance.data_files import edited_files
-from app.runs.provenance.origin import listed
+from app.runs.provenance.origin import join_names
 
 
 def stale_runs(runs: list[Run], versions: dict[str, int]) -> dict[str, str]:
@@ -45,7 +45,7 @@ def _reason_from_files(run: Run, current_sha256: Callable[[str], str | None]) ->
     reasons = []
     for what, names in edited.items():
         if names:
-            reasons.append(f"the {what} has changed since ({listed(names)})")
+            reasons.append(f"the {what} has changed since ({join_names(names)})")
         elif len(getattr(run, what)) > 1:
             reasons.append(f"the {what} changed during training")
     return " and ".join(reasons)

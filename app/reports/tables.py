@@ -28,7 +28,7 @@ def jobs_table(comparison: Comparison) -> Table:
         if shows_best:
             row.append(_best_cell(run))
         row += [
-            "" if run.samples_per_second is None else terminal.speed(run.samples_per_second),
+            "" if run.samples_per_second is None else terminal.format_speed(run.samples_per_second),
             _formatted("{:.0%}", run.data_wait_fraction),
             _formatted("{:,.0f} MB", None if run.peak_bytes is None else run.peak_bytes / 1e6),
             ", ".join(comparison.marks(run)),

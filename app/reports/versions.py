@@ -6,7 +6,7 @@ from pathlib import Path
 
 from app.config.kinds import is_under
 from app.reports.runs import Run
-from app.runs.provenance.origin import differing, listed
+from app.runs.provenance.origin import differing, join_names
 
 
 def code_and_data_differences(
@@ -34,7 +34,7 @@ def code_and_data_differences(
         is_same_mix = getattr(a, what) == getattr(b, what) if what in alike else len(mixed) == 2
         if mixed and not is_same_mix:
             names.append(f"it changed during {' and '.join(mixed)}")
-    return {what: listed(names) for what, names in found.items() if names}
+    return {what: join_names(names) for what, names in found.items() if names}
 
 
 @dataclass

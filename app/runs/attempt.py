@@ -50,7 +50,7 @@ def locked(folder: Path) -> Iterator[int]:
                 (folder / _LOCK).unlink()
 
 
-def own_folder(job: Job, should_check: bool = True) -> RunFolder:
+def checked_folder(job: Job, should_check: bool = True) -> RunFolder:
     """Return the job's folder for writing, or fail if it is no longer the one that was locked.
 
     It may have been deleted or moved, and another process may have made a new one of that name.
@@ -74,7 +74,7 @@ def _lock_inode(folder: Path) -> int:
         return -1
 
 
-def is_live(folder: Path) -> bool:
+def is_locked(folder: Path) -> bool:
     """Return whether another process holds the folder's lock. If in doubt, return True."""
     try:
         with (folder / _LOCK).open() as file:
@@ -85,7 +85,7 @@ def is_live(folder: Path) -> bool:
 
 
 @contextmanager
-def holding(job: Job) -> Iterator[Job]:
+def lock_job_folder(job: Job) -> Iterator[Job]:
     """Check and lock the job's folder, and yield the job with its `lock_inode` filled in."""
     RunFolder(job.folder).check_usable(job.config.mode)
     with locked(job.folder) as inode:
@@ -119,7 +119,7 @@ def recording_failure(job: Job, shared: bool, signal_number: Callable[[], int]) 
         raise
     except Exception as error:
         terminal.console.show_cursor()
-        own_folder(job)  # raises if the folder has been deleted or moved
+        checked_folder(job)  # raises if the folder has been deleted or moved
         if shared and not _is_first_to_fail(job.folder):
             raise Failure("") from error  # this rank only lost its connection to the first
         # If the run has stalled, report that: this error only comes from shutting the run down.

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from app.config.job import Job
-from app.config.kinds import LENGTH, Change, Kind, changes
+from app.config.kinds import LENGTH, Change, KeyKind, changes
 from app.config.schema import Config, Train
 from app.core.checkpoint import folders as checkpoint_folders
 from app.core.checkpoint.folders import Checksums
 from app.errors import Refusal
 from app.runs.folder import RunFolder
 from app.runs.logs import read_metrics
-from app.runs.sources import checkpoint_at, initial_weights, stored_config
+from app.runs.resume_paths import checkpoint_at, initial_weights, stored_config
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Start:
 
     def changed(self, *names: str) -> bool:
         """Return whether the experiment differs from the checkpoint's under any of these keys."""
-        return any(c.kind is Kind.EXPERIMENT and c.is_under(*names) for c in self.changes)
+        return any(c.kind is KeyKind.EXPERIMENT and c.is_under(*names) for c in self.changes)
 
 
 def is_finished(job: Job) -> bool:
@@ -59,11 +59,11 @@ def find_start(job: Job, checksums: Checksums = checkpoint_folders.checksums) ->
     if not _has_saved(folder):
         notice = "this run stopped before its first checkpoint, and starts again"
         return _first_start(job, [notice], checksums)
-    checkpoint, notices = checkpoint_folders.newest_whole(folder.checkpoints, checksums)
+    checkpoint, notices = checkpoint_folders.newest_intact(folder.checkpoints, checksums)
     changed = changes(folder.config(), job.portable)
     notices.append(f"continuing from checkpoint {checkpoint.name}")
     notices += [f"changed {c}" for c in changed if c.key in LENGTH]
-    notices += [f"other rounding from here on: {c}" for c in changed if c.kind is Kind.ROUNDING]
+    notices += [f"other rounding from here on: {c}" for c in changed if c.kind is KeyKind.ROUNDING]
     return Start(checkpoint, in_place=True, changes=changed, notices=notices)
 
 
@@ -125,7 +125,7 @@ def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> 
     if "total_steps" in result:
         gain = _steps_gained(stored.train, job.config.train, result)
     refused = [
-        c for c in changed if c.kind is Kind.EXPERIMENT and (c.key not in LENGTH or gain < 0)
+        c for c in changed if c.kind is KeyKind.EXPERIMENT and (c.key not in LENGTH or gain < 0)
     ]
     if refused:
         listed = "".join(f"\n  {change}" for change in refused)

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from app.config.job import Job
-from app.config.schema import Config, typed, untyped
+from app.config.schema import Config, config_from_dict, config_to_dict
 from app.core.checkpoint.folders import FORMAT, check_format
 from app.core.system.files import write_json, write_text
 from app.errors import Refusal
@@ -89,13 +89,13 @@ class RunFolder:
                 "Choose another name."
             )
 
-    def ticket(self) -> dict[str, Any]:
+    def job_info(self) -> dict[str, Any]:
         """Return job.json, where a sweep notes this job's overrides, SLURM job and scores."""
         path = self.path / "job.json"
         return read_json(path) if path.exists() else {}
 
-    def update_ticket(self, **fields: Any) -> None:
-        write_json(self.path / "job.json", self.ticket() | fields)
+    def update_job_info(self, **fields: Any) -> None:
+        write_json(self.path / "job.json", self.job_info() | fields)
 
     def begin(self, job: Job, environment: dict[str, Any], **result: Any) -> None:
         """Write the configs and the environment, and mark the result as running."""
@@ -124,12 +124,14 @@ class RunFolder:
 
 
 def as_yaml(config: Config) -> str:
-    content = untyped(config) | ({"env_digests": config.env_digests} if config.env_digests else {})
+    content = config_to_dict(config) | (
+        {"env_digests": config.env_digests} if config.env_digests else {}
+    )
     return yaml.dump(content, Dumper=yaml.CSafeDumper, sort_keys=False, allow_unicode=True)
 
 
 def read_config(path: Path) -> Config:
-    return typed(copy.deepcopy(_read(path, _parse_yaml)))
+    return config_from_dict(copy.deepcopy(_read(path, _parse_yaml)))
 
 
 @functools.lru_cache(maxsize=2000)  # a repeated sweep reads each job's config several times

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from app.config.schema import Config, flatten, untyped
+from app.config.schema import Config, config_to_dict, flatten
 from app.errors import Refusal
 
 _METRICS = "metrics.jsonl"
@@ -49,7 +49,7 @@ class Logs:
         )
         settings = {
             key: value if isinstance(value, bool | int | float | str) else str(value)
-            for key, value in flatten(untyped(config)).items()
+            for key, value in flatten(config_to_dict(config)).items()
         }
         # The file writer is used directly, because `add_hparams` would log each metric a second
         # time, in a TensorBoard run of its own.
@@ -61,11 +61,11 @@ class Logs:
     def write(self, step: int, values: dict[str, Any]) -> None:
         """Log numbers to both logs, and text and matplotlib figures to TensorBoard only."""
         if scalars := numbers(values):
-            line = json.dumps({"step": step} | storable(scalars)) + "\n"
+            line = json.dumps({"step": step} | finite_or_none(scalars)) + "\n"
             self._metrics_file.write(line.encode())
-        self.chart(step, values)
+        self.write_to_tensorboard(step, values)
 
-    def chart(self, step: int, values: dict[str, Any]) -> None:
+    def write_to_tensorboard(self, step: int, values: dict[str, Any]) -> None:
         """Log numbers, text and matplotlib figures to TensorBoard, and not to metrics.jsonl."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
@@ -126,6 +126,6 @@ def numbers(values: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 
 
-def storable(scalars: dict[str, float]) -> dict[str, float | None]:
+def finite_or_none(scalars: dict[str, float]) -> dict[str, float | None]:
     """Replace NaN and infinity with None, since JSON has neither."""
     return {name: value if math.isfinite(value) else None for name, value in scalars.items()}

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from app.config.job import Job
-from app.config.kinds import Kind, changes
+from app.config.kinds import KeyKind, changes
 from app.core.checkpoint import folders as checkpoint_folders
 from app.errors import Refusal
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
 from app.runs.provenance.origin import lasting_attempts
-from app.runs.sources import checkpoint_at, initial_weights, run_holding, stored_config
+from app.runs.resume_paths import checkpoint_at, initial_weights, run_holding, stored_config
 
 
 def start_before(step: int, job: Job, named: Path) -> Start:
@@ -29,7 +29,7 @@ def start_before(step: int, job: Job, named: Path) -> Start:
     damaged: list[str] = []
     for checkpoint in checkpoint_folders.newest_first(run.checkpoints):
         if checkpoint_folders.step_of(checkpoint) < step:
-            if not (fault := checkpoint_folders.damage(checkpoint)):
+            if not (fault := checkpoint_folders.describe_damage(checkpoint)):
                 return _start_at(checkpoint, job, *damaged)
             damaged.append(f"checkpoint {checkpoint.name} is damaged ({fault})")
     if source := run.config().resume:
@@ -66,7 +66,7 @@ def reasons_to_differ(job: Job, run: RunFolder, replayed: dict[str, Any]) -> Ite
     """
     step = job.config.replay.step or 0
     for change in changes(run.config(), job.portable):
-        if change.kind is not Kind.EXECUTION:
+        if change.kind is not KeyKind.EXECUTION:
             yield f"you have changed {change.key}"
     for attempt in lasting_attempts(run.result()):
         if attempt["first_step"] >= step:
@@ -103,7 +103,7 @@ def _branching_point(run: RunFolder, source: Path, step: int) -> Path:
         raise Refusal(f"{run.path} began after step {first}. Replay step {step} of {source}.")
     if not source.name.startswith("step-"):
         source = RunFolder(source).checkpoints / f"step-{first:08d}"
-    if checkpoint_folders.damage(source):
+    if checkpoint_folders.describe_damage(source):
         raise Refusal(
             f"{run.path} has no checkpoint before step {step}, and the one that it began from is "
             "gone. train.keep_every keeps checkpoints for good."

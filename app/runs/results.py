@@ -12,9 +12,9 @@ from app import terminal
 from app.config.job import Job
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
-from app.runs.attempt import own_folder
+from app.runs.attempt import checked_folder
 from app.runs.continuing import holds_work
-from app.runs.logs import storable
+from app.runs.logs import finite_or_none
 from app.runs.provenance.environment import environment
 from app.runs.provenance.origin import DataOrigin
 from app.runs.provenance.recording import record_origin
@@ -39,7 +39,7 @@ def begin_run(job: Job, runtime: Runtime, config: Config, data: DataOrigin, **fi
     """
     if not runtime.ranks.is_main:
         return
-    folder, settings = own_folder(job), execution(config, runtime)
+    folder, settings = checked_folder(job), execution(config, runtime)
     terminal.copy_to(folder.log)
     terminal.say(_headline(settings, config), "bold")
     continues = config.mode == "train" and holds_work(folder)
@@ -76,8 +76,8 @@ def update_result(job: Job, runtime: Runtime, **fields: Any) -> dict[str, Any]:
     result = {}
     if runtime.ranks.is_main:
         if "metrics" in fields:
-            fields["metrics"] = storable(fields["metrics"])
-        result = own_folder(job).update_result(notices=runtime.notices.texts, **fields)
+            fields["metrics"] = finite_or_none(fields["metrics"])
+        result = checked_folder(job).update_result(notices=runtime.notices.texts, **fields)
     return runtime.ranks.broadcast(result)
 
 

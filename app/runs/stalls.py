@@ -14,12 +14,12 @@ from pathlib import Path
 
 from app.core.system.files import write_text
 
-BOARD = ".stuck"
+STALL_FOLDER = ".stuck"
 _WAITS_FOR_OTHERS = re.compile(r"/torch/distributed/|/app/core/distributed/process_group\.py")
 
 
 @dataclass(frozen=True)
-class Sighting:
+class RankStatus:
     """What a watcher saw when it last checked its rank."""
 
     host: str
@@ -36,18 +36,18 @@ class Sighting:
         return bool(_WAITS_FOR_OTHERS.search(innermost))
 
 
-def post(board: Path, rank: int, sighting: Sighting) -> None:
+def post(board: Path, rank: int, sighting: RankStatus) -> None:
     """Write a rank's sighting to the board, in place of its previous one."""
     board.mkdir(exist_ok=True)
     write_text(board / f"{rank}.json", json.dumps(asdict(sighting)))
 
 
-def sightings(board: Path, since: float) -> dict[int, Sighting]:
+def sightings(board: Path, since: float) -> dict[int, RankStatus]:
     """Return the sightings that were posted after the time `since`, by rank."""
     found = {}
     for path in board.glob("*.json"):
         with suppress(OSError):  # on NFS, reading a file may fail if it is replaced meanwhile
-            found[int(path.stem)] = Sighting(**json.loads(path.read_bytes()))
+            found[int(path.stem)] = RankStatus(**json.loads(path.read_bytes()))
     return {rank: sighting for rank, sighting in found.items() if sighting.time > since}
 
 
@@ -72,7 +72,7 @@ def verdict(board: Path) -> str | None:
 
 def verdict_in(run: Path) -> str | None:
     """Return the verdict on any board in a run's folder, or None if there is none."""
-    for board in run.glob(f"{BOARD}-*"):
+    for board in run.glob(f"{STALL_FOLDER}-*"):
         if text := verdict(board):
             return text
     return None
@@ -80,11 +80,11 @@ def verdict_in(run: Path) -> str | None:
 
 def clear(run: Path) -> None:
     """Remove the boards that earlier attempts have left in a run's folder."""
-    for board in run.glob(f"{BOARD}-*"):
+    for board in run.glob(f"{STALL_FOLDER}-*"):
         shutil.rmtree(board, ignore_errors=True)
 
 
-def who_is_behind(seen: dict[int, Sighting], count: int) -> str:
+def who_is_behind(seen: dict[int, RankStatus], count: int) -> str:
     """Return a phrase that says which of the `count` ranks holds up the others."""
     if silent := [rank for rank in range(count) if rank not in seen]:
         return f"rank {silent[0]} is behind: its node does not answer"
@@ -99,7 +99,7 @@ def who_is_behind(seen: dict[int, Sighting], count: int) -> str:
     return phrase
 
 
-def write_stacks(run: Path, seen: dict[int, Sighting], count: int) -> None:
+def write_stacks(run: Path, seen: dict[int, RankStatus], count: int) -> None:
     """Write the stacks of all `count` ranks to stacks.txt in the run's folder."""
     parts = [
         f"=== rank {rank} on {seen[rank].host}\n{seen[rank].stacks}"

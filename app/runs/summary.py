@@ -24,18 +24,18 @@ def summarize(result: dict[str, Any], job: Job) -> None:
     if job.config.mode == "train":
         ending += f" at step {result['step']}"
     if speed := result["speed"].get("samples_per_second"):
-        ending += f", {terminal.speed(speed)} samples/s"
+        ending += f", {terminal.format_speed(speed)} samples/s"
     terminal.say(ending, "bold green" if result["status"] == "finished" else "bold yellow")
     if metrics := {name: value for name, value in result["metrics"].items() if value is not None}:
-        terminal.say(f"  {terminal.figures(metrics)}")
+        terminal.say(f"  {terminal.format_metrics(metrics)}")
     if best := result.get("best"):
         terminal.say(f"  best {result['objective']} {best['value']:.4g} at step {best['step']}")
         scores = {
             name: value for name, value in best.get("metrics", {}).items() if value is not None
         }
         if scores and best["step"] != result["step"]:
-            terminal.say(f"    best.pt: {terminal.figures(scores)}")
-    terminal.say(f"  {terminal.short(job.folder)}")
+            terminal.say(f"    best.pt: {terminal.format_metrics(scores)}")
+    terminal.say(f"  {terminal.short_path(job.folder)}")
     waited = result["speed"].get("data_wait_fraction") or 0
     if waited > 0.5 and job.config.mode == "train":
         was_measured = job.config.dataloader.num_workers == "auto"

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from app.core.fingerprints import Fingerprint, altered, changed, is_audited
+from app.core.fingerprints import Fingerprint, changed, changed_in_both, is_audited
 from app.errors import Failure
 from app.safeguards.inventory import Entry, Fingerprints, Inventory, Kind, max_norm_embeddings
 from app.safeguards.policy import Change, enforce
@@ -82,7 +82,7 @@ class Audit:
         if is_audited(self._steps):
             self._check()
 
-    def before_storing(self) -> None:
+    def before_scoring_or_saving(self) -> None:
         """Check everything, before the weights are scored or saved."""
         self._check()
         if broken := [path for path in self._not_finite() if path not in self._not_finite_at_start]:
@@ -157,7 +157,7 @@ class Audit:
         self._enforce(Change.GOT_GRADIENT, with_gradient[:1])
 
     def _compare_unsaved_state(self, tensors: _ByShape, attributes: Fingerprints) -> None:
-        entries = [entry for entry, _ in altered(self._unsaved_tensors, tensors)]
+        entries = [entry for entry, _ in changed_in_both(self._unsaved_tensors, tensors)]
         entries += changed(self._unsaved_attributes or attributes, attributes)
         self._unsaved_tensors |= tensors
         self._unsaved_attributes = attributes

@@ -23,7 +23,7 @@ class Node:
     gpus: dict[str, int]  # by type, which may be ""
     cpus: int
     megabytes: int
-    threads_a_core: int = 1
+    threads_per_core: int = 1
 
 
 def require_slurm() -> None:

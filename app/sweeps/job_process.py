@@ -14,8 +14,8 @@ from app import terminal
 from app.config.job import Job
 from app.core.system import signals
 from app.errors import Failure, Interrupted, describe
-from app.launch.imports import import_as_the_launcher_has, pickled_definitions
-from app.launch.starting import death_of, start_process
+from app.launch.imports import import_user_code, pickled_definitions
+from app.launch.starting import exit_error, start_process
 from app.launch.stopping import catching_signals
 from app.modes import attempt
 from app.runs.attempt import recording_failure
@@ -39,7 +39,7 @@ class JobProcess:
         definitions = pickled_definitions(job.config)
         environment = {k: v for k, v in os.environ.items() if k not in _FORCES_A_TERMINAL}
         environment |= grant.environment | {
-            terminal.IN_A_ROW: "1" if terminal.console.is_interactive else ""
+            terminal.TABLE_ROW_VARIABLE: "1" if terminal.console.is_interactive else ""
         }
         self.output, printed = Pipe(duplex=False)
         self.reports, report = Pipe(duplex=False)
@@ -77,7 +77,7 @@ class JobProcess:
             if self.reports.poll():
                 outcome: Outcome = self.reports.recv()
                 return outcome
-        return record_failure(death_of(self.process), self.job)
+        return record_failure(exit_error(self.process), self.job)
 
     def close(self) -> None:
         self.process.kill()
@@ -118,7 +118,7 @@ def _main(
             import torch  # only now, so that it sees this job's environment
 
             torch.set_num_threads(threads)  # a fork server may have imported torch earlier
-            import_as_the_launcher_has(job, definitions)
+            import_user_code(job, definitions)
             outcome = _outcome_of(attempt(replace(job, isolated=False), stop), stop.signal)
         except KeyboardInterrupt:
             outcome = Interrupted(stop.signal or signal.SIGINT)

@@ -9,8 +9,8 @@ from typing import Any
 from app import terminal
 from app.core.distributed.allocation import allocation, is_follower
 from app.errors import Refusal, describe
-from app.launch.devices import place
-from app.launch.starting import warm_up
+from app.launch.devices import choose_placement
+from app.launch.starting import prestart_fork_server
 from app.runner import Runner
 from app.sweeps.parallel import ParallelJobs
 from app.sweeps.planning import (
@@ -65,9 +65,9 @@ def _jobs_at_once(parallel: Any) -> int | None:
 def _run(launcher: Any, at_once: int | None, entries: list[PlannedJob]) -> None:
     # Under srun or torchrun, every rank runs this, and all must enter every job together.
     to_run = entries if allocation() else unfinished(entries)
-    warm_up([entry.job for entry in to_run])
-    # `place` refuses a job that this machine cannot run.
-    placed = [(entry, place(entry.job.config)) for entry in to_run]
+    prestart_fork_server([entry.job for entry in to_run])
+    # `choose_placement` refuses a job that this machine cannot run.
+    placed = [(entry, choose_placement(entry.job.config)) for entry in to_run]
     check_targets(to_run)
     for entry in to_run:
         entry.reserve()

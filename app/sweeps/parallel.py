@@ -78,7 +78,7 @@ class ParallelJobs:
                 if self._rows.is_started:
                     self._rows.stop()
             if stop.signal:
-                requeueing.leave(stop.signal)
+                requeueing.exit_stopped(stop.signal)
 
     def _supervise(self, stop: Stop) -> None:
         """Start jobs, print their output and pass on a stop signal, until none is running."""

@@ -27,7 +27,7 @@ from app.runs.provenance.stored_code import import_from
 from app.runs.provenance.user_code import note_job
 from app.runs.summary import objective_of
 from app.sweeps.composing import Composition, compose_jobs
-from app.sweeps.matching import find_folders
+from app.sweeps.job_folders import find_folders
 
 
 @dataclass
@@ -63,8 +63,8 @@ class PlannedJob:
         self.job.folder.mkdir(parents=True, exist_ok=True)
         if not holds_work(self.folder):
             self.folder.write_configs(self.job)
-        swept = sorted({*self.folder.ticket().get("swept", []), *self.composition.swept_keys()})
-        self.folder.update_ticket(overrides=self.job.overrides, swept=swept)
+        swept = sorted({*self.folder.job_info().get("swept", []), *self.composition.swept_keys()})
+        self.folder.update_job_info(overrides=self.job.overrides, swept=swept)
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _warn_of_stale_jobs(planned: list[PlannedJob]) -> None:
     known: dict[str, str | None] = {}  # most jobs were made from the same files
     for entry in planned:
         job = entry.job
-        if (entry.was_finished or not job.stored_code) and (origin := Origin.of(job.folder)):
+        if (entry.was_finished or not job.stored_code) and (origin := Origin.read(job.folder)):
             made_from = repr([origin.code, origin.paths, origin.data.files, job.definitions])
             if made_from not in known:
                 known[made_from] = changed_since(job)

@@ -57,7 +57,7 @@ def check_jobs(planned: list[PlannedJob], rungs: list[Rung]) -> None:
 
 
 def has_score(rung: Rung, entry: PlannedJob) -> bool:
-    return _score_key(rung, entry.folder.result()) in entry.folder.ticket().get("scores", {})
+    return _score_key(rung, entry.folder.result()) in entry.folder.job_info().get("scores", {})
 
 
 def save_score(rung: Rung, entry: PlannedJob) -> None:
@@ -67,8 +67,8 @@ def save_score(rung: Rung, entry: PlannedJob) -> None:
     """
     _check_not_beyond(rung, entry)
     result = entry.folder.result()
-    kept = entry.folder.ticket().get("scores", {})
-    entry.folder.update_ticket(scores=kept | {_score_key(rung, result): objective_of(result)})
+    kept = entry.folder.job_info().get("scores", {})
+    entry.folder.update_job_info(scores=kept | {_score_key(rung, result): objective_of(result)})
 
 
 def score_at(rung: Rung | None, entry: PlannedJob) -> float | None:
@@ -80,7 +80,7 @@ def score_at(rung: Rung | None, entry: PlannedJob) -> float | None:
     result = entry.folder.result()
     if rung is None:
         return objective_of(result)
-    score: float | None = entry.folder.ticket()["scores"][_score_key(rung, result)]
+    score: float | None = entry.folder.job_info()["scores"][_score_key(rung, result)]
     return score
 
 

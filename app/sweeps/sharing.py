@@ -7,7 +7,7 @@ import psutil
 
 from app.config.schema import Config
 from app.core.distributed.placement import Placement
-from app.core.system.machine import cores_a_rank
+from app.core.system.machine import cores_per_rank
 from app.launch.gpus import find_gpus
 
 
@@ -35,7 +35,7 @@ class Machine:
 
     @classmethod
     def find(cls, with_gpus: bool) -> "Machine":
-        cores, gpus = cores_a_rank(1), []
+        cores, gpus = cores_per_rank(1), []
         if with_gpus:
             found = find_gpus()
             # A job can be given a MIG slice only by a name from the user's CUDA_VISIBLE_DEVICES.
@@ -59,7 +59,7 @@ class Machine:
         has_fixed_threads = config.threads or config.exact or "OMP_NUM_THREADS" in os.environ
         environment = {} if has_fixed_threads else {"OMP_NUM_THREADS": str(threads)}
         if not alone.gpus:
-            grant = Grant([], alone.ranks_a_node, threads, environment)
+            grant = Grant([], alone.ranks_per_node, threads, environment)
             busy = sum(other.cores for other in held if not other.gpus)
             fits = not busy or busy + grant.cores <= self.cores
             return grant if at_once or fits else None
@@ -71,7 +71,7 @@ class Machine:
             environment[_visible_variable()] = ",".join(map(_visible_name, gpus))
         if len(gpus) < len(alone.gpus):
             return None
-        return Grant(gpus, alone.ranks_a_node, threads, environment)
+        return Grant(gpus, alone.ranks_per_node, threads, environment)
 
     def _threads(self, config: Config, alone: Placement, at_once: int | None) -> int:
         """Return the number of threads for each of the job's ranks.
@@ -84,7 +84,7 @@ class Machine:
             return max(1, int(asked))
         if alone.gpus:
             return max(1, self.physical_cores // len(self.gpus))
-        return max(1, self.physical_cores // (at_once * alone.ranks_a_node)) if at_once else 1
+        return max(1, self.physical_cores // (at_once * alone.ranks_per_node)) if at_once else 1
 
 
 def _visible_variable() -> str:

@@ -22,9 +22,8 @@ from app.errors import Refusal
 from app.launch.imports import refuse_definitions
 from app.launch.slurm_job import GPUS_ASKED
 from app.runner import Runner, exit_with
-from app.runs.attempt import is_live, locked
+from app.runs.attempt import is_locked, locked
 from app.sweeps import cluster
-from app.sweeps.following import wait_for_jobs
 from app.sweeps.freezing import frozen_code
 from app.sweeps.planning import (
     PlannedJob,
@@ -34,7 +33,15 @@ from app.sweeps.planning import (
     run_composed,
     unfinished,
 )
-from app.sweeps.resources import Shape, Share, request, sbatch_options, shape_of, share_of
+from app.sweeps.slurm_resources import (
+    JobShape,
+    PerGpuShare,
+    sbatch_options,
+    sbatch_settings,
+    shape_of,
+    share_of,
+)
+from app.sweeps.slurm_waiting import wait_for_jobs
 
 
 @contextmanager
@@ -64,14 +71,14 @@ def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iter
 
 
 def _arrays_to_submit(
-    entries: list[PlannedJob], share: Share, settings: dict[str, Any]
-) -> dict[Shape, list[PlannedJob]]:
+    entries: list[PlannedJob], share: PerGpuShare, settings: dict[str, Any]
+) -> dict[JobShape, list[PlannedJob]]:
     """Check the jobs that are not yet finished, queued or running, and group them by shape."""
     left, active = unfinished(entries), cluster.active_jobs()
     new = [entry for entry in left if not _is_under_way(entry, active)]
-    arrays: dict[Shape, list[PlannedJob]] = {}
+    arrays: dict[JobShape, list[PlannedJob]] = {}
     for entry in new:
-        shape = shape_of(entry.job.config, share.gpus_a_node, settings)
+        shape = shape_of(entry.job.config, share.gpus_per_node, settings)
         arrays.setdefault(shape, []).append(entry)
     for entry in new:
         refuse_definitions(entry.job.config, "a job on another machine")
@@ -125,7 +132,7 @@ def _paused_but_still_listed(entries: list[PlannedJob]) -> list[PlannedJob]:
 
 def _is_under_way(entry: PlannedJob, active: dict[str, str]) -> bool:
     """Return whether the job is queued or running. Refuse if another experiment is in its place."""
-    if entry.folder.ticket().get("slurm_job") not in active and not is_live(entry.job.folder):
+    if entry.folder.job_info().get("slurm_job") not in active and not is_locked(entry.job.folder):
         return False
     if experiment_of(entry.folder.config()) != experiment_of(entry.job.portable):
         raise Refusal(
@@ -135,9 +142,9 @@ def _is_under_way(entry: PlannedJob, active: dict[str, str]) -> bool:
     return True
 
 
-def _submit(launcher: Any, shape: Shape, share: Share, entries: list[PlannedJob]) -> None:
+def _submit(launcher: Any, shape: JobShape, share: PerGpuShare, entries: list[PlannedJob]) -> None:
     """Submit the jobs as one job array, and note each one's SLURM ID in its folder."""
-    asked = request(shape, [entry.job.config for entry in entries], launcher.params, share)
+    asked = sbatch_settings(shape, [entry.job.config for entry in entries], launcher.params, share)
     logs = Path(asked.pop("submitit_folder")).absolute()
     executor = submitit.AutoExecutor(
         logs, cluster="slurm", slurm_max_num_timeout=asked.pop("max_num_timeout")
@@ -151,7 +158,7 @@ def _submit(launcher: Any, shape: Shape, share: Share, entries: list[PlannedJob]
         asked["srun_args"].append(f"--cpus-per-task={asked['cpus_per_task']}")
     for entry in entries:
         entry.reserve()
-    tasks = [_Task(launcher, entry, shape.gpus_a_node) for entry in entries]
+    tasks = [_Task(launcher, entry, shape.gpus_per_node) for entry in entries]
     general = {field.name for field in fields(BaseQueueConf)}
     try:
         executor.update_parameters(
@@ -166,19 +173,19 @@ def _submit(launcher: Any, shape: Shape, share: Share, entries: list[PlannedJob]
         raise Refusal(f"SLURM did not take the jobs: {reason}. Check hydra.launcher.") from None
     sys.stderr.write(sbatch_stderr.getvalue())
     for entry, job in zip(entries, submitted, strict=True):
-        entry.folder.update_ticket(slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
+        entry.folder.update_job_info(slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
 
-    devices = f"{shape.gpus_a_node} GPUs" if shape.gpus_a_node else "no GPU"
+    devices = f"{shape.gpus_per_node} GPUs" if shape.gpus_per_node else "no GPU"
     terminal.say(
-        f"submitted {len(entries)} to SLURM, each with {shape.nodes} nodes × {shape.tasks_a_node} "
+        f"submitted {len(entries)} to SLURM, each with {shape.nodes} nodes × {shape.tasks_per_node} "
         f"tasks × {asked['cpus_per_task'] or 'its'} CPUs, {devices} a node",
         "bold",
     )
     terminal.say(f"  asked for {_resources_in(submitted[0].paths.submission_file)}")
     for entry, job in zip(entries, submitted, strict=True):
-        terminal.say(f"  job {job.job_id}: {terminal.short(entry.job.folder)}")
+        terminal.say(f"  job {job.job_id}: {terminal.short_path(entry.job.folder)}")
     terminal.say(
-        f"SLURM's logs are in {terminal.short(logs)}, and each job's run.log in its folder."
+        f"SLURM's logs are in {terminal.short_path(logs)}, and each job's run.log in its folder."
     )
 
 

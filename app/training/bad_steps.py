@@ -12,7 +12,12 @@ from torch import Tensor
 from app.core.distributed.base import Runtime
 from app.core.gradients.sparse import dense_values
 from app.errors import Failure
-from app.runs.monitoring.metrics import ADVICE, StepMetrics, UpdateMetrics, require_finite
+from app.runs.monitoring.metrics import (
+    NON_FINITE_ADVICE,
+    StepMetrics,
+    UpdateMetrics,
+    require_finite,
+)
 from app.training.optim.updates import Optimizers, Update
 
 # fp16's GradScaler halves its scale at each overflow. After this many overflows in a row, the scale
@@ -111,7 +116,7 @@ class BadSteps:
         if counts["bad"] > self._limit:
             streak = f", after {self._limit} skipped steps in a row" if self._limit > 0 else ""
             raise NotFinite(
-                f"error: {fault}{streak}. {ADVICE} train.max_bad_steps={self._limit + 3} would "
+                f"error: {fault}{streak}. {NON_FINITE_ADVICE} train.max_bad_steps={self._limit + 3} would "
                 f"skip up to {self._limit + 3} such steps in a row.",
                 step,
             )
@@ -129,7 +134,7 @@ class BadSteps:
             update, self._gradient_norms.pop((step + 1, update.name), None)
         )
         raise NotFinite(
-            f"error: {fault} at weights that the optimizer tries in step {step + 1}. {ADVICE}",
+            f"error: {fault} at weights that the optimizer tries in step {step + 1}. {NON_FINITE_ADVICE}",
             step + 1,
         )
 

@@ -12,14 +12,14 @@ from app.core.loading.batches import HeldInputs, LocalBatch
 from app.core.means import PassMetrics, weighted_means
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
-from app.core.system.memory import PassOutOfMemory, pass_may_run_out
+from app.core.system.memory import PassOutOfMemory, catch_out_of_memory
 from app.errors import Refusal
 from app.runs.logs import loggable, numbers
 from app.safeguards.inventory import Fingerprints, Kind
 from app.safeguards.policy import Change, enforce
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.batch_loss import BatchLoss
-from app.training.model.task_module import Rows, on_host
+from app.training.model.task_module import Rows, copy_rows_to_cpu
 from app.training.model.wrapped import WrappedModel
 from app.training.progress import Progress
 
@@ -113,7 +113,7 @@ def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Pass
     model.buffers.roll_back()
     before = model.inventory.fingerprints(Kind.BUFFER)
     for batch in loaders.scored_batches(key, in_global_batches=bool(model.batch_loss)):
-        with pass_may_run_out("eval_batch_size", batch.largest_micro_batch):
+        with catch_out_of_memory("eval_batch_size", batch.largest_micro_batch):
             for new_passes, new_outputs in score_batch(model, batch):
                 passes += new_passes
                 outputs += new_outputs
@@ -137,7 +137,7 @@ def _score_global_batch(model: WrappedModel, batch: LocalBatch) -> PassResults:
     batch.inputs = HeldInputs(inputs)
     output = BatchLoss(model, batch).forward(batch.micro_batches[0], inputs[0])
     is_wanted = model.runtime.ranks.is_main and optional_method(model.module.task, "score_split")
-    return output.metrics, [on_host(output.outputs)] if is_wanted else []
+    return output.metrics, [copy_rows_to_cpu(output.outputs)] if is_wanted else []
 
 
 def _score_whole_split(

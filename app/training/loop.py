@@ -14,7 +14,7 @@ from app.core.loading.bad_samples import BadSample
 from app.core.system.memory import PassOutOfMemory
 from app.errors import Refusal, suggest
 from app.launch import slurm_job
-from app.launch.stopping import CutShort
+from app.launch.stopping import ValidationInterrupted
 from app.runs.logs import numbers
 from app.runs.monitoring.metrics import StepMetrics, require_finite
 from app.runs.monitoring.observer import Observer
@@ -63,7 +63,7 @@ class Trainer:
                 return self.finish("paused")
             self.score_final_weights()
             return self.finish("finished")
-        except CutShort:  # a signal came during scoring, which is repeated on resume
+        except ValidationInterrupted:  # a signal came during scoring, which is repeated on resume
             return self.finish("interrupted", self.stop_sync.stop.signal)
         except BadSample:  # all ranks raise it, with the weights of the last complete step
             if self.state.step > first_step:
@@ -165,7 +165,7 @@ class Trainer:
     def score(self, split: str) -> dict[str, Any]:
         """Score the current weights on a split, and add the scores to the state's metrics."""
         self.observer.on_phase("evaluation")
-        self.train_step.audit.before_storing()
+        self.train_step.audit.before_scoring_or_saving()
         scores = evaluate(self.model, self.loaders, split, self.state.step)
         if split == "val":
             for key in self.loaders.sets_of(split):
@@ -228,16 +228,16 @@ class Trainer:
     def save_checkpoint(self, fast_exit: bool = False, in_background: bool = False) -> None:
         self.observer.on_phase("checkpoint")
         step, began = self.state.step, time.monotonic()
-        self.train_step.audit.before_storing()
+        self.train_step.audit.before_scoring_or_saving()
         fields = {"step": step, "best": self.state.best_so_far(), **self.recorder.log_gauges(step)}
-        on_commit = partial(self.recorder.note_checkpoint, self.loaders.as_it_runs(), fields)
+        on_commit = partial(self.recorder.note_checkpoint, self.loaders.effective_config(), fields)
         self.checkpointer.save(step, self.recorder.log_sizes(), on_commit, fast_exit, in_background)
         self.checkpoint_timer.note_checkpoint(time.monotonic() - began)
 
     def save_last_weights(self, **result_fields: Any) -> dict[str, Any]:
         """Write weights.pt, add its hash and these fields to result.json, and return the result."""
         return self.recorder.update_result(
-            self.loaders.as_it_runs(),
+            self.loaders.effective_config(),
             weights_sha256=self.model.save_weights(self.recorder.folder.weights),
             changed_by_forward=sorted(self.model.inventory.written_parameters),
             **result_fields,
@@ -266,7 +266,7 @@ class Trainer:
             if ranks.is_main:  # an older weights.pt would be taken for this step's
                 self.recorder.folder.weights.unlink(missing_ok=True)
             result = self.recorder.update_result(
-                self.loaders.as_it_runs(), weights_sha256=None, **ending
+                self.loaders.effective_config(), weights_sha256=None, **ending
             )
         else:
             result = self.save_last_weights(**ending)

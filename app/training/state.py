@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from app.runs.logs import storable
+from app.runs.logs import finite_or_none
 
 
 @dataclass
@@ -60,7 +60,11 @@ class TrainState:
 
     def best_so_far(self) -> dict[str, Any] | None:
         """Describe the best step for result.json, or return None if there is none yet."""
-        best = {"step": self.best_step, "value": self.best, "metrics": storable(self.best_metrics)}
+        best = {
+            "step": self.best_step,
+            "value": self.best,
+            "metrics": finite_or_none(self.best_metrics),
+        }
         return best if self.best_step else None
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from app.core.gradients.clipping import clip_gradients, gradient_norm
 from app.core.gradients.loss_weights import LossWeights
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import LocalBatch
-from app.core.system.memory import PassOutOfMemory, pass_may_run_out
+from app.core.system.memory import PassOutOfMemory, catch_out_of_memory
 from app.runs.monitoring.metrics import StepMetrics, UpdateMetrics
 from app.runs.monitoring.observer import Observer
 from app.safeguards.audit import Audit
@@ -93,7 +93,7 @@ class TrainStep:
             samples=batch.global_size,
             lrs=self.optimizers.lrs(),
             updates=updates,
-            of_hooks=hook_metrics,
+            hook_metrics=hook_metrics,
             ends_epoch=progress.ends_epoch,
             runtime=self.runtime,
         )
@@ -181,7 +181,7 @@ class TrainStep:
         if inventory.written_parameters:
             snapshot = inventory.snapshot(Kind.PARAMETER, inventory.written_parameters)
         try:
-            with pass_may_run_out(
+            with catch_out_of_memory(
                 "micro_batch_size", batch.largest_micro_batch, self.reads_batch_once
             ):
                 yield

@@ -5,13 +5,13 @@ The public functions are collective: every rank must call them.
 
 from dataclasses import replace
 
-from app.config.schema import MEASURABLE, Config
+from app.config.schema import AUTO_KEYS, Config
 from app.core.distributed.base import Runtime
 from app.core.system import memory
 from app.runs.monitoring.stopwatch import Timing
 from app.training.data.splits import Splits
 from app.tuning.sizes import choose_eval_batch, largest_micro_batch
-from app.tuning.timing import Timer, dry_run
+from app.tuning.timing import StepTimer, dry_run
 from app.tuning.workers import fewest_workers
 
 _TRIAL_SECONDS = 0.5
@@ -29,7 +29,7 @@ def resolve_auto(
         eval_batch_size = config.dataloader.eval_batch_size or "auto"
         config = config.with_dataloader(micro_batch_size=None, eval_batch_size=eval_batch_size)
     found = {}
-    auto_keys = [key for key in MEASURABLE if getattr(config.dataloader, key) == "auto"]
+    auto_keys = [key for key in AUTO_KEYS if getattr(config.dataloader, key) == "auto"]
     for key in auto_keys:
         if key == "num_workers":
             found[key] = measure_workers(config, runtime, splits)
@@ -45,7 +45,7 @@ def resolve_auto(
 
 def measure_workers(config: Config, runtime: Runtime, splits: Splits) -> int:
     """Time steps on a copy of the model, and return the number of workers worth having."""
-    if runtime.device.type != "cpu" and splits.willing_to_move():
+    if runtime.device.type != "cpu" and splits.on_device_readers():
         return 0
     evaluating = not config.trains() and len(splits.readers) > 1
     # Measure at a batch size that fits. If the given size does not fit, the run itself reports it.
@@ -62,7 +62,7 @@ def measure_workers(config: Config, runtime: Runtime, splits: Splits) -> int:
     with dry_run(replace(config, compile=False), runtime, splits) as timer:
 
         def measure(count: int) -> Timing:
-            if count == 0 and not splits.willing_to_move():
+            if count == 0 and not splits.on_device_readers():
                 return _without_workers(measure(1), timer, evaluating)
             timer.configure(timer.config.with_dataloader(num_workers=count))
             if evaluating:
@@ -72,7 +72,7 @@ def measure_workers(config: Config, runtime: Runtime, splits: Splits) -> int:
         return fewest_workers(measure, runtime)
 
 
-def _without_workers(with_one: Timing, timer: Timer, evaluating: bool) -> Timing:
+def _without_workers(with_one: Timing, timer: StepTimer, evaluating: bool) -> Timing:
     """Estimate the timing without workers, from that with one worker and that of reading alone.
 
     Timing it directly would read in this process, which could open files that later workers

@@ -53,7 +53,7 @@ def allocate_nccl_buffers(runtime: Runtime) -> None:
 
 
 @contextmanager
-def with_margin(runtime: Runtime) -> Iterator[None]:
+def memory_margin(runtime: Runtime) -> Iterator[None]:
     """Make allocations inside the block fail a little before the memory really runs out."""
     if runtime.device.type == "cuda":
         size = int(_MARGIN * torch.cuda.mem_get_info()[1])
@@ -65,7 +65,7 @@ def with_margin(runtime: Runtime) -> Iterator[None]:
     elif sys.platform == "linux":
         # Without a limit, Linux grants the allocation and kills the process when it is touched.
         before = resource.getrlimit(resource.RLIMIT_DATA)
-        share = _SHARE_OF_THE_HOST * free_bytes() / runtime.placement.ranks_a_node
+        share = _SHARE_OF_THE_HOST * free_bytes() / runtime.placement.ranks_per_node
         limit = psutil.Process().memory_info().data + int(share)
         lowest = min(value for value in (limit, *before) if value != resource.RLIM_INFINITY)
         resource.setrlimit(resource.RLIMIT_DATA, (lowest, before[1]))

@@ -23,9 +23,9 @@ def explain_oom(
     where, options = "outside a forward or backward pass", []
     if isinstance(error, PassOutOfMemory) and loaders:
         key, is_training = error.key, error.key == "micro_batch_size"
-        size = execution(loaders.as_it_runs(), runtime)[key]
+        size = execution(loaders.effective_config(), runtime)[key]
         where = f"in {'a training' if is_training else 'an evaluation'} pass of {size}"
-        is_pinned = is_training and (config.exact or loaders.splits.sampled_epochs)
+        is_pinned = is_training and (config.exact or loaders.splits.batch_sampler_epochs)
         if key not in loaders.auto_sizes and not is_pinned:
             options.append(f"dataloader.{key}=auto")
         if size > 1:
@@ -49,5 +49,5 @@ def explain_oom(
         f"  Try {' or '.join(options or ['a smaller model'])}.",
     ]
     if snapshot := memory.write_snapshot(runtime, job.folder):
-        lines.append(f"  Open {terminal.short(snapshot)} at pytorch.org/memory_viz")
+        lines.append(f"  Open {terminal.short_path(snapshot)} at pytorch.org/memory_viz")
     return "\n".join(lines)

@@ -15,7 +15,7 @@ from app.core.system.files import write_text
 from app.launch.stopping import Stop, raise_if_stopped
 from app.runs.monitoring.observer import Observer
 from app.runs.monitoring.stopwatch import PHASES
-from app.tuning.timing import Timer, run_steps
+from app.tuning.timing import StepTimer, run_steps
 
 _SECONDS = 1.5
 _MIN_WAVES = 3
@@ -45,7 +45,7 @@ class PhaseMarker(Observer):
 
 
 def time_phases(
-    timer: Timer, steps: Iterator[object], marker: PhaseMarker, stop: Stop
+    timer: StepTimer, steps: Iterator[object], marker: PhaseMarker, stop: Stop
 ) -> dict[str, float]:
     """Return the mean seconds that a step spends in each phase.
 

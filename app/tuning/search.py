@@ -57,7 +57,10 @@ class Search:
             self._trials.time(self._given, needed=True)
         except NotTimed as reason:
             self.rows.append(Row("execution", [], note=str(reason)))
-            self._shrink_micro_batch()
+        else:
+            return
+        # Not in the `except` block, where the traceback still holds the failed model's memory.
+        self._shrink_micro_batch()
 
     def tune_training(self) -> None:
         """Choose the `dataloader` settings that train fastest and keep each step's samples."""
@@ -70,7 +73,7 @@ class Search:
             self._choose("dataloader.pin_memory", {not loading.pin_memory})
         else:
             self.rows.append(Row("execution", ["dataloader.pin_memory"], note="acts only on a GPU"))
-        if not (self.config.exact or self._trials.splits.sampled_epochs):
+        if not (self.config.exact or self._trials.splits.batch_sampler_epochs):
             now, batch = self.config.micro_batch_size(self._ranks), loading.batch_size
             share = math.ceil(batch / self._ranks)
             sizes = {math.ceil(share / passes) for passes in (1, 2, 4)} | {min(share, 2 * now)}
@@ -93,7 +96,7 @@ class Search:
         config, on_gpu = self.config, self._runtime.device.type == "cuda"
         size, most = config.dataloader.batch_size, self._trials.splits.train_size or math.inf
         for other in (size // 2, 2 * size, 4 * size):
-            if 2 * self._ranks <= other <= most and not self._trials.splits.sampled_epochs:
+            if 2 * self._ranks <= other <= most and not self._trials.splits.batch_sampler_epochs:
                 self._try({"dataloader.batch_size": other}, "experiment")
         self._try({"channels_last": not config.channels_last}, "rounding")
         if not config.exact:

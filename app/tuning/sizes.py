@@ -13,8 +13,8 @@ from app.config.schema import Config
 from app.core.distributed.base import Runtime
 from app.core.system.memory import is_out_of_memory, release_memory
 from app.training.data.splits import Splits
-from app.tuning.memory import allocate_nccl_buffers, with_margin
-from app.tuning.timing import Timer, dry_run
+from app.tuning.memory import allocate_nccl_buffers, memory_margin
+from app.tuning.timing import StepTimer, dry_run
 
 _MAX_STEPS = 10
 _TRIAL_SECONDS = 0.05
@@ -30,15 +30,15 @@ def training_fits(config: Config, runtime: Runtime, splits: Splits) -> bool:
     size, passes = config.micro_batch_size(ranks), math.ceil(config.micro_batches(ranks) / ranks)
     # Two micro-batches are enough, since later ones need no more memory than the second.
     probe = config.with_dataloader(batch_size=size * min(passes, 2) * ranks, micro_batch_size=size)
-    return _fits(probe, runtime, splits, _train_with_state)
+    return _fits(probe, runtime, splits, _train_with_optimizer_state)
 
 
 def evaluation_fits(config: Config, runtime: Runtime, splits: Splits) -> bool:
     """Return whether an evaluation pass fits on every rank, beside any optimizer state."""
 
-    def work(timer: Timer) -> None:
+    def work(timer: StepTimer) -> None:
         if config.trains():
-            _train_with_state(timer)
+            _train_with_optimizer_state(timer)
         with timer.model.eval_mode():
             next(timer.eval_passes())
 
@@ -101,7 +101,9 @@ def _evaluation_speed(config: Config, runtime: Runtime, splits: Splits, size: in
         return max(timer.evaluation(_TRIAL_SECONDS).samples_per_second for _ in range(2))
 
 
-def _fits(config: Config, runtime: Runtime, splits: Splits, work: Callable[[Timer], None]) -> bool:
+def _fits(
+    config: Config, runtime: Runtime, splits: Splits, work: Callable[[StepTimer], None]
+) -> bool:
     """Run `work` on a copy of the model, and return whether no rank ran out of memory."""
 
     def attempt() -> None:
@@ -111,7 +113,7 @@ def _fits(config: Config, runtime: Runtime, splits: Splits, work: Callable[[Time
     allocate_nccl_buffers(runtime)
     ran_out = False
     try:
-        with with_margin(runtime):
+        with memory_margin(runtime):
             attempt()
     except Exception as error:
         if not is_out_of_memory(error):
@@ -128,11 +130,11 @@ def _probe_config(config: Config, splits: Splits) -> Config:
     """
     # If the run may fork workers later, read in a worker now. Otherwise this process could open the
     # data's files, and those workers would inherit them.
-    workers = int(splits.may_fork and not splits.willing_to_move())
+    workers = int(splits.may_fork and not splits.on_device_readers())
     return replace(config.with_dataloader(num_workers=workers), compile=False)
 
 
-def _train_with_state(timer: Timer) -> None:
+def _train_with_optimizer_state(timer: StepTimer) -> None:
     """Train until a step has run with the optimizer state that the first update allocates."""
     has_state = False
     for metrics in itertools.islice(timer.train_steps(), _MAX_STEPS):

@@ -18,8 +18,8 @@ from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import LocalBatch, seeded, split_batch
-from app.core.loading.forking import in_child
+from app.core.loading.batches import LocalBatch, split_batch, with_sample_seeds
+from app.core.loading.forking import call_in_fork
 from app.core.system.memory import release_memory
 from app.launch.stopping import Stop
 from app.runs.monitoring.metrics import StepMetrics
@@ -35,7 +35,7 @@ from app.training.step import TrainStep
 from app.training.stop_sync import StopSync
 
 
-class Timer:
+class StepTimer:
     """Builds a throwaway model with its loaders, and times its training or evaluation.
 
     All `ranks` must make the same calls. All get the timing of the rank that waited longest for
@@ -130,7 +130,7 @@ class Timer:
                     break
             return stopwatch.overall()
 
-        timings = filter(None, self._ranks.all_gather(in_child(read)))
+        timings = filter(None, self._ranks.all_gather(call_in_fork(read)))
         return max(timings, key=lambda timing: timing.wait_seconds)
 
     def close(self) -> None:
@@ -167,7 +167,7 @@ def _eval_batches(loaders: DataLoaders, ranks: Ranks) -> Iterator[LocalBatch]:
     split = _largest_scored_split(loaders)
     indices = np.arange(min(size * ranks.size, sizes[split]))
     return loaders.by_split[split].load(
-        split_batch(seeded((indices + start) % sizes[split], 0), size, ranks, 0)
+        split_batch(with_sample_seeds((indices + start) % sizes[split], 0), size, ranks, 0)
         for start in itertools.count(0, len(indices))
     )
 
@@ -185,7 +185,7 @@ def run_steps(steps: Iterator[object], count: int) -> None:
 @contextmanager
 def dry_run(
     config: Config, runtime: Runtime, splits: Splits, *observers: Observer
-) -> Iterator[Timer]:
+) -> Iterator[StepTimer]:
     """Yield a timer on which each rank runs its share of a batch alone, on a copy of the model."""
     ranks = runtime.ranks
     alone = config.with_dataloader(
@@ -194,5 +194,5 @@ def dry_run(
         drop_last=False,
     )
     release_memory()
-    with closing(Timer(alone, runtime.for_dry_run(), splits, ranks, *observers)) as timer:
+    with closing(StepTimer(alone, runtime.for_dry_run(), splits, ranks, *observers)) as timer:
         yield timer

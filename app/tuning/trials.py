@@ -13,12 +13,12 @@ from app.core.system.memory import is_out_of_memory, release_memory
 from app.errors import Refusal
 from app.launch.numerics import numerics
 from app.launch.stopping import Stop, raise_if_stopped
-from app.runs.monitoring.progress import Countdown
+from app.runs.monitoring.progress import TrialProgress
 from app.runs.monitoring.stopwatch import Timing
 from app.training.data.splits import Splits
-from app.tuning.memory import with_margin
+from app.tuning.memory import memory_margin
 from app.tuning.sizes import evaluation_fits, training_fits
-from app.tuning.timing import Timer
+from app.tuning.timing import StepTimer
 
 OUT_OF_MEMORY = "out of memory"
 _TRIALS_PER_BUDGET = 240
@@ -42,18 +42,18 @@ class Trials:
         self._runtime, self.splits, self._stop, self._budget = runtime, splits, stop, seconds
         self._began, self._step_seconds = time.monotonic(), 0.0
         self._exit_stack = ExitStack()
-        self._timer: Timer | None = None
+        self._timer: StepTimer | None = None
         self._first_config: Config | None = None
         # Each entry is (model settings, whether evaluating, batch size of one pass).
         self._known_to_fit: set[tuple[str, bool, int]] = set()
-        self._countdown: Countdown | None = None
+        self._countdown: TrialProgress | None = None
 
     def notices(self) -> list[str]:
         """Return the notices of the latest trial's runtime."""
         return self._timer.model.runtime.notices.texts if self._timer else []
 
     def show_progress(self) -> None:
-        self._countdown = Countdown(self._budget) if self._runtime.ranks.is_main else None
+        self._countdown = TrialProgress(self._budget) if self._runtime.ranks.is_main else None
 
     def time(self, config: Config, evaluating: bool = False, needed: bool = False) -> Timing:
         """Time training or evaluation with a config, or raise `NotTimed`.
@@ -75,7 +75,7 @@ class Trials:
             # If the runtime cannot survive running out of memory, `_timer_for` probes the size
             # first, and the timing itself needs no margin.
             survives = self._runtime.survives_a_failed_pass
-            with with_margin(self._runtime) if survives else nullcontext():
+            with memory_margin(self._runtime) if survives else nullcontext():
                 timer = self._timer_for(config, evaluating)
                 seconds = max(0.1, self._budget / _TRIALS_PER_BUDGET)
                 timing = timer.evaluation(seconds) if evaluating else timer.training(seconds)
@@ -125,7 +125,7 @@ class Trials:
             return f"failed: {lines[0][:70]}"
         raise error
 
-    def _timer_for(self, config: Config, evaluating: bool) -> Timer:
+    def _timer_for(self, config: Config, evaluating: bool) -> StepTimer:
         """Return a timer for the config, and reuse the model if only `dataloader` has changed."""
         ranks = self._runtime.ranks
         if evaluating:
@@ -152,7 +152,7 @@ class Trials:
                 raise NotTimed(OUT_OF_MEMORY)
             self._known_to_fit.add(workload)
         self._timer = self._exit_stack.enter_context(
-            closing(Timer(config, runtime, self.splits, ranks))
+            closing(StepTimer(config, runtime, self.splits, ranks))
         )
         return self._timer
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from app.config.checks import MAX_WORKERS
 from app.core.distributed.base import Runtime
-from app.core.system.machine import cores_a_rank, free_bytes
+from app.core.system.machine import cores_per_rank, free_bytes
 from app.core.system.memory import held_bytes, worker_pids
 from app.runs.monitoring.stopwatch import Timing
 
@@ -25,7 +25,7 @@ def fewest_workers(measure: Callable[[int], Timing], runtime: Runtime) -> int:
     no_workers = measure(0)
     if no_workers.wait_seconds - _HANDOVER_SECONDS < (1 - _NEARLY_BEST) * no_workers.step_seconds:
         return 0
-    cores = cores_a_rank(runtime.placement.ranks_a_node)
+    cores = cores_per_rank(runtime.placement.ranks_per_node)
     # Loading that mostly waits for I/O can use more workers than there are cores.
     cpu_share = max(no_workers.busy_seconds / no_workers.wait_seconds, 1 / MAX_WORKERS)
     useful = cores if cpu_share > 0.5 else round(cores / cpu_share)
@@ -62,7 +62,7 @@ def _room_for_more(runtime: Runtime) -> int:
     """Estimate how many more workers like the running ones fit in this rank's share of memory."""
     pids = worker_pids()
     each = max(1, held_bytes(pids, alone=True) // max(1, len(pids)))
-    return int(_SHARE_OF_FREE_MEMORY * free_bytes() / runtime.placement.ranks_a_node / each)
+    return int(_SHARE_OF_FREE_MEMORY * free_bytes() / runtime.placement.ranks_per_node / each)
 
 
 def _min_over_ranks(runtime: Runtime, count: int) -> int:

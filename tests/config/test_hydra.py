@@ -174,9 +174,11 @@ def test_one_line_for_a_read_only_folder(project, command):
 
 
 def test_a_pattern_of_files_is_anchored_and_a_separator_is_not(tmp_path):
-    from app.config.relative_paths import anchored
+    from app.config.relative_paths import with_absolute_paths
 
     (tmp_path / "shards").mkdir()
     (tmp_path / "shards/0.npy").touch()
-    found = anchored({"sep": ".", "of": "shards/*.npy", "root": ".", "name_of": "a/*"}, tmp_path)
+    found = with_absolute_paths(
+        {"sep": ".", "of": "shards/*.npy", "root": ".", "name_of": "a/*"}, tmp_path
+    )
     assert list(found.values()) == [".", f"{tmp_path}/shards/*.npy", str(tmp_path), "a/*"]

@@ -70,7 +70,7 @@ def train(folder, runtime, last_step=STEPS, is_noisy=True):
 
 def main(folder, last_step, strategy, rank, size):
     torch.set_num_threads(1)
-    placement = Placement(strategy, ranks_a_node=int(size))
+    placement = Placement(strategy, ranks_per_node=int(size))
     own = Allocation("test", int(size), nodes=1, rank=int(rank), local_rank=int(rank))
     ranks = ProcessGroup(placement, own, meeting=f"{folder}/meeting-{last_step}")
     runtime = create_runtime(placement, ranks, RuntimeOptions(exact=True))

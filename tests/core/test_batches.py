@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.core.distributed.ranks import Ranks
-from app.core.gradients.tree_reduce import TreeSum, spans_of, summed
-from app.core.loading.batches import micro_batch_indices, seeded, split_batch
+from app.core.gradients.tree_reduce import TreeSum, spans_of, sum_spans
+from app.core.loading.batches import micro_batch_indices, split_batch, with_sample_seeds
 from app.core.loading.loader import Loader
 from app.core.loading.order.epochs import ListedEpochs
 from app.core.loading.readers.reader import Reader
@@ -22,7 +22,7 @@ worlds = st.integers(1, 9)
 
 
 def shares_of(size, most, world):
-    batch = seeded(np.arange(size), 0)
+    batch = with_sample_seeds(np.arange(size), 0)
     return [split_batch(batch, most, SimpleNamespace(rank=r, size=world), 7) for r in range(world)]
 
 
@@ -94,13 +94,13 @@ def test_exact_mode_adds_along_one_pairwise_tree_on_any_number_of_ranks(pieces, 
             whole.push(*subtree)
         places = micro_batch_indices(rank, world, pieces)
         assert spans_of(places) == [(first, count) for first, count, _ in own.stack]
-        sums = summed(rows[places.start : places.stop], places)
+        sums = sum_spans(rows[places.start : places.stop], places)
         assert len(sums) == len(own.stack)
     assert torch.equal(whole.total(), level[0])
 
 
 def test_a_dataset_that_seldom_draws_from_numpy_gets_each_samples_own_draws():
-    dataset, samples = lab.Rarely(200, noise=1), seeded(np.arange(200), 0)
+    dataset, samples = lab.Rarely(200, noise=1), with_sample_seeds(np.arange(200), 0)
     expected = []
     for index, seed in zip(samples.indices, samples.seeds.tolist(), strict=True):
         seed_host(seed)
@@ -123,7 +123,7 @@ def test_closing_stops_the_workers_while_a_batch_is_still_held():
     reader = Reader(torch.utils.data.TensorDataset(torch.arange(8)), None, "train")
     loader = Loader(reader, torch.device("cpu"), num_workers=2)
     others = set(multiprocessing.active_children())
-    held = next(loader.load([split_batch(seeded(np.arange(8), 0), 1, Ranks(), 0)]))
+    held = next(loader.load([split_batch(with_sample_seeds(np.arange(8), 0), 1, Ranks(), 0)]))
     assert next(iter(held.inputs))[0] == 0 and len(multiprocessing.active_children()) > len(others)
     loader.close()
     assert set(multiprocessing.active_children()) <= others

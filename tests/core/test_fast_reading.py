@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate, random_split
 
 from app.core.distributed.ranks import Ranks
-from app.core.loading.batches import MicroBatch, seeded
+from app.core.loading.batches import MicroBatch, with_sample_seeds
 from app.core.loading.readers.cache import Arena, SampleCache
 from app.core.loading.readers.reader import Reader
 from app.core.loading.readers.samples import SampleReader
@@ -53,7 +53,9 @@ def test_rows_of_tensors_are_what_torch_collates(name):
     dataset = (IN_ONE_GO | ONE_BY_ONE)[name]
     for count in (1, 9):
         indices = np.random.default_rng(count).integers(len(dataset), size=count)
-        found = Reader(dataset, None)[MicroBatch(seeded(indices, 0), 0, 0, is_padding=False)]
+        found = Reader(dataset, None)[
+            MicroBatch(with_sample_seeds(indices, 0), 0, 0, is_padding=False)
+        ]
         expected = default_collate([dataset[index] for index in indices.tolist()])
         torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
         assert type(found) is list and found[0].requires_grad == expected[0].requires_grad
@@ -140,7 +142,7 @@ def test_the_cache_refuses_samples_that_change(here, kind):
 def cache_of(samples):
     arena = Arena({"train": len(samples)}, 0.001, Ranks())
     cache = SampleCache(SampleReader(samples), arena, 0, 0)
-    return cache, lambda: cache.read(seeded(np.arange(len(samples)), 0))
+    return cache, lambda: cache.read(with_sample_seeds(np.arange(len(samples)), 0))
 
 
 @dataclass(slots=True)
@@ -160,7 +162,7 @@ class Films:
 def test_the_cache_keeps_objects_and_the_order_of_an_arrays_strides():
     cache, read = cache_of(Films())
     fresh, kept = (np.stack([each.crop for each in read()]) for _ in range(2))
-    assert kept.strides == fresh.strides and not cache.reason_to_keep_no_more()
+    assert kept.strides == fresh.strides and not cache.why_caching_stopped()
 
 
 def test_the_cache_leaves_alone_what_pickling_changes_and_checks_every_place():
@@ -168,7 +170,7 @@ def test_the_cache_leaves_alone_what_pickling_changes_and_checks_every_place():
     marked.source = "a.png"
     cache, read = cache_of([marked])
     assert [read()[0].source for _ in range(2)] == ["a.png"] * 2
-    assert "pickling changes" in cache.reason_to_keep_no_more()
+    assert "pickling changes" in cache.why_caching_stopped()
     samples = list(range(64))
     _, read = cache_of(samples)
     read()
@@ -187,7 +189,7 @@ def test_the_cache_keeps_types_and_layouts_and_not_a_views_storage():
     ]
     cache = SampleCache(SampleReader(samples), Arena({"train": 40}, 0.00005, Ranks()), 0, 0)
     for _ in range(2):
-        found = cache.read(seeded(np.arange(40), 0))
-    assert not cache.reason_to_keep_no_more() and found[5][0] is not samples[5][0]
+        found = cache.read(with_sample_seeds(np.arange(40), 0))
+    assert not cache.why_caching_stopped() and found[5][0] is not samples[5][0]
     torch.testing.assert_close(found[5][:3], samples[5][:3], rtol=0, atol=0, check_stride=True)
     assert type(found[5][2]) is np.float32 and found[5][3] == picture

@@ -16,7 +16,7 @@ import pytest
 import torch
 from PIL import Image
 
-from app.core.loading.batches import MicroBatch, seeded
+from app.core.loading.batches import MicroBatch, with_sample_seeds
 from app.core.loading.readers.reader import Reader
 from app.data import parquet, shards, tar_index, tokens
 from app.data.parquet import Parquet
@@ -160,7 +160,9 @@ def test_parquet_names_a_null_that_cannot_be_collated_and_a_partitions_key(tmp_p
     pd.DataFrame({"x": [1.0, None], "label": 0}).to_parquet("set", partition_cols=["label"])
     dataset = Parquet("set")
     assert dataset.notices == ["Parquet leaves out 'label', which is only in folders' names"]
-    batch = Reader(dataset, None)[MicroBatch(seeded(np.arange(2), 0), 0, 0, is_padding=False)]
+    batch = Reader(dataset, None)[
+        MicroBatch(with_sample_seeds(np.arange(2), 0), 0, 0, is_padding=False)
+    ]
     assert "'x' is None" in str(batch)
 
 
@@ -178,7 +180,7 @@ KINDS = {
 
 @pytest.mark.parametrize("suffix", KINDS)
 def test_a_missing_truncated_or_changed_shard_is_named(tmp_path, suffix, monkeypatch):
-    monkeypatch.setattr(shards, "_MOST_OPEN_FILES", 1)
+    monkeypatch.setattr(shards, "_MAX_OPEN_FILES", 1)
     write, kind = KINDS[suffix]
     write(tmp_path, shards=4, rows=5)
     dataset, path = kind(f"part-{{000..003}}.{suffix}"), tmp_path / f"part-002.{suffix}"

@@ -105,9 +105,9 @@ from app.training.optim import state
 
 off = os.environ["OFF"]
 if off == "optimizer state":
-    state.OwnState.state_dict = lambda self: {}
+    state.ExtraOptimizerState.state_dict = lambda self: {}
 if off == "own handles":
-    splits.in_child = lambda read: read()
+    splits.call_in_fork = lambda read: read()
     workers.reopen_inherited_files = list
 if off == "modes":
     building.enter_train_mode = lambda root, kept: root.train()
@@ -116,7 +116,7 @@ if off == "undoing validation":
 if off == "extra state":
     buffers.has_extra_state = lambda module: False
 if off in ("audit", "finite"):
-    for method in ("after_last_backward", "after_step", "before_storing"):
+    for method in ("after_last_backward", "after_step", "before_scoring_or_saving"):
         setattr(audit.Audit, method, lambda *_: None)
 if off == "finite":
     bad_steps.BadSteps.should_skip = lambda *_: False

@@ -12,7 +12,7 @@ from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.clipping import scale_gradients
-from app.core.loading.transfer import _copying_stream, copied_beside_compute
+from app.core.loading.transfer import _copying_stream, prefetch_to_device
 from app.launch.driver import ask_cuda, ask_nvml
 from app.launch.gpus import find_gpus
 from tests.gpu.devices import ONE, in_a_gpu_process, needs_real
@@ -29,7 +29,7 @@ def runtime_with(precision="32-true"):
 @in_a_gpu_process
 def test_under_bf16_a_recurrent_layer_keeps_gradients_that_fp16_would_lose(kind):
     runtime, layer = runtime_with("bf16-mixed"), kind(8, 8).cuda()
-    runtime.precision.accommodate(layer)
+    runtime.precision.work_around_autocast(layer)
     with runtime.precision.autocast():
         output = layer(torch.randn(5, 2, 8, device="cuda").bfloat16())[0]
     (output.float().sum() * 1e-12).backward()
@@ -67,7 +67,7 @@ def test_a_copy_spoils_no_batch_in_use():
     """The simulator raises at a race. A real GPU is kept busy, so that one would show."""
     device, sums = torch.device("cuda", 0), []
     batches = [torch.full([2**20], float(n)).pin_memory() for n in range(6)]
-    for batch in copied_beside_compute(iter(batches), device, ahead=1):
+    for batch in prefetch_to_device(iter(batches), device, ahead=1):
         torch.cuda._sleep(2**27)
         sums.append(batch.mean())
     assert torch.stack(sums).tolist() == [*range(6)]
@@ -78,10 +78,10 @@ def test_a_copy_spoils_no_batch_in_use():
 def test_a_copy_ends_while_the_gpu_computes():
     device, batch = torch.device("cuda", 0), torch.full([2**20], 5.0).pin_memory()
     # Allocating for the first time can wait for the device.
-    list(copied_beside_compute(iter([batch]), device, ahead=0))
+    list(prefetch_to_device(iter([batch]), device, ahead=0))
     torch.cuda.synchronize()
     torch.cuda._sleep(2**31)
-    (copy,) = copied_beside_compute(iter([batch]), device, ahead=0)
+    (copy,) = prefetch_to_device(iter([batch]), device, ahead=0)
     _copying_stream(device).synchronize()
     assert not torch.cuda.current_stream().query()
     assert copy.mean() == 5

@@ -16,9 +16,9 @@ from app.core.loading.bad_samples import BadSample
 from app.core.notices import Notices
 from app.errors import Refusal
 from app.launch import driver
-from app.launch.devices import place, resolve, visible_gpus
+from app.launch.devices import choose_placement, resolve, visible_gpus
 from app.launch.gpus import Build
-from app.sweeps.resources import Shape, request, shape_of
+from app.sweeps.slurm_resources import JobShape, sbatch_settings, shape_of
 from tests.simulated_gpu import built_driver
 
 
@@ -85,11 +85,13 @@ def test_a_partition_with_gpus_gives_each_rank_one():
     settings = unset | {"nodes": 1, "tasks_per_node": 1, "signal_delay_s": 120, "timeout_min": 60}
     asked = config("ddp", nodes=2, devices=4)
     asked.dataloader.num_workers = 3
-    derived = request(shape_of(asked, 8, settings), [asked], settings)
+    derived = sbatch_settings(shape_of(asked, 8, settings), [asked], settings)
     keys = ["nodes", "tasks_per_node", "gpus_per_node", "cpus_per_task"]
     assert [derived[key] for key in keys] == [2, 4, 4, 4]
-    assert shape_of(config("auto"), 8, settings) == Shape(1, 8, gpus_a_node=8)
-    assert shape_of(config("ddp", accelerator="cpu"), 8, settings) == Shape(1, 2, gpus_a_node=0)
+    assert shape_of(config("auto"), 8, settings) == JobShape(1, 8, gpus_per_node=8)
+    assert shape_of(config("ddp", accelerator="cpu"), 8, settings) == JobShape(
+        1, 2, gpus_per_node=0
+    )
 
 
 FOR_CPUS = Build("2.13.0+cpu", None, [])
@@ -117,7 +119,7 @@ def machine(monkeypatch):
 @pytest.mark.parametrize("card", [{}, {"first": 89}, {"first": 121}, {"cuda": 14000}])
 def test_where_the_build_fits_cuda_is_not_asked(machine, card):
     machine(FOR_CUDA_13, **card)
-    placement = place(config("auto"))
+    placement = choose_placement(config("auto"))
     assert (placement.gpus, placement.notices) == ([0, 1], [])
     assert driver.ask_cuda.cache_info().misses == 0
 
@@ -129,14 +131,14 @@ def test_a_build_for_cpus_says_what_to_install_unless_the_gpus_are_unwanted(mach
     here.refused(f"{run} accelerator=gpu", "built without CUDA", install, env=shown)
     output = here.run(run, env=shown)
     assert "THIS RUN USES NO GPU" in output and install in output
-    assert not place(config("auto", accelerator="cpu")).notices
+    assert not choose_placement(config("auto", accelerator="cpu")).notices
 
 
 @pytest.mark.parametrize("visible", ["", "-1"])
 def test_hidden_gpus_are_not_missed(machine, monkeypatch, visible):
     machine(FOR_CPUS, error=100)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert not place(config("auto")).notices
+    assert not choose_placement(config("auto")).notices
 
 
 @pytest.mark.parametrize(
@@ -154,39 +156,39 @@ def test_hidden_gpus_are_not_missed(machine, monkeypatch, visible):
 def test_a_build_that_would_fail_on_the_gpu_is_refused(machine, card, words):
     machine(FOR_CUDA_13, **card)
     with pytest.raises(Refusal, match=words):
-        place(config("auto"))
+        choose_placement(config("auto"))
 
 
 def test_an_old_card_matters_only_to_a_run_that_uses_it(machine):
     machine(FOR_CUDA_13, others=61)
-    assert place(config("none")).gpus == [0]
+    assert choose_placement(config("none")).gpus == [0]
     with pytest.raises(Refusal, match="without GPU 1"):
-        place(config("auto"))
+        choose_placement(config("auto"))
 
 
 @pytest.mark.parametrize("broken", [{"error": 803}, {"error": 100, "slices": 1}])
 def test_a_driver_that_offers_nothing_is_named(machine, broken):
     machine(FOR_CUDA_13, **broken)
-    placement = place(config("auto"))
+    placement = choose_placement(config("auto"))
     assert not placement.gpus and f"CUDA error {broken['error']}" in placement.notices[0]
 
 
 def test_mig_slices_are_counted_as_cuda_does_and_auto_takes_one(machine):
     machine(FOR_CUDA_13, cards=4, slices=1)
-    assert place(config("auto")).gpus == [0]
+    assert choose_placement(config("auto")).gpus == [0]
     with pytest.raises(Refusal, match="torch sees 1"):
-        place(config("ddp", devices=4))
+        choose_placement(config("ddp", devices=4))
     machine(FOR_CUDA_13, cards=1, slices=7)
-    placement = place(config("auto"))
+    placement = choose_placement(config("auto"))
     assert (placement.gpus, visible_gpus()) == ([0], 1) and "MIG" in placement.notices[0]
-    assert place(config("none", devices=[5])).gpus == [5]
+    assert choose_placement(config("none", devices=[5])).gpus == [5]
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
 def test_on_a_gpu_recurrent_layers_leave_bf16_autocast(monkeypatch, kind):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     original, notices = kind(2, 3), Notices()
-    Precision("bf16-mixed", torch.device("cuda"), notices).accommodate(original)
+    Precision("bf16-mixed", torch.device("cuda"), notices).work_around_autocast(original)
     layer = copy.deepcopy(original)
     torch.nn.init.zeros_(original.weight_ih_l0)
     inputs = torch.randn(4, 2).bfloat16()
@@ -229,7 +231,7 @@ def told(monkeypatch):
 def test_the_next_copy_begins_before_this_batch_is_used_and_a_bad_sample_keeps_its_place(told):
     bad = BadSample()
     inputs = [{"x": torch.ones(1)}, {"x": torch.ones(2)}, bad]
-    stream = transfer.copied_beside_compute(iter(inputs), torch.device("meta"), ahead=1)
+    stream = transfer.prefetch_to_device(iter(inputs), torch.device("meta"), ahead=1)
     assert next(stream)["x"].is_meta
     assert ", ".join(told) == "aside, copy 1, back, aside, copy 2, back, wait for copy 1, keep 1"
     assert len(next(stream)["x"]) == 2 and told[8:] == ["wait for copy 2", "keep 2"]
@@ -244,5 +246,5 @@ def test_what_moves_itself_or_finds_no_room_is_moved_when_it_is_due(told):
         to = mock.Mock(side_effect=lambda device: told.append("to"))
 
     inputs = iter([(torch.ones(9), Graph()), "unread"])
-    assert next(transfer.copied_beside_compute(inputs, torch.device("meta"), ahead=0))[0].is_meta
+    assert next(transfer.prefetch_to_device(inputs, torch.device("meta"), ahead=0))[0].is_meta
     assert told == ["aside", "back", "copy 9", "to"] and list(inputs) == ["unread"]

@@ -110,7 +110,9 @@ def test_a_flat_folder_of_images(here):
         and table["probability"].min() > 0.5
     )
     (here.path / "data/images/cats").rename(here.path / "data/images/tabbies")
-    here.refused("mode=predict resume=outputs/a data.predict=new", "class 0 was 'cats'")
+    run = here.folder("a")
+    for source in (run, run / "best.pt", max(run.glob("checkpoints/step-*"))):
+        here.refused(f"mode=predict resume={source} data.predict=new", "class 0 was 'cats'")
 
 
 def test_runoff_gives_each_day_observed_or_not(here):

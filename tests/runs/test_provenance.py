@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from app.config.definitions import read_definitions
-from app.core.loading.forking import in_child
+from app.core.loading.forking import call_in_fork
 from app.runs.provenance.code_copies import Source, write_copy
 from app.runs.provenance.snapshot import snapshot
 from app.runs.provenance.user_code import reachable
@@ -270,9 +270,9 @@ def test_a_probe_is_given_up_when_it_waits_and_not_while_it_works():
             pass
         return "done"
 
-    assert in_child(work, most_idle_seconds=0.5) == "done"
+    assert call_in_fork(work, most_idle_seconds=0.5) == "done"
     with pytest.raises(TimeoutError):
-        in_child(lambda: time.sleep(100), most_idle_seconds=0.2)
+        call_in_fork(lambda: time.sleep(100), most_idle_seconds=0.2)
 
 
 def test_a_folder_of_the_users_that_is_called_code_is_left_alone(user):

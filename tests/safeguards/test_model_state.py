@@ -7,14 +7,14 @@ from torch import nn
 from app.training.model.modes import in_eval_mode_on_purpose
 from tests.by_hand import assert_as_by_hand, command, stopped_after
 
-HALVES = "dataloader.micro_batch_size=4"
+HALF_DTYPES = "dataloader.micro_batch_size=4"
 ONCE_A_STEP = ["FrozenTrunk", "FrozenForAWhile", "ExtraState"]
 
 
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        *((model, HALVES) for model in [*ONCE_A_STEP, "MaxNorm", "Merging"]),
+        *((model, HALF_DTYPES) for model in [*ONCE_A_STEP, "MaxNorm", "Merging"]),
         *((model, "") for model in ["Momentum", "MomentumAlways", "Centred"]),
     ],
 )
@@ -92,7 +92,8 @@ def test_ranks_that_drift_late_are_caught_before_the_checkpoint(project):
 
 
 @pytest.mark.parametrize(
-    ("layout", "count"), [(f"{HALVES} ~data.val", 1), ("", 1), (HALVES, 1), ("~data.val", 0)]
+    ("layout", "count"),
+    [(f"{HALF_DTYPES} ~data.val", 1), ("", 1), (HALF_DTYPES, 1), ("~data.val", 0)],
 )
 def test_dropped_writes_to_a_buffer_are_said_once(here, layout, count):
     output = here.run(f"{command('Queue')} {layout}")
@@ -100,7 +101,7 @@ def test_dropped_writes_to_a_buffer_are_said_once(here, layout, count):
 
 
 def test_batch_norm_gets_no_such_notice_and_an_unsaved_buffer_gets_another(here):
-    assert "keeps only" not in here.run(f"experiment=noisy {HALVES}")
+    assert "keeps only" not in here.run(f"experiment=noisy {HALF_DTYPES}")
     output = here.run(f"{command('Queue')} +model.persistent=false")
     assert output.count("model.queue changes during training, but has persistent=False") == 1
 

@@ -15,7 +15,7 @@ import pytest
 
 from app.sweeps import cluster as asking
 from app.sweeps.cluster import Node
-from app.sweeps.resources import Share, share_of
+from app.sweeps.slurm_resources import PerGpuShare, share_of
 from tests.cluster import (  # noqa: F401
     SUBMIT,
     clean_up,
@@ -269,12 +269,12 @@ def test_gpus_are_asked_for_once_with_their_share_of_the_node(project, overrides
 
 
 def test_a_share_fits_every_node_and_the_sites_limits(project, monkeypatch):
-    nodes = [Node({"a100": 8}, 124, 800_000, threads_a_core=2), Node({"t4": 2}, 64, 64_000)]
-    assert share_of(nodes, {}) == Share(2, 14, 32_000)
-    assert share_of(nodes, {"gres": "gpu:a100"}) == Share(8, 14, 100_000)
+    nodes = [Node({"a100": 8}, 124, 800_000, threads_per_core=2), Node({"t4": 2}, 64, 64_000)]
+    assert share_of(nodes, {}) == PerGpuShare(2, 14, 32_000)
+    assert share_of(nodes, {"gres": "gpu:a100"}) == PerGpuShare(8, 14, 100_000)
     monkeypatch.setenv("SLURM_CONF", project.environment["SLURM_CONF"])
     slurm(project, "scontrol create Partition=few Nodes=127.0.0.5 MaxCPUsPerNode=8 MaxMemPerCPU=9")
-    assert share_of(asking.gpu_nodes("few"), {}) == Share(4, 2, 18)
+    assert share_of(asking.gpu_nodes("few"), {}) == PerGpuShare(4, 2, 18)
 
 
 def test_refusals_cost_no_queue_time(project):

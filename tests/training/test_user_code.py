@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from app.core.distributed.ranks import Ranks
-from app.core.loading.batches import seeded, split_batch
+from app.core.loading.batches import split_batch, with_sample_seeds
 from app.core.loading.readers.reader import Reader
 from tests.harness import board_of, commands_in, metrics_of
 from tests.lab import lab
@@ -88,7 +88,7 @@ def test_a_helper_that_is_called_get_sample_is_left_alone():
         def get_sample(self, index, augment=False):
             return -1
 
-    (micro_batch,) = split_batch(seeded(np.arange(3), 0), 3, Ranks(), 0).micro_batches
+    (micro_batch,) = split_batch(with_sample_seeds(np.arange(3), 0), 3, Ranks(), 0).micro_batches
     assert Reader(Helped([5, 6, 7]), list)[micro_batch] == [5, 6, 7]
 
 
@@ -101,7 +101,7 @@ def test_get_batch_is_told_from_a_helper_by_its_parameters():
         def get_batch(self, rows, keys):
             return rows + 5
 
-    (micro_batch,) = split_batch(seeded(np.arange(3), 0), 3, Ranks(), 0).micro_batches
+    (micro_batch,) = split_batch(with_sample_seeds(np.arange(3), 0), 3, Ranks(), 0).micro_batches
     for dataset in (Helped([5, 6, 7]), Only()):
         assert Reader(dataset, None)[micro_batch].tolist() == [5, 6, 7]
 

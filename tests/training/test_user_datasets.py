@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from app.core.distributed.ranks import Ranks
-from app.core.loading.batches import seeded, split_batch
+from app.core.loading.batches import split_batch, with_sample_seeds
 from app.core.loading.loader import Loader
 from app.core.loading.readers.reader import Reader
 from tests.by_hand import assert_as_by_hand, command
@@ -97,7 +97,7 @@ def test_the_step_that_meets_one_leaves_a_momentum_copy_as_it_was(project):
 
 
 def read(dataset, collate=None, device="cpu"):
-    batch = split_batch(seeded(np.arange(3), 0), 3, Ranks(), 0)
+    batch = split_batch(with_sample_seeds(np.arange(3), 0), 3, Ranks(), 0)
     (loaded,) = Loader(Reader(dataset, collate), torch.device(device)).load([batch])
     return next(iter(loaded))[1]
 

@@ -14,11 +14,11 @@ from app.core.checkpoint import folders as checkpoint_folders
 from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.system import machine
-from app.core.system.machine import cores_a_rank, free_bytes
+from app.core.system.machine import cores_per_rank, free_bytes
 from app.launch.numerics import numerics
 from app.runs.monitoring.stopwatch import Timing
 from app.tuning import auto, sizes
-from app.tuning.timing import Timer
+from app.tuning.timing import StepTimer
 from tests.harness import descendants, finish
 from tests.reference import assert_matches_reference
 
@@ -90,7 +90,10 @@ def test_on_several_ranks_it_ends_the_run_with_its_checkpoint_whole(project, str
     output = project.run(run, status=1, env={"LAB_ROOM": "backward:3:1:4"})
     assert time.time() - (project.folder("a") / "metrics.jsonl").stat().st_mtime < 20
     assert "rank 1 ran out of memory" in output and "Traceback" not in output
-    assert checkpoint_folders.damage(project.folder("a") / "checkpoints/step-00000004") is None
+    assert (
+        checkpoint_folders.describe_damage(project.folder("a") / "checkpoints/step-00000004")
+        is None
+    )
     project.run(run, env={"LAB_ROOM": "backward:3:1:0"})
     assert_matches_reference(project.folder("a"), project.result("a"), weighted=True)
 
@@ -135,9 +138,9 @@ def test_nccl_has_its_buffers_before_a_probe_measures(monkeypatch, exact):
     runtime.ranks.size, runtime.ranks.all_reduce_max = 2, list
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(sizes, "release_memory", lambda: None)
-    monkeypatch.setattr(sizes, "with_margin", lambda _: nullcontext(runtime.margin()))
+    monkeypatch.setattr(sizes, "memory_margin", lambda _: nullcontext(runtime.margin()))
     monkeypatch.setattr(sizes, "dry_run", lambda *_: nullcontext(runtime.probe()))
-    monkeypatch.setattr(sizes, "_train_with_state", lambda timer: None)
+    monkeypatch.setattr(sizes, "_train_with_optimizer_state", lambda timer: None)
     assert sizes.training_fits(Config(exact=exact), runtime, mock.MagicMock(may_fork=False))
     exchanges = ["ranks.all_reduce_sum_into", *["ranks.scatter_columns"] * exact, "synchronize"]
     assert [call[0] for call in runtime.method_calls] == [*exchanges, "margin", "probe"]
@@ -198,23 +201,23 @@ def test_control_groups_limit_cores_and_memory(project, listing, files):
     project.write("proc/self/cgroup", listing)
     for name, text in files.items():
         project.write(f"sys/fs/cgroup/{name}", text)
-    assert (cores_a_rank(1, project.path), free_bytes(project.path)) == (1, 3500)
+    assert (cores_per_rank(1, project.path), free_bytes(project.path)) == (1, 3500)
 
 
 def test_affinity_slurm_and_other_ranks_limit_cores(tmp_path, monkeypatch):
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: list(range(12)))
-    assert [cores_a_rank(ranks, tmp_path) for ranks in (1, 4, 16)] == [12, 3, 1]
+    assert [cores_per_rank(ranks, tmp_path) for ranks in (1, 4, 16)] == [12, 3, 1]
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
-    assert cores_a_rank(2, tmp_path) == 3
+    assert cores_per_rank(2, tmp_path) == 3
     step = {"NUM_TASKS": "2", "NUM_NODES": "1", "TASKS_PER_NODE": "2", "NODELIST": "a"}
     for name, value in {f"STEP_{k}": v for k, v in step.items()}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     for name in ("SLURM_PROCID", "SLURM_LOCALID"):
         monkeypatch.setenv(name, "0")
-    assert cores_a_rank(2, tmp_path) == 6
+    assert cores_per_rank(2, tmp_path) == 6
     (tmp_path / "cpu.max").write_text("800000 100000")
     monkeypatch.setattr(machine, "_cgroups", lambda root: [tmp_path])
-    assert cores_a_rank(2) == 4
+    assert cores_per_rank(2) == 4
 
 
 @pytest.fixture
@@ -239,7 +242,7 @@ def test_a_quota_limits_a_runs_threads_and_workers(here, with_one_core, monkeypa
         step = 1 / max(1, tried[-1])
         return Timing(1 / step, step, step, step)
 
-    monkeypatch.setattr(Timer, "training", decoding)
+    monkeypatch.setattr(StepTimer, "training", decoding)
     monkeypatch.setattr(auto, "_without_workers", lambda *_: Timing(0.5, 2, 2, 2))
     here.run("experiment=plain name=a train.max_steps=1 dataloader.num_workers=auto")
     ran = here.result("a")["execution"]

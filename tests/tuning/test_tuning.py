@@ -20,7 +20,7 @@ SLOW = "experiment=slow data.train.wait=0.01 data.train.noise=0"
 
 def chosen(monkeypatch, reading, busy, computing, cores=4, room=99, slow_spell=None):
     """On a machine whose timings follow from a formula. Returns the choice and the most tried."""
-    monkeypatch.setattr(workers, "cores_a_rank", lambda ranks: cores)
+    monkeypatch.setattr(workers, "cores_per_rank", lambda ranks: cores)
     monkeypatch.setattr(workers, "_room_for_more", lambda runtime: room - tried[-1])
     tried = []
 
@@ -30,7 +30,7 @@ def chosen(monkeypatch, reading, busy, computing, cores=4, room=99, slow_spell=N
         step = max(computing, delivery) * (3 if len(tried) == slow_spell else 1)
         return Timing(1 / step, step, step - computing, 0 if count else busy)
 
-    placement, ranks = SimpleNamespace(ranks_a_node=1), SimpleNamespace(all_gather=lambda n: [n])
+    placement, ranks = SimpleNamespace(ranks_per_node=1), SimpleNamespace(all_gather=lambda n: [n])
     return workers.fewest_workers(measure, SimpleNamespace(placement=placement, ranks=ranks)), max(
         tried
     )
@@ -95,7 +95,11 @@ class Saving:
 
 
 def test_a_speed_below_one_sample_a_second_is_shown():
-    assert [terminal.speed(v) for v in (0.4321, 12.34, 91994.2)] == ["0.432", "12.3", "91,994"]
+    assert [terminal.format_speed(v) for v in (0.4321, 12.34, 91994.2)] == [
+        "0.432",
+        "12.3",
+        "91,994",
+    ]
 
 
 def test_overfitting_validates_on_the_workers_that_train(project):

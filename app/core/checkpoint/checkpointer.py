@@ -161,7 +161,7 @@ class Checkpointer:
         """Tell whether the state is large, yet a copy fits in host memory. It is a collective."""
         runtime = self._runtime
         size = sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(files))
-        writers = min(runtime.shard_count, runtime.placement.ranks_a_node)
+        writers = min(runtime.shard_count, runtime.placement.ranks_per_node)
         is_large = size > _MIN_BACKGROUND_BYTES
         is_too_large = is_large and size * writers > _SHARE_OF_FREE_MEMORY * free_bytes()
         is_large, is_too_large = map(bool, runtime.ranks.all_reduce_max([is_large, is_too_large]))

@@ -89,7 +89,7 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def damage(checkpoint: Path, checksums: Checksums = checksums) -> str | None:
+def describe_damage(checkpoint: Path, checksums: Checksums = checksums) -> str | None:
     """Describe what is wrong with a checkpoint, or return None if it is intact."""
     try:
         listed = manifest(checkpoint)
@@ -106,11 +106,11 @@ def damage(checkpoint: Path, checksums: Checksums = checksums) -> str | None:
     return None
 
 
-def newest_whole(directory: Path, checksums: Checksums = checksums) -> tuple[Path, list[str]]:
+def newest_intact(directory: Path, checksums: Checksums = checksums) -> tuple[Path, list[str]]:
     """Return the newest intact checkpoint, and a notice for each newer one that is damaged."""
     damaged: list[str] = []
     for checkpoint in newest_first(directory):
-        if not (fault := damage(checkpoint, checksums)):
+        if not (fault := describe_damage(checkpoint, checksums)):
             return checkpoint, [f"{text}; falling back to {checkpoint.name}" for text in damaged]
         damaged.append(f"checkpoint {checkpoint.name} is damaged ({fault})")
     raise Refusal(

@@ -11,7 +11,7 @@ from torch import Tensor
 from app.core.checkpoint import folders
 from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.base import Runtime
-from app.core.fingerprints import fingerprint_by_place
+from app.core.fingerprints import order_sensitive_hash
 
 # If the frozen weights are smaller than this, they are written with the other weights, since damage
 # to a shared file reaches every checkpoint.
@@ -67,7 +67,7 @@ class FrozenWeights:
         )
 
     def _fingerprint(self, tensor: Tensor) -> int:
-        return fingerprint_by_place(self._runtime.to_local(tensor.detach()))
+        return order_sensitive_hash(self._runtime.to_local(tensor.detach()))
 
 
 def frozen_files_of(checkpoint: Path) -> dict[str, str]:

@@ -14,7 +14,7 @@ class Allocation:
     """Says what has started the ranks, how many there are, and which one this process is."""
 
     starter: str
-    ranks_a_node: int
+    ranks_per_node: int
     nodes: int
     rank: int = 0
     local_rank: int = 0

@@ -39,7 +39,7 @@ class _FabricRuntime(Runtime):
         self._fabric = Fabric(
             accelerator=self.device.type,
             strategy=strategy,
-            devices=self.placement.gpus or self.placement.ranks_a_node,
+            devices=self.placement.gpus or self.placement.ranks_per_node,
             num_nodes=self.placement.nodes,
             # The ranks are running already. Fabric's launcher would repeat the command line.
             plugins=TorchElasticEnvironment(),

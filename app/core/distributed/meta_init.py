@@ -30,14 +30,14 @@ from app.core.system.memory import release_memory, trim_heap
 _REAL_BYTES = 2**24
 
 
-def build_once_a_node(build: Callable[[], Any], runtime: Runtime) -> Any:
+def build_once_per_node(build: Callable[[], Any], runtime: Runtime) -> Any:
     """Return `build()`, with its weights in memory only once on each node. It is a collective.
 
     `build` must seed the generators itself. If the weights cannot be shared, every rank builds the
     whole model, and a notice says why.
     """
     ranks = runtime.ranks
-    shares_node = ranks.size > 1 and runtime.placement.ranks_a_node > 1
+    shares_node = ranks.size > 1 and runtime.placement.ranks_per_node > 1
     if runtime.keeps_model_on_host or not shares_node or sys.platform != "linux":
         return build()
     model, obstacle = _try_build(build, on_meta_device=ranks.local_rank > 0)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from app.core.nested import map_tensors
 from app.core.notices import Notices
 
-HALVES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+HALF_DTYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
 class Precision:
@@ -23,14 +23,14 @@ class Precision:
         notices.add(*self._caveats())
 
     def autocast(self) -> AbstractContextManager[object]:
-        if self.name not in HALVES:
+        if self.name not in HALF_DTYPES:
             return nullcontext()
-        return torch.autocast(self._device.type, HALVES[self.name])
+        return torch.autocast(self._device.type, HALF_DTYPES[self.name])
 
     def _caveats(self) -> list[str]:
         """Return a notice if this device gains nothing from the precision."""
         on_cpu = self._device.type == "cpu"
-        if on_cpu and self.name in HALVES:
+        if on_cpu and self.name in HALF_DTYPES:
             return [f"{self.name} runs as asked, but on most CPUs it is slower than 32-true"]
         before_ampere = on_cpu or torch.cuda.get_device_capability(self._device) < (8, 0)
         if before_ampere and self.name == "tf32":
@@ -39,10 +39,10 @@ class Precision:
             return ["this GPU only emulates bf16, which is slower than 32-true; try 16-mixed"]
         return []
 
-    def accommodate(self, model: nn.Module) -> None:
+    def work_around_autocast(self, model: nn.Module) -> None:
         """Work around the layers of this model that autocast cannot run, and add a notice."""
         has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())
-        if has_lstm and self._device.type == "cpu" and self.name in HALVES:
+        if has_lstm and self._device.type == "cpu" and self.name in HALF_DTYPES:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             self._notices.add(
                 "oneDNN crashes on an LSTM under autocast, so it is off and the LSTM runs in fp32"

@@ -30,7 +30,7 @@ from app.errors import Refusal
 _SHUTDOWN_SECONDS = 20
 # How long a collective may wait. torch's 10 or 30 minutes would end a rank that waits while another
 # builds its data, compiles or is debugged. train.stall_seconds tells those cases from a hang.
-_COLLECTIVE_TIMEOUT = timedelta(hours=12)
+COLLECTIVE_TIMEOUT = timedelta(hours=12)
 _SINGLE_RANK_ENV = {
     **dict.fromkeys(["RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK"], "0"),
     **dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"], "0"),
@@ -64,10 +64,10 @@ class ProcessGroup(Ranks):
         backend = "cpu:gloo,cuda:nccl" if placement.gpus else "gloo"
         store = dist.FileStore(meeting, self.size) if meeting else _tcp_store(own, self.size)
         dist.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.size, timeout=_COLLECTIVE_TIMEOUT
+            backend, store=store, rank=self.rank, world_size=self.size, timeout=COLLECTIVE_TIMEOUT
         )
         assert dist.group.WORLD is not None
-        dist.group.WORLD.get_group_store().set_timeout(_COLLECTIVE_TIMEOUT)
+        dist.group.WORLD.get_group_store().set_timeout(COLLECTIVE_TIMEOUT)
         peer_failure = None if meeting else PeerFailureMonitor(dist.group.WORLD.get_group_store())
         atexit.register(_shut_down, peer_failure, has_nccl=bool(placement.gpus))
 
@@ -76,7 +76,7 @@ class ProcessGroup(Ranks):
         ProcessGroup._has_failed = has_failed
 
     @contextmanager
-    def hidden(self) -> Iterator[None]:
+    def as_single_rank(self) -> Iterator[None]:
         # Datasets that shard themselves call dist.get_rank() and dist.get_world_size() with no
         # group, so nothing but another default group makes them give all their samples.
         before = {name: os.environ[name] for name in _SINGLE_RANK_ENV if name in os.environ}
@@ -147,7 +147,7 @@ class ProcessGroup(Ranks):
         )
         return incoming
 
-    def concatenate(self, part: Tensor) -> Tensor:
+    def all_gather_tensor(self, part: Tensor) -> Tensor:
         whole = part.new_empty(self.size, len(part))
         dist.all_gather(list(whole), part)
         return whole.view(-1)
@@ -177,7 +177,7 @@ def _pickled(value: Any) -> bytes:
 
 @functools.cache
 def _second_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT)
+    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
 
 
 @functools.cache

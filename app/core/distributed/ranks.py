@@ -54,7 +54,7 @@ class Ranks:
         bounds = self.all_reduce_max([*numbers, *(-number for number in numbers)])
         return bounds[: len(numbers)] == [-bound for bound in bounds[len(numbers) :]]
 
-    def hidden(self) -> AbstractContextManager[object]:
+    def as_single_rank(self) -> AbstractContextManager[object]:
         """Make torch.distributed and the environment report a single rank, within the block."""
         return nullcontext()
 
@@ -98,6 +98,6 @@ class Ranks:
         """
         return rows
 
-    def concatenate(self, part: "Tensor") -> "Tensor":
+    def all_gather_tensor(self, part: "Tensor") -> "Tensor":
         """Concatenate all ranks' vectors, which must be equally long, in rank order."""
         return part

@@ -54,6 +54,6 @@ def _all_gather_uneven(rows: Tensor, counts: list[int], ranks: Ranks) -> list[Te
     """
     padded = rows.new_zeros(max(counts), *rows.shape[1:])
     padded[: len(rows)] = rows
-    received = ranks.concatenate(padded.view(-1).view(torch.uint8))
+    received = ranks.all_gather_tensor(padded.view(-1).view(torch.uint8))
     by_rank = received.view(rows.dtype).view(ranks.size, *padded.shape)
     return [part[:count] for part, count in zip(by_rank, counts, strict=True)]

@@ -94,7 +94,7 @@ class ExactSum(RunningSum):
         tree = TreeSum()
         for span, row in zip(itertools.chain(*spans), columns, strict=True):
             tree.push(*span, row)
-        *parts, counts, _ = ranks.concatenate(tree.total()).split(
+        *parts, counts, _ = ranks.all_gather_tensor(tree.total()).split(
             [*self._sizes, *self._table_lengths, len(self._sizes), self._padding]
         )
         sums, lookups = parts[: len(self._sizes)], parts[len(self._sizes) :]

@@ -46,7 +46,7 @@ def spans_of(indices: range) -> list[tuple[int, int]]:
     return spans
 
 
-def summed(rows: Tensor, indices: range) -> Tensor:
+def sum_spans(rows: Tensor, indices: range) -> Tensor:
     """Add up `rows`, one for each index, into a new row for each of `spans_of(indices)`."""
     sums = []
     for first, count in spans_of(indices):

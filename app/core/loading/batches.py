@@ -156,7 +156,7 @@ def part_start(number: int, parts: int, length: int) -> int:
     return (number * length + parts - 1) // parts
 
 
-def seeded(indices: NDArray[np.int64], seed: int, *position: str | int) -> Samples:
+def with_sample_seeds(indices: NDArray[np.int64], seed: int, *position: str | int) -> Samples:
     """Give each index a seed, drawn from `seed` and a `position` such as the split and epoch."""
     seeds = torch.randint(2**62, (len(indices),), generator=generator(seed, "samples", *position))
     return Samples(indices, seeds.numpy())

@@ -23,7 +23,7 @@ T = TypeVar("T")
 _BUSY_SHARE = 0.01  # a child that uses less than this share of a CPU counts as idle
 
 
-def in_child(read: Callable[[], T], most_idle_seconds: float | None = None) -> T:
+def call_in_fork(read: Callable[[], T], most_idle_seconds: float | None = None) -> T:
     """Call `read` in a fork of this process, so that what it opens is never open here.
 
     Return its result. Raise `TimeoutError` if the child is idle for `most_idle_seconds`.

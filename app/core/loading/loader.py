@@ -11,7 +11,7 @@ from torch import Tensor
 from app.core.loading.batches import LocalBatch, MicroBatch
 from app.core.loading.readers.iterable import IterableReader
 from app.core.loading.readers.reader import Reader, one_thread
-from app.core.loading.transfer import copied_beside_compute
+from app.core.loading.transfer import prefetch_to_device
 from app.core.loading.workers import Workers
 from app.core.nested import map_tensors, to_device
 
@@ -57,7 +57,7 @@ class Loader:
         if self._pin:
             # Copy ahead only with workers, which have read ahead anyway. Without them, it would
             # make this process read the dataset earlier.
-            inputs = copied_beside_compute(inputs, self._device, ahead=int(bool(self._workers)))
+            inputs = prefetch_to_device(inputs, self._device, ahead=int(bool(self._workers)))
             inputs = map(self._to_memory_format, inputs)
         elif self._device.type != "cpu" or self._channels_last:
             inputs = map(self._to_device, inputs)
@@ -66,7 +66,7 @@ class Loader:
             # reference cycle, and workers in such a cycle take five seconds each to stop.
             yield replace(batch, inputs=itertools.islice(inputs, len(batch.micro_batches)))
 
-    def read_now(self, micro_batch: MicroBatch) -> Any:
+    def read_in_process(self, micro_batch: MicroBatch) -> Any:
         """Read one micro-batch in this process, without the loader's workers."""
         return self._to_device(next(self._read_in_process(iter([micro_batch]))))
 

@@ -106,7 +106,7 @@ class TrainLoader:
         if self._runtime.ranks.size == 1 or self._readable is None:
             raise inputs
         self.failure = self.failure or inputs
-        substitute = self._loader.read_now(self._readable)
+        substitute = self._loader.read_in_process(self._readable)
         if isinstance(substitute, BadSample):
             raise Failure(describe(inputs))  # the other ranks do not know, so the run cannot save
         return substitute

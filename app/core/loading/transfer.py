@@ -12,7 +12,7 @@ from torch import Tensor
 from app.core.nested import tensors_to_move, to_device
 
 
-def copied_beside_compute(inputs: Iterator[Any], device: torch.device, ahead: int) -> Iterator[Any]:
+def prefetch_to_device(inputs: Iterator[Any], device: torch.device, ahead: int) -> Iterator[Any]:
     """Yield each input on the device, in order, once the copies of `ahead` more have started."""
     under_way: deque[_Transfer] = deque()
     for each in inputs:

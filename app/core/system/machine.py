@@ -16,16 +16,16 @@ _ROOT = Path("/")
 _CLOSE_ON_EXEC = 1  # MFD_CLOEXEC in memfd_create(2)
 
 
-def cores_a_rank(ranks_a_node: int, root: Path = _ROOT) -> int:
+def cores_per_rank(ranks_per_node: int, root: Path = _ROOT) -> int:
     """Return how many cores each rank may use, given the affinity, SLURM and cgroup quotas."""
     own = psutil.Process()
     allowed = len(own.cpu_affinity()) if hasattr(own, "cpu_affinity") else os.cpu_count() or 1
     granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE")
-    sharing = 1 if is_slurm_task() else ranks_a_node
+    sharing = 1 if is_slurm_task() else ranks_per_node
     cores = min(allowed, int(granted or allowed)) // sharing
     # A container's quota is for all of its ranks, whoever has started them.
     for quota in _cpu_quotas(root):
-        cores = min(cores, int(quota // ranks_a_node))
+        cores = min(cores, int(quota // ranks_per_node))
     return max(1, cores)
 
 

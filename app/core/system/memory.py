@@ -27,7 +27,7 @@ class PassOutOfMemory(MemoryError):
 
 
 @contextmanager
-def pass_may_run_out(
+def catch_out_of_memory(
     key: str, size: Callable[[], int], can_be_redone: bool = True
 ) -> Iterator[None]:
     """Turn an out-of-memory error within the block into a `PassOutOfMemory`."""

@@ -20,7 +20,7 @@ import psutil
 from app.launch.slurm_job import MAX_REQUEUES, requeue
 from app.runs import stalls
 from app.runs.folder import RunFolder
-from app.runs.stalls import Sighting
+from app.runs.stalls import RankStatus
 
 _SECONDS_TO_ANSWER = 30
 _SECONDS_TO_FAIL_BY_ITSELF = 10
@@ -47,7 +47,7 @@ class StuckRank:
         self._board, self._rank = Path(settings["board"]), settings["rank"]
         self._process = psutil.Process(settings["pid"])
         self._seconds_per_look, self._seconds_compiling = settings["seconds"] / looks, 0.0
-        self._sighting = Sighting(platform.node(), time.time(), beats, strikes=0, stacks="")
+        self._sighting = RankStatus(platform.node(), time.time(), beats, strikes=0, stacks="")
 
     def look(self) -> None:
         """Collect the stacks of the rank and its workers, and post them with one more strike.
@@ -100,7 +100,7 @@ class StuckRank:
             self._report_stall(seen)
         self._end()
 
-    def _report_stall(self, seen: dict[int, Sighting]) -> None:
+    def _report_stall(self, seen: dict[int, RankStatus]) -> None:
         """Save the stacks, mark the run as failed, requeue its SLURM job and post the error."""
         folder, count = RunFolder(self._board.parent), self._settings["ranks"]
         verdict = (

@@ -48,7 +48,7 @@ def watched(job: Job, ranks: Ranks) -> Iterator[None]:
     if seconds is None:
         yield
         return
-    board = str(ranks.broadcast(job.folder / f"{stalls.BOARD}-{time.time_ns()}"))
+    board = str(ranks.broadcast(job.folder / f"{stalls.STALL_FOLDER}-{time.time_ns()}"))
     with ExitStack() as undo:
         shared = undo.enter_context(tempfile.TemporaryFile())
         shared.truncate(8)

@@ -90,7 +90,7 @@ class MemoryGauge:
         device = {name: stats.get(key, 0) for name, key in _ALLOCATOR_STATS.items()}
         placement = self._runtime.placement
         bytes_by_node = np.zeros(placement.nodes)
-        bytes_by_node[ranks.rank // placement.ranks_a_node] = held_bytes(pids)
+        bytes_by_node[ranks.rank // placement.ranks_per_node] = held_bytes(pids)
         host = int(ranks.all_reduce_sum_async(bytes_by_node)().max())
         self._host_peak = max(self._host_peak, host)
         most = ranks.all_reduce_max(list(device.values()))

@@ -15,7 +15,9 @@ from app.core.distributed.ranks import Ranks
 from app.core.means import PassMetrics, weighted_means
 from app.errors import Failure
 
-ADVICE = "Try a lower optimizer.lr or train.clip_norm, or find its source with debug=anomaly."
+NON_FINITE_ADVICE = (
+    "Try a lower optimizer.lr or train.clip_norm, or find its source with debug=anomaly."
+)
 
 
 @dataclass
@@ -48,7 +50,7 @@ class StepMetrics:
     samples: int  # in the global batch
     lrs: dict[str | None, float | None]  # by the optimizer's name
     updates: list[UpdateMetrics]
-    of_hooks: dict[str, float]  # the metrics that the task's hooks returned after the step
+    hook_metrics: dict[str, float]  # the metrics that the task's hooks returned after the step
     ends_epoch: bool
     runtime: Runtime
 
@@ -76,7 +78,7 @@ class StepMetrics:
                 self._means |= weighted_means(
                     update.passes, self.runtime.ranks, prefix_of(update.name)
                 )
-        return self._means | self.of_hooks
+        return self._means | self.hook_metrics
 
     def logged(self) -> dict[str, float]:
         """Return the means, learning rates and gradient norms to log. This is collective."""
@@ -95,4 +97,4 @@ def prefix_of(name: str | None) -> str:
 
 def require_finite(loss: float, what: str, step: int) -> None:
     if not math.isfinite(loss):
-        raise Failure(f"error: the {what} is {loss} at step {step}. {ADVICE}")
+        raise Failure(f"error: the {what} is {loss} at step {step}. {NON_FINITE_ADVICE}")

@@ -34,7 +34,7 @@ class ProgressBar(Observer):
         self._bar = _bar(MofNCompleteColumn(), status, TimeRemainingColumn())
         self._is_live = terminal.console.is_interactive
         # A parallel sweep shows each job's progress as one row of its own display.
-        self._is_sweep_row = bool(os.environ.get(terminal.IN_A_ROW))
+        self._is_sweep_row = bool(os.environ.get(terminal.TABLE_ROW_VARIABLE))
         self._status = ""
 
     def on_start(self, step: int) -> None:
@@ -56,8 +56,8 @@ class ProgressBar(Observer):
         losses = {n.removeprefix("train/"): v for n, v in training_losses(values).items()}
         if not losses or not (timing := self._stopwatch.overall()):
             return
-        speed, now = terminal.speed(timing.samples_per_second), time.monotonic()
-        self._status = f"{terminal.figures(losses)}  {speed} samples/s  "
+        speed, now = terminal.format_speed(timing.samples_per_second), time.monotonic()
+        self._status = f"{terminal.format_metrics(losses)}  {speed} samples/s  "
         if self._is_live:
             self._bar.update(self._task, description=self._status.rstrip())
         elif not self._is_sweep_row and now - self._last_shown >= _SECONDS_BETWEEN_LINES:
@@ -68,7 +68,7 @@ class ProgressBar(Observer):
         self, step: int, metrics: dict[str, float], is_best: bool, is_last: bool
     ) -> None:
         if not is_last:  # the closing summary shows the last validation
-            scores = terminal.figures(
+            scores = terminal.format_metrics(
                 {k: v for k, v in metrics.items() if not k.startswith("train")}
             )
             suffix = "  best" if is_best else ""
@@ -87,7 +87,7 @@ class ProgressBar(Observer):
         return f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
 
 
-class Countdown:
+class TrialProgress:
     """Shows how much of their time budget the tuning trials have used."""
 
     def __init__(self, budget: float) -> None:

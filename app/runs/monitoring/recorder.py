@@ -5,7 +5,7 @@ from typing import Any
 from app.config.job import Job
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
-from app.runs.attempt import own_folder
+from app.runs.attempt import checked_folder
 from app.runs.folder import RunFolder
 from app.runs.logs import Logs
 from app.runs.monitoring.gauges import Gauges
@@ -32,7 +32,7 @@ class Recorder:
     @property
     def folder(self) -> RunFolder:
         """Return the run's folder. On rank 0, fail if it has been deleted or moved."""
-        return own_folder(self._job, self._runtime.ranks.is_main)
+        return checked_folder(self._job, self._runtime.ranks.is_main)
 
     def open(self, step: int, log_sizes: dict[str, int]) -> None:
         """Open the logs, cut back to a checkpoint's `log_sizes`. Call this on rank 0 only."""
@@ -46,14 +46,14 @@ class Recorder:
         # An update that is not made at every step is logged the last time that it is made before
         # logging is due.
         until_due = min(-step % self._job.config.train.log_every, self._total_steps - step)
-        has_epochs_metrics = metrics.ends_epoch and metrics.of_hooks
+        has_epochs_metrics = metrics.ends_epoch and metrics.hook_metrics
         if has_epochs_metrics or any(until_due < update.every for update in metrics.updates):
             self.log(step, metrics.logged())
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         """Write values to the logs, and pass them on to the listener. Only rank 0 does anything."""
         if self._logs and values:
-            own_folder(self._job)  # raises if the folder has been deleted or moved
+            checked_folder(self._job)  # raises if the folder has been deleted or moved
             self._logs.write(step, values)
             self._listener.on_log(step, values)
 
@@ -64,8 +64,8 @@ class Recorder:
         """
         values, result_fields = self._gauges.read(step)
         if self._logs and step != self._gauged_step:
-            own_folder(self._job)
-            self._logs.chart(step, values)
+            checked_folder(self._job)
+            self._logs.write_to_tensorboard(step, values)
             self._listener.on_log(step, values)
         self._gauged_step = step
         return result_fields

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.errors import Refusal
-from app.runs.sources import run_holding
+from app.runs.resume_paths import run_holding
 
 MOST_FILES, MOST_BYTES = 1000, 10 * 2**20
 STORE = ".code"
@@ -101,7 +101,7 @@ def link(run: Path, copy: Path) -> None:
     path.symlink_to(os.path.relpath(copy.resolve(), run.resolve()))
 
 
-def stored_code(run: Path, resume: Path | None, in_sweep: bool) -> Path:
+def find_stored_copy(run: Path, resume: Path | None, in_sweep: bool) -> Path:
     """Return the copy that `code=stored` stands for.
 
     That is the run's own copy, or else that of the run in `resume=`, or else the one that the other

@@ -37,6 +37,6 @@ def _git(workdir: Path, *arguments: str) -> str | None:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments], cwd=workdir, capture_output=True, text=True
         )
-    except FileNotFoundError:
+    except OSError:
         return None
     return done.stdout.strip() if done.returncode == 0 else None

@@ -90,7 +90,7 @@ class Origin:
         write_json(run / "origin.json", asdict(self))
 
     @classmethod
-    def of(cls, run: Path) -> "Origin | None":
+    def read(cls, run: Path) -> "Origin | None":
         """Read a run's origin. Return None if it has not begun, or was stored without one."""
         if not (run / "origin.json").exists():
             return None
@@ -122,7 +122,7 @@ def differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [name for name in before if name in after and before[name] != after[name]]
 
 
-def listed(names: Iterable[str]) -> str:
+def join_names(names: Iterable[str]) -> str:
     """Join the distinct names with commas for a message, and cut a long list short."""
     names = list(dict.fromkeys(names))
     text = ", ".join(names[:_MOST_NAMES])

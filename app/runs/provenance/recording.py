@@ -12,11 +12,11 @@ from app.runs.folder import RunFolder
 from app.runs.provenance import code_copies
 from app.runs.provenance.code_copies import Sources, module_at
 from app.runs.provenance.data_files import edited_files
-from app.runs.provenance.origin import DataOrigin, Origin, differing, listed
+from app.runs.provenance.origin import DataOrigin, Origin, differing, join_names
 from app.runs.provenance.snapshot import TOO_LARGE, snapshot
 from app.runs.provenance.stored_code import stored_file
 from app.runs.provenance.user_code import Modules, sources_of
-from app.runs.sources import run_holding
+from app.runs.resume_paths import run_holding
 
 
 def record_origin(
@@ -39,7 +39,9 @@ def record_origin(
             code_copies.link(job.folder, copy)
         except OSError as error:
             if code_copies.copy_of(job.folder) is None:
-                notices.add(f"cannot make code/ ({error.strerror}); see {terminal.short(copy)}")
+                notices.add(
+                    f"cannot make code/ ({error.strerror}); see {terminal.short_path(copy)}"
+                )
     origin.write(job.folder)
     return origin, copy
 
@@ -68,11 +70,11 @@ def changed_since(job: Job) -> str | None:
 
     Only files are compared, and no dataset is built. Return None if nothing has changed.
     """
-    if (before := Origin.of(job.folder)) is None:
+    if (before := Origin.read(job.folder)) is None:
         return None
     code = edited_code(before, job.workdir, job.definitions)
     changes = {"code": code, "data": edited_files(before.data)}
-    phrases = [f"other {what} ({listed(names)})" for what, names in changes.items() if names]
+    phrases = [f"other {what} ({join_names(names)})" for what, names in changes.items() if names]
     return " and ".join(phrases) if phrases else None
 
 
@@ -84,20 +86,20 @@ def _change_notices(job: Job, now: Origin, continues: bool) -> Iterator[str]:
         home = run_holding(Path(job.config.resume).expanduser())
     else:
         return
-    if (before := Origin.of(home)) is None:
+    if (before := Origin.read(home)) is None:
         return
-    since = "this run's last attempt" if continues else terminal.short(home.absolute())
+    since = "this run's last attempt" if continues else terminal.short_path(home.absolute())
     # After `resume=`, only edited modules count. New and unused ones are to be expected from a
     # change of config, which has its own notice.
     code = before.code_changes_to(now) if continues else differing(before.code, now.code)
     if code:
         way_back = "" if job.stored_code else "; code=stored runs the code that it began with"
-        yield f"the code has changed since {since}: {listed(code)}{way_back}"
+        yield f"the code has changed since {since}: {join_names(code)}{way_back}"
     if data := before.data.changes_to(now.data, RunFolder(home).config().seed == job.config.seed):
-        yield f"the data has changed since {since}: {listed(data)}"
+        yield f"the data has changed since {since}: {join_names(data)}"
     if rewritten := before.data.rewritten_shards(now.data):
         yield (
-            f"written again since {since}, and perhaps changed: {listed(rewritten)}. The size, "
+            f"written again since {since}, and perhaps changed: {join_names(rewritten)}. The size, "
             "start, middle and end are the same, as after a copy"
         )
 
@@ -110,11 +112,11 @@ def _unexpected_code_notices(job: Job, sources: Sources) -> Iterator[str]:
     files = {name: each for name, each in sources.items() if name != "__main__.py"}
     if job.stored_code:
         if missing := [name for name in files if not stored_file(module_at(name))]:
-            yield f"the stored code lacks {listed(missing)}, so the current file is used"
+            yield f"the stored code lacks {join_names(missing)}, so the current file is used"
         return
     on_disk = {name: each for name, each in files.items() if each.original.is_file()}
     if edited := [n for n, each in on_disk.items() if each.original.read_bytes() != each.content]:
-        yield f"{listed(edited)} changed after this process imported it; the run uses the old code"
+        yield f"{join_names(edited)} changed after this process imported it; the run uses the old code"
 
 
 def _sha256(content: bytes) -> str:

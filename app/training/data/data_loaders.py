@@ -16,9 +16,9 @@ from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import (
     LocalBatch,
     Samples,
-    seeded,
     split_at,
     split_batch,
+    with_sample_seeds,
 )
 from app.core.loading.loader import Loader
 from app.core.loading.order.epochs import Epochs, ListedEpochs, OneBatch, OneRanksShare
@@ -29,7 +29,7 @@ from app.core.loading.train_loader import TrainLoader
 from app.core.seeding import derive
 from app.core.system.heartbeat import heartbeat
 from app.core.system.memory import PassOutOfMemory
-from app.launch.stopping import CutShort, Stop
+from app.launch.stopping import Stop, ValidationInterrupted
 from app.training.data.open_shards import keep_shards_open
 from app.training.data.shortcuts import cache_notices
 from app.training.data.splits import Splits
@@ -73,7 +73,7 @@ class DataLoaders:
         self.steps_per_epoch = self.epochs.first_step(1) if is_counted else None
         self.total_steps = config.train.max_steps or self.epochs.first_step(config.train.epochs)
         keep_shards_open(self.splits, config, self._runtime)
-        for reader in self.splits.willing_to_move():
+        for reader in self.splits.on_device_readers():
             reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
         self._make_loaders()
 
@@ -99,7 +99,7 @@ class DataLoaders:
         }
         epochs, world_size = self.epochs, runtime.placement.world_size
         # A dry run lowers dataloader.batch_size, which a batch sampler does not obey.
-        if self.splits.sampled_epochs and runtime.ranks.size < world_size:
+        if self.splits.batch_sampler_epochs and runtime.ranks.size < world_size:
             epochs = OneRanksShare(epochs, world_size)
         self.train = TrainLoader(
             epochs,
@@ -119,8 +119,8 @@ class DataLoaders:
         if isinstance(reader, IterableReader):
             needs_length = not config.train.max_steps
             return IterableEpochs(reader, size, self._runtime, drop_last, needs_length)
-        if splits.sampled_epochs:
-            return splits.sampled_epochs
+        if splits.batch_sampler_epochs:
+            return splits.batch_sampler_epochs
         if settings.shuffle == "shards" and splits.sampler is None:
             streams, window = settings.streams, settings.shuffle_window
             return ShardEpochs(reader.dataset, size, config.seed, streams, window, drop_last)
@@ -169,7 +169,7 @@ class DataLoaders:
             loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
         else:
             loader = self.by_split[key]
-            samples = seeded(np.arange(self.splits.scored_sizes[key]), config.seed, key)
+            samples = with_sample_seeds(np.arange(self.splits.scored_sizes[key]), config.seed, key)
         (size, evenly), batch_size = self._eval_batching(key), config.dataloader.batch_size
         if config.debug.eval_batches:
             samples = samples[: config.debug.eval_batches * batch_size]
@@ -230,16 +230,16 @@ class DataLoaders:
         `batch_size` matters only with a batch sampler, and only if the micro-batch size is not set.
         """
         config = self.config
-        if self.splits.sampled_epochs and not config.exact:
+        if self.splits.batch_sampler_epochs and not config.exact:
             config = config.with_dataloader(batch_size=batch_size)
         return config.micro_batch_size(self._runtime.ranks.size)
 
-    def as_it_runs(self) -> Config:
+    def effective_config(self) -> Config:
         """Return the config with the batch sizes that are really used.
 
         With a batch sampler, they are those of the first epoch's largest batch.
         """
-        if not self.splits.sampled_epochs:
+        if not self.splits.batch_sampler_epochs:
             return self.config
         return self.config.with_dataloader(
             batch_size=self.epochs.batch_size,
@@ -288,5 +288,5 @@ class DataLoaders:
             runtime.ranks.raise_first(failure)
         if signal:
             self._stop.signal = signal
-            raise CutShort
+            raise ValidationInterrupted
         return inputs

@@ -48,16 +48,16 @@ def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
     for key, reader in splits.readers.items():
         if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
             yield f"data.{key} is iterable, so each rank reads all of it itself, with no worker"
-    if runtime.device.type != "cpu" and config.dataloader.workers and splits.willing_to_move():
+    if runtime.device.type != "cpu" and config.dataloader.workers and splits.on_device_readers():
         yield "workers cannot read from a GPU, so the data stays on the host"
     if config.debug.eval_batches and not config.debug.overfit:
         most = config.debug.eval_batches * config.dataloader.batch_size
         if splits.largest_scored() > most:
             yield f"debug.eval_batches scores only the first {most} samples of a split"
-    if splits.sampled_epochs:
+    if splits.batch_sampler_epochs:
         yield (
             f"data.batch_sampler makes the batches, of up to {loaders.epochs.batch_size} samples "
             "in the first epoch; dataloader.batch_size does not size them"
         )
-    if (count := loaders.as_it_runs().micro_batches(ranks)) < ranks:
+    if (count := loaders.effective_config().micro_batches(ranks)) < ranks:
         yield f"a batch has {count} micro-batches, so {ranks - count} of {ranks} ranks add nothing"

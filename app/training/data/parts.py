@@ -79,7 +79,7 @@ def _build_and_adapt(build_data: Callable[[], Any], config: Config, ranks: Ranks
     has_own_splits = _is_dataset(getattr(built, "train", None)) and not config.is_lightning()
     if not (hasattr(built, "train_dataloader") and hasattr(built, "setup")) or has_own_splits:
         return built
-    from app.adapters.data import Loaders  # only a Lightning project needs the adapter
+    from app.adapters.data import DataModuleAdapter  # only a Lightning project needs the adapter
 
     reseed = partial(seed_host, derive(config.seed, "data"))
 
@@ -87,7 +87,7 @@ def _build_and_adapt(build_data: Callable[[], Any], config: Config, ranks: Ranks
         reseed()
         return build_data()
 
-    return Loaders(built, build_again, ranks, reseed, predicts=config.mode == "predict")
+    return DataModuleAdapter(built, build_again, ranks, reseed, predicts=config.mode == "predict")
 
 
 def _check_functions(parts: dict[str, Any], config: Config) -> None:

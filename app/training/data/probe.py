@@ -11,8 +11,8 @@ import torch
 from app.config.schema import Config, leaves
 from app.core.fingerprints import digest
 from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import MicroBatch, seeded
-from app.core.loading.forking import drop_inherited_sockets, in_child
+from app.core.loading.batches import MicroBatch, with_sample_seeds
+from app.core.loading.forking import call_in_fork, drop_inherited_sockets
 from app.core.loading.readers.iterable import IterableReader
 from app.core.notices import Notices
 from app.core.optional_methods import shard_files_of
@@ -39,7 +39,7 @@ def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
     opened: dict[str, bool] = {}
     # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
     with suppress(Failure, Refusal, OSError, AssertionError):
-        samples, opened = in_child(partial(_digest_samples, splits, keys), _MOST_IDLE_SECONDS)
+        samples, opened = call_in_fork(partial(_digest_samples, splits, keys), _MOST_IDLE_SECONDS)
     if unread := [key for key in keys if samples[key] == NOT_READ]:
         notices.add(
             f"another process cannot read data.{unread[0]}, so only a change of its size or its "
@@ -67,7 +67,7 @@ def _digest_samples(splits: Splits, keys: list[str]) -> tuple[dict[str, str], di
             samples = splits.first_samples(key, _SAMPLES)
         else:
             spread = np.linspace(0, len(reader.dataset) - 1, _SAMPLES)
-            samples = seeded(np.unique(spread.astype(np.int64)), 0)
+            samples = with_sample_seeds(np.unique(spread.astype(np.int64)), 0)
         return reader[MicroBatch(samples, 0, 0, is_padding=False)]
 
     def digest_of(key: str) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from app.config.schema import Config
 from app.core.distributed.ranks import Ranks
-from app.core.loading.forking import drop_inherited_sockets, in_child
+from app.core.loading.forking import call_in_fork, drop_inherited_sockets
 from app.core.loading.readers.cache import Arena, SampleCache
 from app.core.loading.readers.reader import Reader
 from app.errors import Failure, Refusal
@@ -21,7 +21,7 @@ def try_getitems(readers: Mapping[str, Reader]) -> Iterator[str]:
     for reader in readers.values():
         if reader.reads_samples() and reader.samples.has_getitems():
             try:
-                obstacle = in_child(partial(_obstacle, reader), _MOST_IDLE_SECONDS)
+                obstacle = call_in_fork(partial(_obstacle, reader), _MOST_IDLE_SECONDS)
             # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
             except (Failure, Refusal, OSError, AssertionError):
                 obstacle = "a trial of it in another process has failed"
@@ -62,5 +62,5 @@ def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -
 
 def cache_notices(readers: Mapping[str, Reader]) -> Iterator[str]:
     for reader in readers.values():
-        if reader.cache and (reason := reader.cache.reason_to_keep_no_more()):
+        if reader.cache and (reason := reader.cache.why_caching_stopped()):
             yield f"dataloader.cache keeps no more samples of data.{reader.split}, as {reason}"

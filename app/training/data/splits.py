@@ -14,15 +14,15 @@ from app import terminal
 from app.config.schema import Component, Config
 from app.core.distributed.ranks import Ranks
 from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import MicroBatch, Samples, seeded
-from app.core.loading.forking import in_child
-from app.core.loading.order.epochs import SampledEpochs
+from app.core.loading.batches import MicroBatch, Samples, with_sample_seeds
+from app.core.loading.forking import call_in_fork
+from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.core.loading.readers.iterable import MAX_COUNTED_SAMPLES, IterableReader
 from app.core.loading.readers.reader import Reader, one_thread
 from app.core.seeding import derive, generator_states, seed_host
 from app.errors import Refusal
 from app.runs.provenance.data_files import noting_opened_files
-from app.runs.provenance.origin import DataOrigin, listed
+from app.runs.provenance.origin import DataOrigin, join_names
 from app.training.data.parts import DataParts
 
 T = TypeVar("T")
@@ -62,9 +62,9 @@ class Splits:
         self.eval_batch_sizes: dict[str, Any] = getattr(self.built, "eval_batch_sizes", {})
         self.unscored: set[str] = set()  # splits for which the task has no step
         self.notices, self.sampler = parts.notices, parts.sampler
-        self.sampled_epochs: SampledEpochs | None = None
+        self.batch_sampler_epochs: BatchSamplerEpochs | None = None
         if parts.batch_sampler is not None:
-            self.sampled_epochs = SampledEpochs(
+            self.batch_sampler_epochs = BatchSamplerEpochs(
                 parts.datasets["train"], parts.batch_sampler, config.seed
             )
         # Whether workers may be forked later. They must not inherit files that a read here opens.
@@ -94,20 +94,20 @@ class Splits:
     def load_state_dict(self, state: dict[str, int | None]) -> None:
         """Refuse to continue a run if the size of any set has changed."""
         if state != self.sizes:
-            files = f" ({listed(self.changed_files)})" if self.changed_files else ""
+            files = f" ({join_names(self.changed_files)})" if self.changed_files else ""
             raise Refusal(
                 f"the data has changed in size, from {state} to {self.sizes}{files}, so the steps "
                 "would see other samples. Restore the data, or start a run under another name."
             )
 
-    def willing_to_move(self) -> list[Reader]:
+    def on_device_readers(self) -> list[Reader]:
         """Return the readers whose dataset asks to be kept on the device."""
         return [r for r in self.readers.values() if getattr(r.dataset, "on_device", False)]
 
     def _read_isolated(self, read: Callable[[], T]) -> T:
         """Call `read`, in a child process if later workers could inherit the files it opens."""
         # Data on a GPU has no file to open, and a fork could not reach it.
-        return in_child(read) if self.may_fork and not self.willing_to_move() else read()
+        return call_in_fork(read) if self.may_fork and not self.on_device_readers() else read()
 
     def example(self) -> Any:
         """Return a batch of the first two training samples."""
@@ -116,8 +116,8 @@ class Splits:
     def first_samples(self, key: str, count: int) -> Samples:
         if isinstance(reader := self.readers[key], IterableReader):
             items = reader.first_samples(count)
-            return replace(seeded(np.arange(len(items)), 0), items=items)
-        return seeded(np.arange(min(count, len(reader.dataset))), 0)
+            return replace(with_sample_seeds(np.arange(len(items)), 0), items=items)
+        return with_sample_seeds(np.arange(min(count, len(reader.dataset))), 0)
 
     def _batch_of(self, samples: Samples) -> Any:
         with one_thread():
@@ -161,7 +161,9 @@ class Splits:
                 "model.outputs is `from_data`, which would read all of data.train to find its "
                 "highest label. Give a count, or give the dataset a list `classes`."
             )
-        parts = (seeded(np.arange(n, min(n + 256, size)), 0) for n in range(0, size, 256))
+        parts = (
+            with_sample_seeds(np.arange(n, min(n + 256, size)), 0) for n in range(0, size, 256)
+        )
         highest = (int(_inputs_and_targets(self._batch_of(part))[1].max()) for part in parts)
         return 1 + self._read_isolated(lambda: max(highest))
 

@@ -21,7 +21,7 @@ from app.core.seeding import derive, seed_host
 from app.errors import Refusal
 from app.launch.imports import import_modules, require_definitions
 from app.runs.folder import RunFolder
-from app.runs.provenance.origin import Origin, listed
+from app.runs.provenance.origin import Origin, join_names
 from app.runs.replaying import attempt_at, require_same_size
 from app.training.data.data_loaders import DataLoaders
 from app.training.data.probe import probe
@@ -38,10 +38,10 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     seed_host(derive(config.seed, "data"))
     splits = Splits(config, runtime.ranks)
     require_same_size(folder, splits.train_size)
-    if before := Origin.of(folder.path):
+    if before := Origin.read(folder.path):
         changed = before.data.changes_to(probe(splits, config, runtime.notices))
         if changed:
-            runtime.notices.add(f"the data has changed since this run: {listed(changed)}")
+            runtime.notices.add(f"the data has changed since this run: {join_names(changed)}")
     loaders = DataLoaders(splits.with_loader_settings(config), splits, runtime)
     if type(step) is not int or not 1 <= step <= loaders.total_steps:
         raise Refusal(f"there is no step {step!r}. Give one from 1 to {loaders.total_steps}.")
@@ -55,7 +55,7 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     samples = next(loaders.epochs.rest_of_epoch(step - 1))[:]
     layout = attempt_at(step, folder.result())["layout"]
     size = layout.get("micro_batch_size", len(samples))
-    if splits.sampled_epochs and not config.exact:
+    if splits.batch_sampler_epochs and not config.exact:
         ranks = layout.get("world_size", 1)
         size = config.with_dataloader(batch_size=len(samples)).micro_batch_size(ranks)
     parts = loaders.train.split(samples, size, step - 1).micro_batches

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from app.config.building import build, build_callable
 from app.core.distributed.base import Runtime
-from app.core.distributed.meta_init import build_once_a_node
+from app.core.distributed.meta_init import build_once_per_node
 from app.core.nested import map_tensors
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
@@ -37,7 +37,7 @@ def build_module(
         seed_all(config.seed, device)
         return build("model", arguments)
 
-    model = build_once_a_node(build_model, runtime)
+    model = build_once_per_node(build_model, runtime)
     if not isinstance(model, nn.Module):
         raise Refusal(f"the model config built a {type(model).__name__}. Build an nn.Module.")
     if setup := optional_method(task, "setup"):

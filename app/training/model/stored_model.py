@@ -30,9 +30,11 @@ def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
     model: Any = build("model", arguments)
     stored = weights.read(path)
     if config.is_lightning():
-        from app.adapters.stored import set_up  # only a Lightning project needs the adapter
+        from app.adapters.stored import (
+            setup_stored_module,  # only a Lightning project needs the adapter
+        )
 
-        set_up(model, config, result, set(stored), lambda: splits().built)
+        setup_stored_module(model, config, result, set(stored), lambda: splits().built)
     try:
         model.load_state_dict(stored)
     except RuntimeError as error:

@@ -11,7 +11,7 @@ from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.base import Runtime
 from app.errors import Refusal
 from app.runs.folder import RunFolder
-from app.runs.sources import checkpoint_at
+from app.runs.resume_paths import checkpoint_at
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.best_task import TaskAtBest
 from app.training.model.wrapped import WrappedModel
@@ -48,9 +48,7 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
         load_initial(path, config.init_skip, model.module.model, model.runtime)
     else:
         parts["model"].load_state_dict(_read_weights(path, model.runtime))
-    has_own_state = model.module.has_step_methods or (
-        "task" in parts and parts["task"].state_dict()
-    )
+    has_own_state = model.module.has_hooks or ("task" in parts and parts["task"].state_dict())
     if config.resume and has_own_state:
         # A weights file holds the model alone.
         found, damaged = checkpoint_at(path.parent)

@@ -43,7 +43,7 @@ class TaskModule(nn.Module):
         self.task = task
         self.progress = Progress(step=0, total_steps=1, epoch=0)  # set before each pass or step
         # Whether the task has code that runs once a step, and so may keep state anywhere.
-        self.has_step_methods = any(optional_method(task, name) for name in TASK_METHODS)
+        self.has_hooks = any(optional_method(task, name) for name in TASK_METHODS)
         self.needs_real_backward = False  # if false, a batch of weight 0 may skip the model
         self.kept_in_eval_mode: list[nn.Module] = []
         self.has_after_split = optional_method(task, "after_split") is not None
@@ -148,7 +148,7 @@ class TaskModule(nn.Module):
         if "outputs" in returned and self._takes_outputs:
             returned = dict(returned)
             given = returned.pop("outputs")
-            outputs = {} if self.training else on_host(checked_rows(given))
+            outputs = {} if self.training else copy_rows_to_cpu(checked_rows(given))
         scalars = scalars_of(returned)
         weight = _checked_weight(returned["weight"]) if "weight" in returned else None
         scalars.pop("weight", None)
@@ -218,7 +218,7 @@ def checked_rows(given: Any) -> Rows:
     return dict(given)
 
 
-def on_host(rows: Rows) -> Rows:
+def copy_rows_to_cpu(rows: Rows) -> Rows:
     """Copy the rows to the CPU, with half precision widened to fp32."""
     # NumPy has no bf16, and a sum over a whole split would overflow fp16.
     halves = (torch.float16, torch.bfloat16)

@@ -55,7 +55,7 @@ class WrappedModel:
             module.task,
             self.buffers,
             runtime,
-            has_hooks=module.has_step_methods,
+            has_hooks=module.has_hooks,
             task_saves_itself=module.saves_task_state(),
         )
         self.ema = EMA(config.train.ema, module.model, runtime)
@@ -64,7 +64,7 @@ class WrappedModel:
         self._has_stored_weights = False
         # A schedule-free optimizer uses this to swap in the weights that are scored.
         self.optimizer_eval_mode: Callable[[], AbstractContextManager[None]] = nullcontext
-        runtime.precision.accommodate(module)
+        runtime.precision.work_around_autocast(module)
         if runtime.ranks.size > 1 and not config.pins_micro_batch() and config.mode == "train":
             note_batch_dependent_layers(module, runtime.notices)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from app.config.building import LEFTOVER_KEYS, build_callable, explained
+from app.config.building import LEFTOVER_KEYS, build_callable, build_error
 from app.config.optimizers import OptimizerEntry, optimizer_entries
 from app.config.schema import Config, leaves
 from app.core.distributed.base import Runtime
@@ -196,7 +196,7 @@ def build_scheduler(
     try:
         scheduler = _instantiate(make, optimizer, count)
     except Exception as error:
-        raise explained(key, error) from None
+        raise build_error(key, error) from None
     is_plateau = isinstance(scheduler, ReduceLROnPlateau)
     if is_plateau and scheduler.mode != goal:
         raise Refusal(

@@ -16,7 +16,7 @@ from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.model.task_module import TaskModule
 from app.training.optim.schedules import FactorSchedule, TorchSchedule
-from app.training.optim.state import OwnState, StateByParameter
+from app.training.optim.state import ExtraOptimizerState, StateByParameter
 
 Closure = Callable[[], Tensor]
 
@@ -45,7 +45,7 @@ class ScheduledOptimizer:
         }
         self.is_fused = is_fused(optimizer)
         runtime.check_optimizer(optimizer, needs_closure, make)
-        self._own_state = OwnState(optimizer, self.schedule.groups, runtime)
+        self._own_state = ExtraOptimizerState(optimizer, self.schedule.groups, runtime)
         self._train, self._eval = (optional_method(optimizer, name) for name in ("train", "eval"))
         self.is_schedule_free = bool(self._train and self._eval)
         if self._train and self._eval:

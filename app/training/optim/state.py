@@ -64,7 +64,7 @@ class GroupSettings:
                 self._base_lrs[number] = group["lr"]
 
 
-class OwnState:
+class ExtraOptimizerState:
     """Saves what an optimizer keeps beyond `state[parameter]` and its groups, often nothing."""
 
     def __init__(self, optimizer: Optimizer, groups: GroupSettings, runtime: Runtime) -> None:
@@ -142,7 +142,7 @@ class StateByParameter:
     """Saves the optimizer's `state[parameter]`, under the keys "<parameter's name>/<key>"."""
 
     def __init__(
-        self, own: OwnState, parameters: dict[str, nn.Parameter], runtime: Runtime
+        self, own: ExtraOptimizerState, parameters: dict[str, nn.Parameter], runtime: Runtime
     ) -> None:
         self._own, self._optimizer = own, own.optimizer
         self._parameters, self._runtime = parameters, runtime

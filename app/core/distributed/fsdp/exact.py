@@ -22,7 +22,7 @@ from app.core.distributed.fsdp.exact_inputs import InputBypass
 from app.core.distributed.fsdp.exact_norms import norms_of_whole
 from app.core.distributed.fsdp.exact_optimizer import on_aligned_rows, require_same_bits_by_rows
 from app.core.gradients.sparse import sparse_tables
-from app.core.gradients.tree_reduce import TreeSum, spans_of, summed
+from app.core.gradients.tree_reduce import TreeSum, spans_of, sum_spans
 from app.core.optimizers import is_fused
 from app.errors import Refusal
 
@@ -162,8 +162,8 @@ class ExactFSDPRuntime(FSDPRuntime):
             return {}
         used = self.ranks.all_reduce_max([p.grad is not None for p in self._scalars])
         own = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._scalars]
-        rows = self.ranks.concatenate(torch.stack([each.to(self._dtype) for each in own]))
-        sums = summed(rows.view(self.ranks.size, -1), indices)
+        rows = self.ranks.all_gather_tensor(torch.stack([each.to(self._dtype) for each in own]))
+        sums = sum_spans(rows.view(self.ranks.size, -1), indices)
         return {p: sums[:, n : n + 1] for n, p in enumerate(self._scalars) if used[n]}
 
 
@@ -184,7 +184,9 @@ class _TreeReduceScatter:
         rows = torch.empty_like(input_tensor)
         dist.all_to_all_single(rows, input_tensor, group=group)
         rows = rows.view(group.size(), -1).to(self._dtype)
-        sums = self._sum_over_replicas(rows) if self._replica_group else summed(rows, self.indices)
+        sums = (
+            self._sum_over_replicas(rows) if self._replica_group else sum_spans(rows, self.indices)
+        )
         self.results[output_tensor.untyped_storage().data_ptr()] = output_tensor, sums
 
     def _sum_over_replicas(self, rows: Tensor) -> Tensor:
@@ -193,7 +195,7 @@ class _TreeReduceScatter:
         indices = [self.indices[n * len(rows) :][: len(rows)] for n in range(group.size())]
         spans = [spans_of(each) for each in indices]
         own = rows.new_zeros(max(map(len, spans)), rows.shape[1])
-        own[: len(spans[group.rank()])] = summed(rows, indices[group.rank()])
+        own[: len(spans[group.rank()])] = sum_spans(rows, indices[group.rank()])
         received = [torch.empty_like(own) for _ in spans]
         dist.all_gather(received, own, group=group)
         tree = TreeSum()

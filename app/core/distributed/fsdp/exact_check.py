@@ -55,7 +55,7 @@ class GradientCheck:
             return
         samples, self._samples, ranks = self._samples, {}, self._runtime.ranks
         own = [samples.get(name, self._zeros(p)) for name, p in self._parameters.items()]
-        rows = ranks.concatenate(torch.cat(own)).view(ranks.size, -1)
+        rows = ranks.all_gather_tensor(torch.cat(own)).view(ranks.size, -1)
         for index, row in zip(indices, rows, strict=False):
             self._tree.push(index, 1, row.clone())
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.precision import HALVES
+from app.core.distributed.precision import HALF_DTYPES
 
 _WORTH_A_NOTICE_BYTES = 10**8
 
@@ -17,7 +17,7 @@ def mixed_precision_policy(options: RuntimeOptions) -> MixedPrecisionPolicy:
     if not options.low_precision:
         return MixedPrecisionPolicy()
     # Casting the inputs would round every float of a batch, targets included.
-    half = HALVES[options.precision]
+    half = HALF_DTYPES[options.precision]
     return MixedPrecisionPolicy(half, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
@@ -46,7 +46,7 @@ def _remove_fp32_weights(layer: nn.Module, *_: Any) -> None:
 
 def low_precision_notices(blocks: list[nn.Module], options: RuntimeOptions) -> Iterator[str]:
     """Yield a notice if strategy.low_precision=true would save much memory."""
-    if options.precision not in HALVES or options.low_precision or options.exact:
+    if options.precision not in HALF_DTYPES or options.low_precision or options.exact:
         return
     weights = {p for block in blocks for p in block.parameters() if p.dtype == torch.float32}
     size = 2 * sum(p.numel() for p in weights)

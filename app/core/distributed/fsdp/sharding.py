@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.optim import Optimizer
@@ -24,6 +24,7 @@ from app.core.distributed.fsdp.half_weights import (
 )
 from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
+from app.core.distributed.process_group import COLLECTIVE_TIMEOUT
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.sparse import sparse_tables
 from app.core.nested import map_tensors
@@ -227,9 +228,13 @@ def _mesh_and_replicas(device: str, replicas: int) -> tuple[DeviceMesh, dist.Pro
     assert dist.group.WORLD is not None
     if replicas == 1:
         return DeviceMesh.from_group(dist.group.WORLD, device), None
-    shape, names = (replicas, dist.get_world_size() // replicas), ("replicate", "shard")
-    mesh = init_device_mesh(device, shape, mesh_dim_names=names)
-    return mesh["shard"], mesh.get_group("replicate")
+    # The groups of `init_device_mesh` would have torch's timeout, of 10 or 30 minutes.
+    grid = torch.arange(dist.get_world_size()).view(replicas, -1)
+    replica_group, shard_group = (
+        dist.new_subgroups_by_enumeration(groups.tolist(), COLLECTIVE_TIMEOUT)[0]
+        for groups in (grid.T, grid)
+    )
+    return DeviceMesh.from_group(shard_group, device), replica_group
 
 
 def _keep_recurrent_weights_in_place(module: nn.Module) -> None:

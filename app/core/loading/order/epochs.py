@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from app.core.loading.batches import GlobalBatch, Samples, seeded
+from app.core.loading.batches import GlobalBatch, Samples, with_sample_seeds
 from app.core.notices import Notices
 from app.core.seeding import derive, generator, seed_host
 from app.core.system.machine import free_bytes
@@ -88,7 +88,7 @@ class ListedEpochs(EqualEpochs):
 
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
         epoch, first = divmod(step, self._steps)
-        order = seeded(self._indices(epoch), self._seed, "train", epoch)
+        order = with_sample_seeds(self._indices(epoch), self._seed, "train", epoch)
         if len(order) != self.length:
             raise Refusal(
                 f"the sampler gave {self.length} indices for epoch 0, but {len(order)} for epoch "
@@ -113,7 +113,7 @@ class ListedEpochs(EqualEpochs):
         return indices
 
 
-class SampledEpochs:
+class BatchSamplerEpochs:
     """Epochs whose batches come from `data.batch_sampler`.
 
     Their lengths may differ, so the sampler is called for each epoch to count its steps.
@@ -143,7 +143,7 @@ class SampledEpochs:
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
         epoch = self.epoch_of(step)
         first, batches = self._first_steps[epoch], self._batches(epoch)
-        order = seeded(np.concatenate(batches), self._seed, "train", epoch)
+        order = with_sample_seeds(np.concatenate(batches), self._seed, "train", epoch)
         spans = itertools.pairwise(itertools.accumulate(map(len, batches), initial=0))
         for begin, until in itertools.islice(spans, step - first, None):
             yield order[begin:until]

@@ -89,7 +89,7 @@ class SampleCache:
         self._reason = arena.reasons[number : number + 1]  # why no more samples are kept
         self._unchecked, self._checks = _SAMPLES_PER_CHECK, 0
 
-    def reason_to_keep_no_more(self) -> str:
+    def why_caching_stopped(self) -> str:
         return _REASONS[int(self._reason[0])]
 
     def read(self, chosen: Samples) -> list[Any]:

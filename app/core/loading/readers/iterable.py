@@ -47,7 +47,7 @@ class DatasetPass:
         """Read the next `count` samples, or fewer at the end of the pass."""
         reader, samples = self._reader, []
         try:
-            with reader.ranks.hidden(), one_thread():
+            with reader.ranks.as_single_rank(), one_thread():
                 for _ in range(count):
                     seed_host(
                         derive(reader.seed, "iterable", reader.split, self._epoch, self.position)
@@ -84,7 +84,7 @@ class IterableReader(Reader):
         self._is_fresh = ranks.size == 1
         self._pass: DatasetPass | None = None  # for reading by index
         self.reset()
-        with ranks.hidden():
+        with ranks.as_single_rank():
             try:
                 self.stated_length: int | None = len(self.dataset)
             except (TypeError, NotImplementedError):
@@ -99,7 +99,7 @@ class IterableReader(Reader):
         A pass may leave any state in the dataset, such as a count of its epochs.
         """
         if not self._is_fresh:
-            with self.ranks.hidden():
+            with self.ranks.as_single_rank():
                 self.dataset = self._build_again()
         self._is_fresh, self._pass = True, None
 
@@ -112,7 +112,7 @@ class IterableReader(Reader):
     def begin(self, epoch: int, position: int = 0, state: Any = None) -> DatasetPass:
         """Begin a pass. To begin at a later `position`, give the dataset's `state` there."""
         self._is_fresh = False
-        with self.ranks.hidden():
+        with self.ranks.as_single_rank():
             if set_epoch := optional_method(self.dataset, "set_epoch"):
                 set_epoch(epoch)
             if state is not None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from app.core.loading.batches import Samples, seeded
+from app.core.loading.batches import Samples, with_sample_seeds
 from app.core.loading.readers.comparing import are_same
 from app.core.optional_methods import optional_method
 from app.core.seeding import nothing_drew, only_torch_drew, seed_host
@@ -60,7 +60,9 @@ class SampleReader:
         together = self._dataset.__getitems__(spread.tolist())
         if not nothing_drew(0):
             return _IS_RANDOM
-        return None if are_same(together, self.one_by_one(seeded(spread, 0))) else _DIFFERS
+        return (
+            None if are_same(together, self.one_by_one(with_sample_seeds(spread, 0))) else _DIFFERS
+        )
 
     def read(self, chosen: Samples) -> list[Any]:
         samples = self.read_unseeded(chosen) if self.uses_getitems else None

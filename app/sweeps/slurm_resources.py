@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from app.config.checks import ranks_asked
+from app.config.checks import requested_ranks
 from app.config.schema import Config
 from app.core.distributed.allocation import Allocation
 from app.errors import Refusal, suggest
@@ -32,19 +32,19 @@ _SBATCH_VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Shape:
+class JobShape:
     """The nodes, tasks and GPUs that a job needs. Jobs of one shape share a job array."""
 
     nodes: int
-    tasks_a_node: int  # a task is a rank
-    gpus_a_node: int
+    tasks_per_node: int  # a task is a rank
+    gpus_per_node: int
 
 
 @dataclass(frozen=True)
-class Share:
+class PerGpuShare:
     """How many GPUs a node has, and how much of its CPUs and memory falls to each GPU."""
 
-    gpus_a_node: int = 0
+    gpus_per_node: int = 0
     cpus: int = 0
     megabytes: int = 0
 
@@ -62,7 +62,7 @@ def sbatch_options(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None}
 
 
-def share_of(nodes: list[Node], settings: dict[str, Any]) -> Share:
+def share_of(nodes: list[Node], settings: dict[str, Any]) -> PerGpuShare:
     """Return the smallest share among the nodes with the requested GPUs, so a job fits on any."""
     asked = _requested_gpus(sbatch_options(settings))
     kinds = {kind for kind, _ in asked if kind}
@@ -77,24 +77,24 @@ def share_of(nodes: list[Node], settings: dict[str, Any]) -> Share:
         if total and kinds <= node.gpus.keys():
             gpus = sum(node.gpus[kind] for kind in kinds) if kinds else total
             # SLURM hands out whole cores.
-            cpus = node.cpus // total // node.threads_a_core * node.threads_a_core
+            cpus = node.cpus // total // node.threads_per_core * node.threads_per_core
             shares.append((gpus, cpus, node.megabytes // total))
-    return Share(*map(min, zip(*shares, strict=True)))
+    return PerGpuShare(*map(min, zip(*shares, strict=True)))
 
 
-def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shape:
+def shape_of(config: Config, gpus_per_node: int, settings: dict[str, Any]) -> JobShape:
     """Return the shape that a config needs. Refuse launcher settings that contradict it."""
     if isinstance(config.devices, list):
         raise Refusal(f"devices={config.devices} names GPUs, which SLURM assigns. Give a count.")
-    if config.accelerator == "gpu" and not gpus_a_node:
+    if config.accelerator == "gpu" and not gpus_per_node:
         raise Refusal(
             "accelerator=gpu, but the partition has no GPUs. Name one that has them with "
             "hydra.launcher.partition=NAME."
         )
     count = _gpu_count(sbatch_options(settings), config.nodes)
-    gpus_a_node = gpus_a_node if count is None else count
-    on_gpus = bool(gpus_a_node) and config.accelerator != "cpu"
-    tasks = ranks_asked(config) or ranks_by_default(config, gpus_a_node if on_gpus else 0)
+    gpus_per_node = gpus_per_node if count is None else count
+    on_gpus = bool(gpus_per_node) and config.accelerator != "cpu"
+    tasks = requested_ranks(config) or ranks_by_default(config, gpus_per_node if on_gpus else 0)
     for key, derived, source in [
         ("nodes", config.nodes, "nodes"),
         ("tasks_per_node", tasks, "devices"),
@@ -118,19 +118,22 @@ def shape_of(config: Config, gpus_a_node: int, settings: dict[str, Any]) -> Shap
         )
     gpus = (count or tasks) if on_gpus else 0
     # mode=verify needs only one task, because it starts its own ranks.
-    return Shape(config.nodes, 1 if config.mode == "verify" else tasks, gpus)
+    return JobShape(config.nodes, 1 if config.mode == "verify" else tasks, gpus)
 
 
-def request(
-    shape: Shape, configs: list[Config], settings: dict[str, Any], share: Share | None = None
+def sbatch_settings(
+    shape: JobShape,
+    configs: list[Config],
+    settings: dict[str, Any],
+    share: PerGpuShare | None = None,
 ) -> dict[str, Any]:
     """Return the launcher's settings, filling in the resources that the user left unset."""
     options = sbatch_options(settings)
-    derived: dict[str, Any] = {"nodes": shape.nodes, "tasks_per_node": shape.tasks_a_node}
-    has_whole_gpus = shape.gpus_a_node and not _PART_OF_A_GPU.search(options.get("gres", ""))
-    share = share if share and has_whole_gpus else Share()
+    derived: dict[str, Any] = {"nodes": shape.nodes, "tasks_per_node": shape.tasks_per_node}
+    has_whole_gpus = shape.gpus_per_node and not _PART_OF_A_GPU.search(options.get("gres", ""))
+    share = share if share and has_whole_gpus else PerGpuShare()
     if has_whole_gpus:
-        derived |= _gpu_options(shape.gpus_a_node, options)
+        derived |= _gpu_options(shape.gpus_per_node, options)
     if "cpus_per_task" in options:
         derived["cpus_per_task"] = settings["cpus_per_task"] or options["cpus_per_task"]
     elif "cpus_per_gpu" not in options:
@@ -138,7 +141,7 @@ def request(
         derived["cpus_per_task"] = max(needed, _fair_cpus(shape, share, options))
     # SLURM reports 1 MB for a node whose memory was never configured.
     if share.megabytes > 1 and not options.keys() & _MEMORY_OPTIONS:
-        derived["mem_gb"] = share.megabytes * shape.gpus_a_node / 1024
+        derived["mem_gb"] = share.megabytes * shape.gpus_per_node / 1024
     # If the time limit's warning came before training starts, the job would requeue for ever.
     derived["signal_delay_s"] = min(settings["signal_delay_s"], settings["timeout_min"] * 60 // 3)
     # submitit would write both spellings of a key into the script.
@@ -201,14 +204,14 @@ def _gpu_options(count: int, options: dict[str, Any]) -> dict[str, Any]:
     return {"gpus_per_node": gpus}
 
 
-def _fair_cpus(shape: Shape, share: Share, options: dict[str, Any]) -> int:
+def _fair_cpus(shape: JobShape, share: PerGpuShare, options: dict[str, Any]) -> int:
     """Return the CPUs for each task, in proportion to the part of the node's GPUs the job takes."""
-    cpus = share.cpus * shape.gpus_a_node
+    cpus = share.cpus * shape.gpus_per_node
     if size := re.fullmatch(r"(\d+)([KMGT]?)B?", str(options.get("mem_per_cpu")).upper()):
         # Each CPU then brings memory with it, and the node may not have that much.
         megabytes = int(size[1]) * 1024.0 ** ("KMGT".index(size[2] or "M") - 1)
-        cpus = min(cpus, int(share.megabytes * shape.gpus_a_node / max(megabytes, 1)))
-    return cpus // shape.tasks_a_node
+        cpus = min(cpus, int(share.megabytes * shape.gpus_per_node / max(megabytes, 1)))
+    return cpus // shape.tasks_per_node
 
 
 def _worker_cpus(config: Config) -> int:

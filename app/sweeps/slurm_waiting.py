@@ -10,7 +10,7 @@ from typing import Any
 from app import terminal
 from app.errors import Refusal
 from app.runner import Runner
-from app.runs.attempt import is_live
+from app.runs.attempt import is_locked
 from app.sweeps import cluster
 from app.sweeps.planning import PlannedJob
 
@@ -31,17 +31,17 @@ def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
             with suppress(Refusal):  # a busy controller answers next time
                 active = cluster.active_jobs()
                 for path, entry in list(waiting.items()):
-                    job_id = entry.folder.ticket().get("slurm_job", "")
-                    if job_id not in active and not is_live(path):
+                    job_id = entry.folder.job_info().get("slurm_job", "")
+                    if job_id not in active and not is_locked(path):
                         _print_ending(waiting.pop(path), job_id, earlier[path])
                     elif active.get(job_id) == "running" and states.get(path) != "running":
                         terminal.say(f"job {job_id} is running")
                     states[path] = active.get(job_id, "")
     except KeyboardInterrupt:
         ids = {
-            entry.folder.ticket().get("slurm_job", "").split("_")[0] for entry in waiting.values()
+            entry.folder.job_info().get("slurm_job", "").split("_")[0] for entry in waiting.values()
         }
-        sweep = shlex.quote(terminal.short(runner.sweep_folder or Path()))
+        sweep = shlex.quote(terminal.short_path(runner.sweep_folder or Path()))
         terminal.say(f"\nThe jobs carry on. To look: python -m app report {sweep}")
         terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
         if runner.rung:
@@ -51,7 +51,7 @@ def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
 
 def _print_ending(entry: PlannedJob, job_id: str, earlier: dict[str, Any]) -> None:
     """Print how a job ended. `earlier` is the result that its folder held before the wait."""
-    result, ticket = entry.folder.result(), entry.folder.ticket()
+    result, job_info = entry.folder.result(), entry.folder.job_info()
     job = f"job {job_id} ({entry.job.folder.name})"
     is_new = result != earlier  # a job may end before it has written a result
     if entry.has_finished():
@@ -62,8 +62,8 @@ def _print_ending(entry: PlannedJob, job_id: str, earlier: dict[str, Any]) -> No
     elif is_new and result["status"] == "interrupted":
         terminal.say(f"{job} was stopped, and saved at step {result['step']}")
     else:
-        entry.folder.update_ticket(slurm_job="")  # it is no longer queued
-        log = Path(ticket.get("slurm_log", entry.folder.log))
+        entry.folder.update_job_info(slurm_job="")  # it is no longer queued
+        log = Path(job_info.get("slurm_log", entry.folder.log))
         # A task on a bad node fails alone, and the others' logs say only that they were killed.
         logs = [log, *sorted(log.parent.glob(f"{job_id}_*_log{log.suffix}"))]
         for candidate in logs:

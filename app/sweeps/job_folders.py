@@ -57,7 +57,7 @@ def _stored_by_experiment(root: Path) -> dict[str, dict[Path, _StoredJob]]:
     for folder in map(RunFolder, sorted(root.iterdir())):
         with suppress(Refusal):  # a damaged folder matches no job
             if folder.has_begun():
-                stored_job = _StoredJob(folder.config(), folder.ticket().get("swept", []))
+                stored_job = _StoredJob(folder.config(), folder.job_info().get("swept", []))
                 stored.setdefault(experiment_of(stored_job.config), {})[folder.path] = stored_job
     return stored
 

@@ -33,8 +33,8 @@ def checkpoint_at(
             f"the run: resume={path.parent}. To start from them at step 0, use init={path}"
         )
     if (path / "result.json").exists():
-        return checkpoint_folders.newest_whole(RunFolder(path).checkpoints, checksums)
-    if fault := checkpoint_folders.damage(path, checksums):
+        return checkpoint_folders.newest_intact(RunFolder(path).checkpoints, checksums)
+    if fault := checkpoint_folders.describe_damage(path, checksums):
         raise Refusal(f"checkpoint {path} is damaged ({fault}). Name its run to use an older one.")
     return path, []
 
