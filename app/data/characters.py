@@ -28,7 +28,7 @@ class Characters:
         sampler: Callable[..., Any] | None = None,
     ) -> None:
         if not 0 <= val_fraction < 1:
-            raise Refusal(f"data.val_fraction={val_fraction} is out of range. Give 0 to below 1.")
+            raise Refusal(f"data.val_fraction={val_fraction} must be at least 0 and below 1.")
         if context < 1:
             raise Refusal(f"data.context={context} is out of range. Make it 1 or more.")
         # macOS may store é as e and an accent.

@@ -39,7 +39,7 @@ class FashionMNIST:
         sampler: Callable[..., Any] | None = None,
     ) -> None:
         if not 0 <= val_fraction < 1:
-            raise Refusal(f"data.val_fraction={val_fraction} is out of range. Give 0 to below 1.")
+            raise Refusal(f"data.val_fraction={val_fraction} must be at least 0 and below 1.")
         if not 0 <= pad <= 28:
             raise Refusal(f"data.pad={pad} is out of range. Make it from 0 to 28.")
         folder = Path(root).expanduser()
@@ -57,8 +57,8 @@ def _read(folder: Path, url: str, part: str) -> tuple[Tensor, Tensor]:
     labels = read_idx(_find_or_download(folder, url, f"{part}-labels-idx1-ubyte"), dimensions=1)
     if len(pixels) != len(labels) or (labels > 9).any():
         raise Refusal(
-            f"the {len(labels)} {part} labels in {folder} are not ten classes for its "
-            f"{len(pixels)} images. Delete both files, and they will be downloaded again."
+            f"the {len(labels)} {part} labels in {folder} do not match its {len(pixels)} images, "
+            "or are not all from 0 to 9. Delete both files, and they will be downloaded again."
         )
     return pixels, labels
 

@@ -56,39 +56,37 @@ class ImageFolder:
         predict: str | None = None,
     ) -> None:
         if not 0 <= val_fraction < 1:
-            raise Refusal(f"data.val_fraction={val_fraction} is out of range. Give 0 to below 1.")
+            raise Refusal(f"data.val_fraction={val_fraction} must be at least 0 and below 1.")
         if not (1 <= size <= 4096 and 0 < least_crop <= 1):
             raise Refusal(
                 "data.size must be from 1 to 4096, and data.least_crop above 0 and up to 1."
             )
         self.notices: list[str] = []
-        splits = self._find(Path(root).expanduser())
-        # <root>/predict has the images to predict. But without a train/, it is one of the classes.
-        predict_folder = Path(root).expanduser() / "predict"
-        has_predict_folder = predict_folder.is_dir() and "predict" not in splits["train"]
+        folder = Path(root).expanduser()
+        splits = self._find(folder)
         classes = list(splits["train"])
         for name, by_class in splits.items():
             if unknown := sorted(by_class.keys() - classes):
-                hint = suggest(unknown[0], classes) if len(classes) < 20 else "Add it there."
+                hint = suggest(unknown[0], classes) if len(classes) < 20 else ("Add it to them.")
                 raise Refusal(
-                    f"{root}/{name} has the class '{unknown[0]}', but training has not. {hint}"
+                    f"{root}/{name} has the class '{unknown[0]}', which the training images lack. "
+                    f"{hint}"
                 )
         if "val" not in splits and val_fraction:
             splits["val"] = _hold_out(splits["train"], val_fraction, split_seed)
         self.train = Images(splits["train"], classes, size, least_crop, flip)
         self.val, self.test = (
-            Images(splits[name], classes, size, root=Path(root).expanduser())
+            Images(splits[name], classes, size, root=folder)
             if any(splits.get(name, {}).values())
             else None
             for name in ("val", "test")
         )
         self.sampler = sampler
         self._size = size
-        self._unlabelled: Path | None = None
-        if predict:
-            self._unlabelled = Path(predict).expanduser()
-        elif has_predict_folder:
-            self._unlabelled = predict_folder
+        self._unlabelled = Path(predict).expanduser() if predict else None
+        # <root>/predict has the images to predict. But without a train/, it is one of the classes.
+        if not predict and (folder / "predict").is_dir() and "predict" not in classes:
+            self._unlabelled = folder / "predict"
 
     @property
     def predict(self) -> "Images | None":
@@ -98,7 +96,7 @@ class ImageFolder:
         files = _files_under(self._unlabelled) if self._unlabelled.is_dir() else []
         images = [file for file in files if file.suffix.lower() in SUFFIXES]
         if not images:
-            raise Refusal(f"data.predict={self._unlabelled} is no folder with images. Check it.")
+            raise Refusal(f"data.predict={self._unlabelled} is not a folder with images.")
         if others := sorted(set(files) - set(images)):
             self.notices.append(f"files that are not images: {len(others)}, such as {others[0]}")
         classes = self.train.classes
@@ -107,7 +105,7 @@ class ImageFolder:
     def _find(self, root: Path) -> dict[str, ByClass]:
         """Return the image files of each split by class, and add a notice of what is skipped."""
         if not root.is_dir():
-            raise Refusal(f"data.root={root} is not a folder. Name one with a subfolder a class.")
+            raise Refusal(f"data.root={root} is not a folder. Give one with a subfolder per class.")
         inside = {path.name: path for path in _entries(root) if path.is_dir()}
         folders = {
             name.lower(): inside.pop(name) for name in list(inside) if name.lower() in _SPLITS
@@ -135,8 +133,8 @@ class ImageFolder:
                 )
         if skipped:
             self.notices.append(
-                f"{len(skipped)} entries are not images in a class's folder, and are left out, "
-                f"such as {skipped[0]}"
+                f"files that are not images in a class's folder are left out: {len(skipped)}, such "
+                f"as {skipped[0]}"
             )
         return splits
 
@@ -219,8 +217,8 @@ def _from_floats(image: Image.Image, path: Path) -> Image.Image:
     if image.mode != "F" or not ((values >= 0) & (values <= 1)).all():
         kind = "floats" if image.mode == "F" else "signed or 32-bit whole numbers"
         raise Refusal(
-            f"{path} holds {kind} from {values.min():g} to {values.max():g}, with no level for "
-            "white. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1."
+            f"{path} holds {kind} from {values.min():g} to {values.max():g}, so it is unclear "
+            "which value is white. Save it with 8 or 16 unsigned bits, or as floats from 0 to 1."
         )
     return Image.fromarray((255 * values).round().astype(np.uint8))
 

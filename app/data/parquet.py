@@ -51,7 +51,7 @@ class Parquet(ShardedDataset):
         self._set_shard_sizes(sizes)
         for key in re.findall(r"([^/=]+)=[^/]*/", self.shard_files[0]):
             if not columns and key not in self.columns:
-                self.notices.append(f"Parquet leaves out '{key}', which is only in folders' names")
+                self.notices.append(f"Parquet leaves out '{key}', which is only in folder names")
         self._reads = 0
         self.keep_open(min(_MAX_SLOTS, max(_MIN_SLOTS, _CACHE_BYTES // largest)))
 
@@ -109,7 +109,7 @@ class Parquet(ShardedDataset):
         ending = self._read(number, max(0, size - 8), 8)
         length = int.from_bytes(ending[:4], "little") + 8
         if ending[4:] != _MAGIC or length > size:
-            raise unreadable(path, "it is cut short, or no Parquet file")
+            raise unreadable(path, ("it is cut short, or not a Parquet file"))
         try:
             return pq.read_metadata(
                 pa.BufferReader(_MAGIC + self._read(number, size - length, length))

@@ -144,7 +144,7 @@ def _files_at(name: str, suffixes: tuple[str, ...]) -> list[str]:
         problem = "matches no file" if re.search(r"[*?\[]", name) else "is missing"
     for path in found:
         if not Path(path).exists():
-            raise unreadable(path, "it is a link to nothing")
+            raise unreadable(path, ("it is a broken link"))
     if not (files := sorted(path for path in found if Path(path).is_file())):
         raise Refusal(f"{name} {problem}. Check the path.")
     return files

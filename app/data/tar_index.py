@@ -79,8 +79,9 @@ class TarIndex:
         extensions = list(dict.fromkeys(name for _, spans in samples for name in spans))
         if len(extensions) > _MAX_EXTENSIONS:
             raise Refusal(
-                f"{self._tar} has over {_MAX_EXTENSIONS} kinds of file, such as "
-                f"{extensions[-1]}. A name's first dot ends its key, so keep dots out of the keys."
+                f"{self._tar} has over {_MAX_EXTENSIONS} file extensions, such as "
+                f"{extensions[-1]}. The extension starts at a name's first dot, so keep dots out "
+                "of the samples' names."
             )
         longest = max(len(key) for key, _ in samples)
         rows = np.array(
@@ -114,7 +115,9 @@ def indexes_of(tars: list[str]) -> list[TarIndex]:
             index.make(waits)
             if time.monotonic() > notice_at and os.environ.get("RANK", "0") == "0":
                 notice_at = float("inf")
-                terminal.notice(f"indexing {len(tars):,} tar files, which later runs need not do")
+                terminal.notice(
+                    f"indexing {len(tars):,} tar files; later runs will reuse the indexes"
+                )
     return indexes
 
 
@@ -126,13 +129,17 @@ def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
     samples: list[tuple[bytes, Spans]] = []
     latest: dict[str, Spans] = {}
     if tar.endswith((".gz", ".tgz", ".bz2", ".xz", ".zst")):
-        raise Refusal(f"{tar} is compressed, and samples are read in place. Decompress it.")
+        raise Refusal(
+            f"{tar} is compressed, so its samples cannot be read in place. Decompress it."
+        )
     try:
         # Unbuffered, so that only the headers are read.
         with Path(tar).open("rb", buffering=0) as file:
             members = list(_members_of(file))
     except (tarfile.TarError, OSError) as error:
-        raise unreadable(tar, f"it is cut short, compressed or no tar file ({error})") from None
+        raise unreadable(
+            tar, (f"it is cut short, compressed or not a tar file ({error})")
+        ) from None
     for member in members:
         # The pattern skips macOS's ._ files, and WebDataset's metadata such as __notes__.
         parts = re.fullmatch(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", member.name)

@@ -32,26 +32,20 @@ class Tokens(ShardedDataset):
             self.vocabulary = vocabulary  # for `from_data`
         self._stride = context * self._dtype.itemsize
         windows_per_shard = max(1, SHARD_BYTES // self._stride)
-        sizes: list[int] = []
-        numbers, starts = [], []
-        for number in range(len(self.shard_files)):
+        sizes, shards = [], []
+        for number, path in enumerate(self.shard_files):
             start, tokens = self._extent(number)
-            full, rest = divmod(max(0, tokens - 1) // context, windows_per_shard)
-            sizes_in_file = [windows_per_shard] * full
-            if rest:
-                sizes_in_file.append(rest)
-            if not sizes_in_file:
-                self.notices.append(f"{self.shard_files[number]} is too short for one window")
-            sizes += sizes_in_file
-            numbers.append(np.full(len(sizes_in_file), number))
-            starts.append(start + np.arange(len(sizes_in_file)) * windows_per_shard * self._stride)
+            if not (windows := max(0, tokens - 1) // context):
+                self.notices.append(f"{path} is too short for one window")
+            for first in range(0, windows, windows_per_shard):
+                sizes.append(min(windows_per_shard, windows - first))
+                shards.append((number, start + first * self._stride))
         if not sizes:
             raise Refusal(
                 f"{self.shard_files[0]} is too short for one window. Lower context={context}."
             )
         self._set_shard_sizes(sizes)
-        # For each shard: the number of its file, and its byte offset in that file.
-        self._file_numbers, self._starts = np.concatenate(numbers), np.concatenate(starts)
+        self._shards = np.array(shards)  # each shard's file number, and byte offset in that file
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         window = torch.from_numpy(self._read_windows([index])[0])
@@ -69,7 +63,7 @@ class Tokens(ShardedDataset):
         """Return one row of `context + 1` tokens for each index."""
         contents, numbers = [], []
         for shard, row in map(self._locate, indices):
-            number, start = int(self._file_numbers[shard]), int(self._starts[shard])
+            number, start = self._shards[shard].tolist()
             self._prefetch(shard, number, start, start + self.shard_sizes[shard] * self._stride)
             length = self._stride + self._dtype.itemsize
             contents.append(self._read(number, start + row * self._stride, length))
@@ -82,7 +76,8 @@ class Tokens(ShardedDataset):
                 row, column = out_of_range[0]
                 raise Refusal(
                     f"{self.shard_files[numbers[row]]} holds the token {windows[row, column]}, "
-                    f"and vocabulary={self._vocabulary}. Check that, and dtype={self._dtype}."
+                    f"which is outside vocabulary={self._vocabulary}. Check the vocabulary, and "
+                    f"that dtype={self._dtype} is right."
                 )
         return windows
 
@@ -95,9 +90,9 @@ class Tokens(ShardedDataset):
         first = np.frombuffer(self._read(0, 0, _SAMPLE_SIZE * self._dtype.itemsize), self._dtype)
         if len(first) == _SAMPLE_SIZE and first[1::2].max() <= _MAX_HIGH_HALF < first[::2].max():
             raise Refusal(
-                f"every second token of {self.shard_files[0]} is about 0, so they seem wider than "
-                f"dtype={self._dtype}. Give their own dtype or, if this one is right, save them as "
-                ".npy."
+                f"every second token of {self.shard_files[0]} is about 0, so the tokens seem wider "
+                f"than dtype={self._dtype}. Set the dtype they were saved with or, if this one is "
+                "right, save them as .npy."
             )
 
     def _extent(self, number: int) -> tuple[int, int]:
@@ -105,19 +100,19 @@ class Tokens(ShardedDataset):
         path, size = self.shard_files[number], self.file_sizes[number]
         if not path.endswith(".npy"):
             if size % self._dtype.itemsize:
-                reason = f"its {size:,} bytes are no whole number of {self._dtype} tokens"
-                raise unreadable(path, f"{reason}, so it is cut short or of another dtype")
+                reason = f"its {size:,} bytes are not a whole number of {self._dtype} tokens"
+                raise unreadable(path, (f"{reason}, so it is cut short or has a different dtype"))
             if number == 0:
                 self._refuse_halves_of_wider_tokens()
             return 0, size // self._dtype.itemsize
         try:
             array = np.lib.format.open_memmap(path, "r")
         except (ValueError, OSError) as error:
-            raise unreadable(path, f"it is cut short, or no NumPy file ({error})") from None
+            raise unreadable(path, (f"it is cut short, or not a NumPy file ({error})")) from None
         if array.dtype != self._dtype or array.ndim != 1:
             raise Refusal(
-                f"{path} holds {array.dtype} of shape {list(array.shape)}, and not one row of "
-                f"{self._dtype}. Set dtype, or save it flat."
+                f"{path} holds {array.dtype} of shape {list(array.shape)}, not a flat array of "
+                f"{self._dtype}. Set dtype to match, or save the tokens as a flat array."
             )
         return array.offset, len(array)
 
@@ -128,7 +123,5 @@ def _integer_dtype(name: str) -> np.dtype[Any]:
     except TypeError:
         dtype = np.dtype(object)
     if dtype.kind not in "iu":
-        raise Refusal(
-            f"dtype={name} is no type of whole numbers. Give one such as uint16 or int32."
-        )
+        raise Refusal(f"dtype={name} is not an integer type. Give one such as uint16 or int32.")
     return dtype

@@ -18,8 +18,8 @@ class _Unreadable(BadSample, Failure):
     pass
 
 
-class _Refused(BadSample, Refusal):
-    pass
+class RefusedSamples(BadSample, Refusal):
+    """A `BadSample` that is due to bad input, and so is shown without a traceback."""
 
 
 def bad_sample(error: Exception, split: str, indices: list[int], what: str = "read") -> BadSample:
@@ -33,7 +33,7 @@ def bad_sample(error: Exception, split: str, indices: list[int], what: str = "re
     noun = "samples" if len(indices) > 1 else "sample"
     problem = f"{noun} {listed} of data.{split} cannot be {what}"
     if isinstance(error, Refusal):
-        return _Refused(f"{problem}: {error}")
+        return RefusedSamples(f"{problem}: {error}")
     lines = traceback.format_list(users_frames(error)[-_MOST_FRAMES:])
     lines += traceback.format_exception_only(error)
     return _Unreadable(f"error: {problem}:\n{''.join(lines).rstrip()}")

@@ -15,12 +15,15 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
+import torch
 
 from app.core.system.signals import exit_with_parent, signals_held
 from app.errors import Failure, Refusal, describe
 
 T = TypeVar("T")
+Fallback = TypeVar("Fallback")
 _BUSY_SHARE = 0.01  # a child that uses less than this share of a CPU counts as idle
+_MOST_IDLE_SECONDS = 60
 
 
 def call_in_fork(read: Callable[[], T], most_idle_seconds: float | None = None) -> T:
@@ -65,7 +68,22 @@ def call_in_fork(read: Callable[[], T], most_idle_seconds: float | None = None) 
     return outcome
 
 
-def drop_inherited_sockets() -> None:
+def try_in_fork(read: Callable[[], T], fallback: Fallback) -> T | Fallback:
+    """Call `read` in a fork that cannot disturb this process. Return `fallback` if it fails."""
+
+    def trial() -> T:
+        _drop_inherited_sockets()
+        torch.set_num_threads(1)
+        return read()
+
+    try:
+        return call_in_fork(trial, _MOST_IDLE_SECONDS)
+    # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
+    except (Failure, Refusal, OSError, AssertionError):
+        return fallback
+
+
+def _drop_inherited_sockets() -> None:
     """Replace every socket of a forked process with /dev/null.
 
     If the child used its parent's TLS or database connection, it would break that connection.

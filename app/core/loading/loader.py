@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,13 +55,9 @@ class Loader:
             if self._workers
             else self._read_in_process(micro_batches)
         )
-        if self._pin:
-            # Copy ahead only with workers, which have read ahead anyway. Without them, it would
-            # make this process read the dataset earlier.
-            inputs = prefetch_to_device(inputs, self._device, ahead=int(bool(self._workers)))
-            inputs = map(self._to_memory_format, inputs)
-        elif self._device.type != "cpu" or self._channels_last:
-            inputs = map(self._to_device, inputs)
+        # Copy ahead only with workers, which have read ahead anyway. Without them, it would make
+        # this process read the dataset earlier.
+        inputs = self._on_device(inputs, ahead=int(bool(self._workers)))
         for batch in batches:
             # Yield a copy. The workers' sampler holds `batch`, so setting its inputs would make a
             # reference cycle, and workers in such a cycle take five seconds each to stop.
@@ -68,7 +65,7 @@ class Loader:
 
     def read_in_process(self, micro_batch: MicroBatch) -> Any:
         """Read one micro-batch in this process, without the loader's workers."""
-        return self._to_device(next(self._read_in_process(iter([micro_batch]))))
+        return next(self._on_device(self._read_in_process(iter([micro_batch])), ahead=0))
 
     def close(self) -> None:
         if self._workers:
@@ -87,13 +84,12 @@ class Loader:
             while batches:
                 yield batches.pop(0)
 
-    def _to_device(self, inputs: Any) -> Any:
-        if self._device.type != "cpu":
-            inputs = to_device(inputs, self._device, self._pin)
-        return self._to_memory_format(inputs)
-
-    def _to_memory_format(self, inputs: Any) -> Any:
-        return map_tensors(_channels_last, inputs) if self._channels_last else inputs
+    def _on_device(self, inputs: Iterator[Any], ahead: int) -> Iterator[Any]:
+        if self._pin:
+            inputs = prefetch_to_device(inputs, self._device, ahead)
+        elif self._device.type != "cpu":
+            inputs = map(partial(to_device, device=self._device), inputs)
+        return map(partial(map_tensors, _channels_last), inputs) if self._channels_last else inputs
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

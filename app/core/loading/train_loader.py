@@ -35,15 +35,17 @@ class TrainLoader:
         total_steps: int,
         micro_batch_size: Callable[[int], int],
         reads_across_epochs: bool = True,
+        dry_run_ranks: int = 1,
     ) -> None:
         """`micro_batch_size` maps the size of a global batch to the largest micro-batch size.
 
         With `reads_across_epochs`, workers read on into the next epoch, so that it does not begin
         with a wait. They must then be persistent, and serve nothing else in between.
+        With `dry_run_ranks`, each batch is cut down to the share of one among that many ranks.
         """
         self._epochs, self._loader, self._runtime = epochs, loader, runtime
         self._seed, self._total_steps, self._micro_batch_size = seed, total_steps, micro_batch_size
-        self._reads_across_epochs = reads_across_epochs
+        self._reads_across_epochs, self._dry_run_ranks = reads_across_epochs, dry_run_ranks
         self._readable: MicroBatch | None = None  # one that was read without an error
         self.failure: BadSample | None = None  # an error that the other ranks do not know of yet
         self.restart()
@@ -93,6 +95,8 @@ class TrainLoader:
             step = self._epochs.first_step(self._epochs.epoch_of(step) + 1)
 
     def _local_batch(self, step: int, samples: GlobalBatch) -> LocalBatch:
+        if self._dry_run_ranks > 1:
+            samples = samples[: math.ceil(len(samples) / self._dry_run_ranks)]
         return self.split(samples, self._micro_batch_size(len(samples)), step)
 
     def _inputs_or_substitute(self, micro_batch: MicroBatch, inputs: Any) -> Any:

@@ -13,15 +13,9 @@ from app.config.schema import Config, Train
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import (
-    LocalBatch,
-    Samples,
-    split_at,
-    split_batch,
-    with_sample_seeds,
-)
+from app.core.loading.batches import LocalBatch, Samples, split_at, split_batch, with_sample_seeds
 from app.core.loading.loader import Loader
-from app.core.loading.order.epochs import Epochs, ListedEpochs, OneBatch, OneRanksShare
+from app.core.loading.order.epochs import Epochs, ListedEpochs, OneBatch
 from app.core.loading.order.iterable import IterableEpochs
 from app.core.loading.order.shards import ShardEpochs
 from app.core.loading.readers.iterable import IterableReader
@@ -30,8 +24,7 @@ from app.core.seeding import derive
 from app.core.system.heartbeat import heartbeat
 from app.core.system.memory import PassOutOfMemory
 from app.launch.stopping import Stop, ValidationInterrupted
-from app.training.data.open_shards import keep_shards_open
-from app.training.data.shortcuts import cache_notices
+from app.training.data.shortcuts import cache_notices, keep_shards_open
 from app.training.data.splits import Splits
 
 
@@ -60,7 +53,7 @@ class DataLoaders:
         self.splits, self._runtime, self.auto_sizes = splits, runtime, list(auto_sizes)
         self._stop = stop or Stop()
         self.by_split: dict[str, Loader] = {}
-        self._moves_batches = True
+        self._batch_device = runtime.device
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -72,23 +65,22 @@ class DataLoaders:
         is_counted = not isinstance(self.epochs, IterableEpochs) or self.epochs.is_counted
         self.steps_per_epoch = self.epochs.first_step(1) if is_counted else None
         self.total_steps = config.train.max_steps or self.epochs.first_step(config.train.epochs)
-        keep_shards_open(self.splits, config, self._runtime)
+        keep_shards_open(self.splits.readers, config, self._runtime)
         for reader in self.splits.on_device_readers():
             reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
         self._make_loaders()
 
     def keep_batches_on_host(self) -> None:
         """Leave it to the task to move batches to the device. Call it before any batch is read."""
-        self._moves_batches = False
+        self._batch_device = torch.device("cpu")
         self._make_loaders()
 
     def _make_loaders(self) -> None:
-        device = self._runtime.device if self._moves_batches else torch.device("cpu")
         config, runtime, settings = self.config, self._runtime, self.config.dataloader
         self.by_split = {
             name: Loader(
                 reader,
-                device,
+                self._batch_device,
                 settings.workers,
                 settings.pin_memory,
                 settings.prefetch_factor,
@@ -97,12 +89,11 @@ class DataLoaders:
             )
             for name, reader in self.splits.readers.items()
         }
-        epochs, world_size = self.epochs, runtime.placement.world_size
+        world_size = runtime.placement.world_size
         # A dry run lowers dataloader.batch_size, which a batch sampler does not obey.
-        if self.splits.batch_sampler_epochs and runtime.ranks.size < world_size:
-            epochs = OneRanksShare(epochs, world_size)
+        cuts_batches = self.splits.batch_sampler_epochs and runtime.ranks.size < world_size
         self.train = TrainLoader(
-            epochs,
+            self.epochs,
             self.by_split["train"],
             runtime,
             config.seed,
@@ -110,6 +101,7 @@ class DataLoaders:
             self.micro_batch_size,
             # Under debug=overfit, validation needs the same workers between the epochs.
             reads_across_epochs=settings.persistent_workers and not config.debug.overfit,
+            dry_run_ranks=world_size if cuts_batches else 1,
         )
 
     def _epochs(self) -> Epochs:
@@ -164,26 +156,26 @@ class DataLoaders:
         The whole set is one batch of many micro-batches, unless `in_global_batches` cuts it into
         batches of `dataloader.batch_size`.
         """
-        config, ranks = self.config, self._runtime.ranks
+        config, ranks, seed = self.config, self._runtime.ranks, self.config.seed
         if config.debug.overfit:
             loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
         else:
             loader = self.by_split[key]
-            samples = with_sample_seeds(np.arange(self.splits.scored_sizes[key]), config.seed, key)
+            samples = with_sample_seeds(np.arange(self.splits.scored_sizes[key]), seed, key)
         (size, evenly), batch_size = self._eval_batching(key), config.dataloader.batch_size
         if config.debug.eval_batches:
             samples = samples[: config.debug.eval_batches * batch_size]
+        batches: Iterable[LocalBatch]
         if isinstance(size, list):  # the sizes of the batches of a data module's batch sampler
             starts = [n for n in itertools.accumulate(size, initial=0) if n < len(samples)]
-            batch = split_at(samples, starts, ranks, derive(config.seed, key))
-            return self._load_scored(loader, [batch])
-        global_batches = [(samples, derive(config.seed, key))]
-        if in_global_batches:
-            starts = list(range(0, len(samples), batch_size))
-            global_batches = [
-                (samples[n : n + batch_size], derive(config.seed, key, n)) for n in starts
-            ]
-        batches = (split_batch(part, size, ranks, seed, evenly) for part, seed in global_batches)
+            batches = [split_at(samples, starts, ranks, derive(seed, key))]
+        elif in_global_batches:
+            batches = (
+                split_batch(samples[n : n + batch_size], size, ranks, derive(seed, key, n), evenly)
+                for n in range(0, len(samples), batch_size)
+            )
+        else:
+            batches = [split_batch(samples, size, ranks, derive(seed, key), evenly)]
         return self._load_scored(loader, batches)
 
     def predicted_batches(self, key: str) -> Iterator[LocalBatch]:
@@ -260,7 +252,7 @@ class DataLoaders:
         if error.key not in self.auto_sizes:
             self.auto_sizes.append(error.key)
         self._runtime.notices.add(
-            f"a pass of {error.size} samples ran out of memory, and is done again with "
+            f"a pass of {error.size} samples ran out of memory, and is repeated with "
             f"dataloader.{error.key}={half}"
         )
 

@@ -21,8 +21,9 @@ def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
         what = "micro-batches" if interleaved else "ranks"
         if settings.streams % count:
             yield (
-                f"dataloader.streams={settings.streams} is no multiple of the {count} {what}, so "
-                "several ranks read the same shards. Changing it changes the order of the samples"
+                f"dataloader.streams={settings.streams} is not a multiple of the {count} {what}, "
+                "so several ranks read the same shards. Changing it changes the order of the "
+                "samples"
             )
         return
     for key in ("streams", "shuffle_window"):
@@ -47,7 +48,7 @@ def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
     yield from shard_notices(splits, config, ranks)
     for key, reader in splits.readers.items():
         if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
-            yield f"data.{key} is iterable, so each rank reads all of it itself, with no worker"
+            yield f"data.{key} is an IterableDataset, so each rank reads all of it, without workers"
     if runtime.device.type != "cpu" and config.dataloader.workers and splits.on_device_readers():
         yield "workers cannot read from a GPU, so the data stays on the host"
     if config.debug.eval_batches and not config.debug.overfit:
@@ -57,7 +58,10 @@ def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
     if splits.batch_sampler_epochs:
         yield (
             f"data.batch_sampler makes the batches, of up to {loaders.epochs.batch_size} samples "
-            "in the first epoch; dataloader.batch_size does not size them"
+            "in the first epoch, so dataloader.batch_size does not apply to training"
         )
     if (count := loaders.effective_config().micro_batches(ranks)) < ranks:
-        yield f"a batch has {count} micro-batches, so {ranks - count} of {ranks} ranks add nothing"
+        yield (
+            f"a batch has fewer micro-batches ({count}) than there are ranks ({ranks}), so some "
+            "ranks contribute nothing"
+        )

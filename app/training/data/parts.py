@@ -55,7 +55,7 @@ class DataParts:
         ):
             parts["batch_sampler"] = None
             self.notices.append(
-                "data.batch_sampler is not used, as it is no callable (dataset, epoch, generator)"
+                "data.batch_sampler is not used, since it does not take (dataset, epoch, generator)"
             )
         _check_functions(parts, config)
         self.collate, self.sampler, self.batch_sampler = (parts[name] for name in _FUNCTIONS)
@@ -103,7 +103,9 @@ def _check_functions(parts: dict[str, Any], config: Config) -> None:
         if shuffle != "samples":
             raise Refusal(f"data.{name} decides the order. Leave out dataloader.shuffle={shuffle}.")
         if is_iterable:
-            raise Refusal(f"data.train is an IterableDataset, and has no indices for data.{name}.")
+            raise Refusal(
+                f"data.train is an IterableDataset, which has no indices. Leave out data.{name}."
+            )
     if is_iterable and shuffle == "shards":
         raise Refusal(
             "data.train is an IterableDataset, which decides its own order. Leave out "

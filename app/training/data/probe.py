@@ -1,22 +1,19 @@
 """Fingerprinting the data, by a few samples at fixed positions and by the files that it reads."""
 
 import os
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from app.config.schema import Config, leaves
 from app.core.fingerprints import digest
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import MicroBatch, with_sample_seeds
-from app.core.loading.forking import call_in_fork, drop_inherited_sockets
+from app.core.loading.forking import try_in_fork
 from app.core.loading.readers.iterable import IterableReader
 from app.core.notices import Notices
 from app.core.optional_methods import shard_files_of
-from app.errors import Failure, Refusal
 from app.runs.provenance.data_files import (
     fingerprints_of,
     noting_opened_files,
@@ -26,7 +23,6 @@ from app.runs.provenance.origin import NOT_READ, DataOrigin
 from app.training.data.splits import Splits
 
 _SAMPLES = 4
-_MOST_IDLE_SECONDS = 60
 
 
 def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
@@ -35,15 +31,14 @@ def probe(splits: Splits, config: Config, notices: Notices) -> DataOrigin:
     The samples are read in another process, since a read may change a dataset, and so the run.
     """
     keys = [key for key in splits.readers if not key.startswith("predict")]
-    samples = dict.fromkeys(keys, NOT_READ)
-    opened: dict[str, bool] = {}
-    # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
-    with suppress(Failure, Refusal, OSError, AssertionError):
-        samples, opened = call_in_fork(partial(_digest_samples, splits, keys), _MOST_IDLE_SECONDS)
+    opened: dict[str, bool]
+    samples, opened = try_in_fork(
+        partial(_digest_samples, splits, keys), fallback=(dict.fromkeys(keys, NOT_READ), {})
+    )
     if unread := [key for key in keys if samples[key] == NOT_READ]:
         notices.add(
-            f"another process cannot read data.{unread[0]}, so only a change of its size or its "
-            "files will be noticed"
+            f"a separate process cannot read data.{unread[0]} to fingerprint its samples, so "
+            "samerun will notice only changes to its size or its files"
         )
     named = [os.path.expanduser(v) for v in leaves(config.data) if isinstance(v, str)]  # noqa: PTH111
     paths = dict.fromkeys(map(os.path.abspath, named), True) | opened | splits.opened_files
@@ -64,7 +59,7 @@ def _digest_samples(splits: Splits, keys: list[str]) -> tuple[dict[str, str], di
     def batch_of(key: str) -> Any:
         reader = splits.readers[key]
         if isinstance(reader, IterableReader):
-            samples = splits.first_samples(key, _SAMPLES)
+            samples = reader.first_samples(_SAMPLES)
         else:
             spread = np.linspace(0, len(reader.dataset) - 1, _SAMPLES)
             samples = with_sample_seeds(np.unique(spread.astype(np.int64)), 0)
@@ -76,7 +71,5 @@ def _digest_samples(splits: Splits, keys: list[str]) -> tuple[dict[str, str], di
         first = digest(batch)
         return first if first == digest(batch_of(key)) else "other samples at each read"
 
-    drop_inherited_sockets()
-    torch.set_num_threads(1)
     with noting_opened_files() as opened:
         return {key: digest_of(key) for key in keys}, opened

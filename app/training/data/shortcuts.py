@@ -1,39 +1,33 @@
 """Choosing the faster ways to read each split, none of which changes a sample."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
-from functools import partial
-
-import torch
 
 from app.config.schema import Config
+from app.core.distributed.base import Runtime
 from app.core.distributed.ranks import Ranks
-from app.core.loading.forking import call_in_fork, drop_inherited_sockets
+from app.core.loading.batches import micro_batch_indices, part_start
+from app.core.loading.forking import try_in_fork
+from app.core.loading.order.shards import streams_within
 from app.core.loading.readers.cache import Arena, SampleCache
 from app.core.loading.readers.reader import Reader
-from app.errors import Failure, Refusal
+from app.core.optional_methods import optional_method
 
-_MOST_IDLE_SECONDS = 60
+# Some workers read on into a stream's next window while others are still in the last one.
+_WINDOW_OVERLAP = 1.5
+_SHARDS_WHEN_READ_IN_ORDER = 4
 
 
 def try_getitems(readers: Mapping[str, Reader]) -> Iterator[str]:
     """Turn on each dataset's `__getitems__` if a trial passes, and yield a notice if it fails."""
     for reader in readers.values():
-        if reader.reads_samples() and reader.samples.has_getitems():
-            try:
-                obstacle = call_in_fork(partial(_obstacle, reader), _MOST_IDLE_SECONDS)
-            # `multiprocessing` raises AssertionError if a pool's daemon process starts a child.
-            except (Failure, Refusal, OSError, AssertionError):
-                obstacle = "a trial of it in another process has failed"
+        if reader.reads_samples and reader.samples.has_getitems():
+            failed = "it failed when it was tried in a separate process"
+            obstacle = try_in_fork(reader.samples.obstacle_to_getitems, fallback=failed)
             reader.samples.uses_getitems = not obstacle
             if obstacle:
                 yield f"data.{reader.split}'s __getitems__ is not used, since {obstacle}"
-
-
-def _obstacle(reader: Reader) -> str | None:
-    drop_inherited_sockets()
-    torch.set_num_threads(1)
-    return reader.samples.obstacle_to_getitems()
 
 
 def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -> Iterator[str]:
@@ -41,11 +35,11 @@ def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -
     if not config.dataloader.cache:
         return
     if config.mode in ("tune", "profile"):
-        yield f"mode={config.mode} times a first epoch, and so leaves out dataloader.cache"
+        yield f"mode={config.mode} ignores dataloader.cache, since it times a first epoch"
     if config.mode not in ("train", "verify"):
         return
     for reader in readers.values():
-        if not reader.reads_samples():
+        if not reader.reads_samples:
             yield (
                 f"dataloader.cache leaves out data.{reader.split}, which is not read sample by "
                 "sample"
@@ -53,7 +47,7 @@ def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -
     # `train` comes last, since the arena's table may have no room for all of its samples. `test` is
     # left out, since it is read only once.
     keys = [k for k in reversed(list(readers)) if k.partition("/")[0] in ("train", "val")]
-    sizes = {key: len(readers[key].dataset) for key in keys if readers[key].reads_samples()}
+    sizes = {key: len(readers[key].dataset) for key in keys if readers[key].reads_samples}
     arena = Arena(sizes, config.dataloader.cache_gigabytes, ranks)
     first_keys = itertools.accumulate(sizes.values(), initial=0)
     for number, (key, first_key) in enumerate(zip(sizes, first_keys, strict=False)):
@@ -63,4 +57,35 @@ def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -
 def cache_notices(readers: Mapping[str, Reader]) -> Iterator[str]:
     for reader in readers.values():
         if reader.cache and (reason := reader.cache.why_caching_stopped()):
-            yield f"dataloader.cache keeps no more samples of data.{reader.split}, as {reason}"
+            yield f"dataloader.cache stores no more samples of data.{reader.split}, since {reason}"
+
+
+def keep_shards_open(readers: Mapping[str, Reader], config: Config, runtime: Runtime) -> None:
+    """Call `keep_open(count)` on each dataset that has that method and is not read at random."""
+    settings, train = config.dataloader, readers["train"].dataset
+    counts = [
+        (reader.dataset, _SHARDS_WHEN_READ_IN_ORDER)
+        for reader in readers.values()
+        if reader.dataset is not train
+    ]
+    if settings.shuffle == "none":
+        counts.append((train, _SHARDS_WHEN_READ_IN_ORDER))
+    elif settings.shuffle == "shards":
+        in_windows = _streams_of_this_rank(config, runtime) * settings.shuffle_window
+        counts.append((train, math.ceil(_WINDOW_OVERLAP * in_windows) + 1))
+    for dataset, count in counts:
+        if keep_open := optional_method(dataset, "keep_open"):
+            keep_open(count)
+
+
+def _streams_of_this_rank(config: Config, runtime: Runtime) -> int:
+    """Count the streams of shards that this rank's micro-batches draw from."""
+    ranks, batch_size = runtime.ranks, config.dataloader.batch_size
+    count = config.micro_batches(ranks.size)
+    indices = micro_batch_indices(ranks.rank, ranks.size, count, runtime.interleaves_micro_batches)
+    streams: set[int] = set()
+    # A rank without a micro-batch of its own reads the first one as padding.
+    for index in indices or [0]:
+        begin, end = part_start(index, count, batch_size), part_start(index + 1, count, batch_size)
+        streams.update(streams_within(begin, end, config.dataloader.streams, batch_size))
+    return len(streams)

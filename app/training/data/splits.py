@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,12 +12,11 @@ from torch.utils.data import IterableDataset
 from app import terminal
 from app.config.schema import Component, Config
 from app.core.distributed.ranks import Ranks
-from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import MicroBatch, Samples, with_sample_seeds
+from app.core.loading.batches import with_sample_seeds
 from app.core.loading.forking import call_in_fork
 from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.core.loading.readers.iterable import MAX_COUNTED_SAMPLES, IterableReader
-from app.core.loading.readers.reader import Reader, one_thread
+from app.core.loading.readers.reader import Reader
 from app.core.seeding import derive, generator_states, seed_host
 from app.errors import Refusal
 from app.runs.provenance.data_files import noting_opened_files
@@ -46,10 +44,13 @@ class Splits:
             key: _reader(key, dataset, collates.get(key), config, ranks)
             for key, dataset in parts.datasets.items()
         }
-        self.is_iterable = isinstance(self.readers["train"], IterableReader)
+        train = self.readers["train"]
+        self.is_iterable = isinstance(train, IterableReader)
         self._may_be_huge = self.is_iterable or config.dataloader.shuffle == "shards"
         # An iterable `train` is counted only if the run needs that.
-        self.train_size = _stated_length(self.readers["train"])
+        self.train_size = (
+            train.stated_length if isinstance(train, IterableReader) else len(train.dataset)
+        )
         self.scored_sizes = {
             key: reader.length if isinstance(reader, IterableReader) else len(reader.dataset)
             for key, reader in self.readers.items()
@@ -97,7 +98,7 @@ class Splits:
             files = f" ({join_names(self.changed_files)})" if self.changed_files else ""
             raise Refusal(
                 f"the data has changed in size, from {state} to {self.sizes}{files}, so the steps "
-                "would see other samples. Restore the data, or start a run under another name."
+                "would see different samples. Restore the data, or start a run under a new name."
             )
 
     def on_device_readers(self) -> list[Reader]:
@@ -111,20 +112,8 @@ class Splits:
 
     def example(self) -> Any:
         """Return a batch of the first two training samples."""
-        return self._read_isolated(lambda: self._batch_of(self.first_samples("train", 2)))
-
-    def first_samples(self, key: str, count: int) -> Samples:
-        if isinstance(reader := self.readers[key], IterableReader):
-            items = reader.first_samples(count)
-            return replace(with_sample_seeds(np.arange(len(items)), 0), items=items)
-        return with_sample_seeds(np.arange(min(count, len(reader.dataset))), 0)
-
-    def _batch_of(self, samples: Samples) -> Any:
-        with one_thread():
-            batch = self.readers["train"][MicroBatch(samples, 0, 0, is_padding=False)]
-        if isinstance(batch, BadSample):
-            raise batch
-        return batch
+        train = self.readers["train"]
+        return self._read_isolated(lambda: train.read_or_raise(train.first_samples(2)))
 
     def with_learned_sizes(self, model: Component, task: object) -> Component:
         """Return the model's arguments, with each `from_data` replaced by a value from the data."""
@@ -155,7 +144,7 @@ class Splits:
     @functools.cached_property
     def _class_count_from_labels(self) -> int:
         """The highest label in `train` plus one. Finding it reads every training sample."""
-        size = self.train_size
+        size, read = self.train_size, self.readers["train"].read_or_raise
         if size is None or (self._may_be_huge and size > MAX_COUNTED_SAMPLES):
             raise Refusal(
                 "model.outputs is `from_data`, which would read all of data.train to find its "
@@ -164,7 +153,7 @@ class Splits:
         parts = (
             with_sample_seeds(np.arange(n, min(n + 256, size)), 0) for n in range(0, size, 256)
         )
-        highest = (int(_inputs_and_targets(self._batch_of(part))[1].max()) for part in parts)
+        highest = (int(_inputs_and_targets(read(part))[1].max()) for part in parts)
         return 1 + self._read_isolated(lambda: max(highest))
 
 
@@ -179,10 +168,6 @@ def _reader(key: str, dataset: Any, collate: Any, config: Config, ranks: Ranks) 
             dataset, collate, split, config.seed, ranks, build_again, terminal.notice
         )
     return Reader(dataset, collate, split)
-
-
-def _stated_length(reader: Reader) -> int | None:
-    return reader.stated_length if isinstance(reader, IterableReader) else len(reader.dataset)
 
 
 def _inputs_and_targets(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -13,9 +13,6 @@ from app.core.distributed.options import RuntimeOptions
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.fingerprints import digest
-from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import MicroBatch
-from app.core.loading.readers.reader import one_thread
 from app.core.nested import map_tensors, tensors_in
 from app.core.seeding import derive, seed_host
 from app.errors import Refusal
@@ -46,12 +43,6 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     if type(step) is not int or not 1 <= step <= loaders.total_steps:
         raise Refusal(f"there is no step {step!r}. Give one from 1 to {loaders.total_steps}.")
 
-    def read(micro_batch: MicroBatch) -> Any:
-        with one_thread():
-            if isinstance(batch := splits.readers["train"][micro_batch], BadSample):
-                raise batch
-        return batch
-
     samples = next(loaders.epochs.rest_of_epoch(step - 1))[:]
     layout = attempt_at(step, folder.result())["layout"]
     size = layout.get("micro_batch_size", len(samples))
@@ -59,12 +50,12 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
         ranks = layout.get("world_size", 1)
         size = config.with_dataloader(batch_size=len(samples)).micro_batch_size(ranks)
     parts = loaders.train.split(samples, size, step - 1).micro_batches
-    at_once = replace(parts[0], samples=samples)
-    whole = read(at_once)
+    read = splits.readers["train"].read_or_raise
+    whole = read(samples, parts[0].seed)
     # If another seed gives the same batch, collating is not random, and the split does not matter.
-    if len(parts) == 1 or digest(whole) == digest(read(replace(at_once, seed=parts[1].seed))):
+    if len(parts) == 1 or digest(whole) == digest(read(samples, parts[1].seed)):
         return whole
-    return _joined(whole, [read(part) for part in parts])
+    return _joined(whole, [read(part.samples, part.seed) for part in parts])
 
 
 def _joined(whole: Any, parts: list[Any]) -> Any:
@@ -78,6 +69,6 @@ def _joined(whole: Any, parts: list[Any]) -> Any:
         return map_tensors(lambda like: torch.cat(next(columns)).view_as(like), whole)
     except (RuntimeError, ValueError, StopIteration):
         raise Refusal(
-            f"this step's {len(parts)} micro-batches were collated at random, and cannot be "
-            "joined. Look at them with breakpoint() under mode=replay."
+            f"the collate function draws random numbers, and this step's {len(parts)} "
+            "micro-batches cannot be joined. Look at them with breakpoint() under mode=replay."
         ) from None

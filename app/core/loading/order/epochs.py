@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 import zlib
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, Protocol
@@ -40,8 +39,8 @@ def steps_in_epoch(length: int, batch_size: int, drop_last: bool) -> int:
     steps, rest = divmod(length, batch_size)
     if not steps and drop_last:
         raise Refusal(
-            f"dataloader.drop_last=true leaves no batch of {batch_size} in {length} samples. "
-            "Lower dataloader.batch_size."
+            f"dataloader.drop_last=true leaves no batch, since {length} samples do not fill a "
+            f"batch of {batch_size}. Lower dataloader.batch_size."
         )
     return steps + bool(rest and not drop_last)
 
@@ -74,7 +73,8 @@ class ListedEpochs(EqualEpochs):
         sampler: Sampler | None = None,
     ) -> None:
         self._dataset, self._seed, self._shuffle, self._sampler = dataset, seed, shuffle, sampler
-        self._notices, self._repeat_check = notices, _RepeatCheck()
+        self._notices = notices
+        self._checksums: dict[int, int] = {}  # of each epoch's order
         length = len(dataset) if sampler is None else len(self._indices(0))
         super().__init__(length, batch_size, drop_last)
 
@@ -82,8 +82,9 @@ class ListedEpochs(EqualEpochs):
         """Refuse a dataset whose order would not fit into the memory that is free."""
         if (needed := self.length * _BYTES_PER_SAMPLE) > free_bytes():
             raise Refusal(
-                f"the order of {self.length:,} samples takes {needed / 2**30:,.0f} GiB, more than "
-                "is free. Use dataloader.shuffle=shards, whose order takes none."
+                f"listing the order of {self.length:,} samples needs {needed / 2**30:,.0f} GiB of "
+                "memory, more than is free. Use dataloader.shuffle=shards, which needs no such "
+                "list."
             )
 
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
@@ -105,10 +106,10 @@ class ListedEpochs(EqualEpochs):
             return torch.randperm(count, generator=generator(seed, "order", epoch)).numpy()
         drawn = _call_sampler(self._sampler, self._dataset, seed, epoch)
         indices = _checked_indices(drawn, count, "the sampler must return", f"for epoch {epoch}")
-        if not self._repeat_check.matches_earlier_call(epoch, [indices]):
+        if not _is_same_as_before(self._checksums, epoch, [indices]):
             self._notices.add(
-                "data.sampler gives another order when it is asked again for the same epoch, so a "
-                "continued run would differ; make it depend on its arguments alone"
+                "data.sampler gives a different order when it is asked again for the same epoch, "
+                "so a continued run would differ; make it depend only on its arguments"
             )
         return indices
 
@@ -120,12 +121,8 @@ class BatchSamplerEpochs:
     """
 
     def __init__(self, dataset: Sized, batch_sampler: Sampler, seed: int) -> None:
-        self._seed = seed
-        self._dataset, self._batch_sampler, self._repeat_check = (
-            dataset,
-            batch_sampler,
-            _RepeatCheck(),
-        )
+        self._dataset, self._batch_sampler, self._seed = dataset, batch_sampler, seed
+        self._checksums: dict[int, int] = {}  # of each epoch's order
         sizes = [len(batch) for batch in self._batches(0)]
         self.length, self.batch_size = sum(sizes), max(sizes)
         self._first_steps = [0, len(sizes)]
@@ -160,62 +157,36 @@ class BatchSamplerEpochs:
             for number, batch in enumerate(() if drawn is None else drawn)
         ]
         if not batches:
-            raise Refusal(f"data.batch_sampler gave no batch for epoch {epoch}. Return some.")
-        if not self._repeat_check.matches_earlier_call(epoch, batches):
             raise Refusal(
-                f"data.batch_sampler gave other batches when it was asked again for epoch {epoch}. "
-                "Make it depend on its arguments alone, and shuffle a copy of any list it keeps."
+                f"data.batch_sampler gave no batch for epoch {epoch}. Make it return at least one."
+            )
+        if not _is_same_as_before(self._checksums, epoch, batches):
+            raise Refusal(
+                "data.batch_sampler gave different batches when it was asked again for epoch "
+                f"{epoch}. Make it depend only on its arguments, and do not shuffle its lists in "
+                "place."
             )
         return batches
 
 
-class OneBatch:
+class OneBatch(EqualEpochs):
     """The order for `debug.overfit`: each epoch is one step, on the run's first batch."""
 
     def __init__(self, epochs: Epochs) -> None:
         self._batch = next(epochs.rest_of_epoch(0))[:]
-        self.length, self.batch_size = epochs.length, len(self._batch)
-
-    def first_step(self, epoch: int) -> int:
-        return epoch
-
-    def epoch_of(self, step: int) -> int:
-        return step
+        self.length, self.batch_size, self._steps = epochs.length, len(self._batch), 1
 
     def rest_of_epoch(self, step: int) -> Iterator[Samples]:
         yield self._batch
 
 
-class OneRanksShare:
-    """Wraps an order and cuts each batch down to one rank's share, for a dry run on one rank."""
-
-    def __init__(self, epochs: Epochs, world_size: int) -> None:
-        self._epochs, self._world_size = epochs, world_size
-        self.length, self.batch_size = epochs.length, epochs.batch_size
-
-    def first_step(self, epoch: int) -> int:
-        return self._epochs.first_step(epoch)
-
-    def epoch_of(self, step: int) -> int:
-        return self._epochs.epoch_of(step)
-
-    def rest_of_epoch(self, step: int) -> Iterator[Samples]:
-        for batch in self._epochs.rest_of_epoch(step):
-            yield batch[: math.ceil(len(batch) / self._world_size)]
-
-
-class _RepeatCheck:
-    """Checks that a sampler gives the same order each time it is called for the same epoch.
+def _is_same_as_before(checksums: dict[int, int], epoch: int, batches: list[Any]) -> bool:
+    """Tell whether a sampler's result matches its earlier one for this epoch, and remember it.
 
     A sampler that keeps state of its own would give a continued run a different order.
     """
-
-    def __init__(self) -> None:
-        self._checksums: dict[int, int] = {}
-
-    def matches_earlier_call(self, epoch: int, batches: list[NDArray[np.int64]]) -> bool:
-        checksum = zlib.crc32(np.concatenate([*batches, list(map(len, batches))]).tobytes())
-        return self._checksums.setdefault(epoch, checksum) == checksum
+    checksum = zlib.crc32(np.concatenate([*batches, list(map(len, batches))]).tobytes())
+    return checksums.setdefault(epoch, checksum) == checksum
 
 
 def _call_sampler(sampler: Sampler, dataset: Sized, seed: int, epoch: int) -> Any:

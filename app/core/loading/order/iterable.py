@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from app.core.distributed.base import Runtime
-from app.core.loading.bad_samples import BadSample, bad_sample
+from app.core.loading.bad_samples import BadSample, RefusedSamples
 from app.core.loading.batches import Samples
 from app.core.loading.order.epochs import steps_in_epoch
 from app.core.loading.readers.iterable import DIFFERS_BY_RANK, IterableReader, checksum
@@ -129,12 +129,13 @@ class IterableEpochs:
                 return
             if bookmark[1] is not None:
                 notices.add(
-                    "data.train's load_state_dict does not bring back the same samples, as with a "
-                    "shuffle buffer, so it is read forward to its place instead"
+                    "data.train's load_state_dict does not restore the same samples, as happens "
+                    "with a shuffle buffer, so the dataset is read forward to where the run stopped"
                 )
         notices.add(
-            f"data.train gives other samples at step {step + 1} than before the run stopped: it "
-            "has changed, or draws from a generator that samerun does not seed"
+            f"the samples of data.train at step {step + 1} differ from those before the run "
+            "stopped: the dataset has changed, or uses a random generator that samerun does not "
+            "seed"
         )
 
     def _open(self, bookmark: Bookmark, first_steps: list[int]) -> None:
@@ -191,8 +192,8 @@ class IterableEpochs:
     def _read_forward_to(self, step: int) -> Iterator[_Batch]:
         """Read again from the start of the run, and yield the batches from `step` on."""
         self._runtime.notices.add(
-            "after its load_state_dict, data.train begins the next epoch otherwise than a new one "
-            "does, so it is read forward from the run's start to be sure"
+            "after load_state_dict, data.train starts its next epoch with different samples than a "
+            "newly built copy does, so it is read forward from the start of the run"
         )
         self._reader.reset()
         self._first_steps = [0]
@@ -205,14 +206,15 @@ class IterableEpochs:
         """Record that the next epoch begins at `step`, after a pass over this many samples."""
         epoch, steps = len(self._first_steps) - 1, step - self._first_steps[-1]
         if not steps:
-            problem = f"pass {epoch + 1} over it has {samples} samples, which make no batch"
-            fix = "Check where it reads from, and that each iter() begins anew."
-            raise bad_sample(Refusal(f"{problem}. {fix}"), "train", [samples])
+            raise RefusedSamples(
+                f"data.train has too few samples for a batch: pass {epoch + 1} over it yields "
+                f"{samples}. Check where it reads from, and that each iter() starts over."
+            )
         self._first_steps.append(step)
         if self.is_counted and steps != self._steps:
             self._runtime.notices.add(
-                f"data.train had {self.length:,} samples when the run was planned, and its passes "
-                "have another number; the run keeps its number of steps"
+                f"data.train had {self.length:,} samples when the run was planned, but a pass over "
+                "it gave a different number; the run keeps its planned number of steps"
             )
 
     def _new_bookmark(self, step: int) -> Bookmark | None:
@@ -226,8 +228,8 @@ class IterableEpochs:
             return None
         if not is_plain(state := dataset.state_dict()):
             self._runtime.notices.add(
-                "data.train's state_dict holds more than tensors and plain values, so a run that "
-                "continues reads forward to its place instead"
+                "data.train's state_dict holds more than tensors and plain values, so it is not "
+                "saved; a continued run reads the dataset forward to where it stopped"
             )
             return None
         bookmark = step, copy.deepcopy(state)

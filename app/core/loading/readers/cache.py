@@ -27,9 +27,9 @@ _SAMPLES_PER_CHECK = 32
 # Why a split's samples are no longer added to the cache. The arena stores an index into this list.
 _REASONS = [
     "",
-    "it is full; raise dataloader.cache_gigabytes",
+    "the cache is full; raise dataloader.cache_gigabytes",
     "they draw random numbers",
-    "pickling changes or refuses them, or their tensors have gradients or are on a GPU",
+    "pickling changes them or fails, or their tensors require gradients or are on a GPU",
 ]
 _FULL, _IS_RANDOM, _UNPICKLABLE = 1, 2, 3
 
@@ -139,8 +139,8 @@ class SampleCache:
             if not are_same(read_again, kept[position]):
                 self._reader.current_index = int(chosen.indices[position])
                 raise Refusal(
-                    "it is not what it was when dataloader.cache kept it, so the dataset changes "
-                    "or has a generator of its own. Leave out dataloader.cache=true."
+                    "the sample differs from its copy in the cache, so the dataset changes over "
+                    "time or has its own random generator. Leave out dataloader.cache=true."
                 )
 
 

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from app.core.distributed.ranks import Ranks
 from app.core.fingerprints import tensor_bytes
-from app.core.loading.bad_samples import BadSample, bad_sample
-from app.core.loading.batches import MicroBatch
+from app.core.loading.bad_samples import BadSample, RefusedSamples, bad_sample
+from app.core.loading.batches import MicroBatch, Samples, with_sample_seeds
 from app.core.loading.readers.reader import Reader, one_thread
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_host
@@ -79,6 +79,7 @@ class IterableReader(Reader):
         super().__init__(dataset, collate, split)
         self.seed, self.ranks, self._build_again = seed, ranks, build_again
         self._warn = warn  # called while the samples are being counted, if that takes long
+        self.reads_samples = False
         self.read_ahead = 0  # a checkpoint must hold the current step's position, not a later one
         # With several ranks, the dataset may have seen its rank when it was built, so rebuild it.
         self._is_fresh = ranks.size == 1
@@ -89,9 +90,6 @@ class IterableReader(Reader):
                 self.stated_length: int | None = len(self.dataset)
             except (TypeError, NotImplementedError):
                 self.stated_length = None
-
-    def reads_samples(self) -> bool:
-        return False
 
     def reset(self) -> None:
         """Build the dataset again, unless it is still unused.
@@ -131,7 +129,7 @@ class IterableReader(Reader):
         if not count:
             raise Refusal(f"data.{self.split} is empty. Check where it reads from.")
         if not first and self.split != "train":
-            raise Refusal(f"data.{self.split} can be read only once. Make each iter() begin anew.")
+            raise Refusal(f"data.{self.split} can be read only once. Make each iter() start over.")
         return count
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
@@ -145,11 +143,11 @@ class IterableReader(Reader):
             micro_batch = replace(micro_batch, samples=replace(samples, items=items))
         return super().__getitem__(micro_batch)
 
-    def first_samples(self, count: int) -> list[Any]:
+    def first_samples(self, count: int) -> Samples:
         self.reset()
-        if not (samples := self.begin(0).take(count)):
+        if not (items := self.begin(0).take(count)):
             raise Refusal(f"data.{self.split} is empty. Check where it reads from.")
-        return samples
+        return replace(with_sample_seeds(np.arange(len(items)), 0), items=items)
 
     def _sample_at(self, index: int) -> Any:
         """Return the sample at this index of the first epoch, by reading forward to it."""
@@ -164,9 +162,10 @@ class IterableReader(Reader):
         found = self._pass.take(2 if is_last else 1)
         if len(found) != 1:
             amount = "more" if found else self._pass.position
-            problem = f"it had {length} samples, and has {amount} in this pass"
-            fix = "Make each iter() begin anew, and give as many samples as any __len__ says."
-            raise bad_sample(Refusal(f"{problem}. {fix}"), self.split, [index])
+            raise RefusedSamples(
+                f"data.{self.split} should have {length} samples, but this pass over it has "
+                f"{amount}. Make each iter() start over, and agree with __len__ if there is one."
+            )
         return found[0]
 
     def _begin_fresh_pass(self) -> DatasetPass:

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.compiler.config
 from torch.utils.data import default_collate
 
 from app.core.loading.bad_samples import BadSample, bad_sample
-from app.core.loading.batches import MicroBatch, Samples
+from app.core.loading.batches import MicroBatch, Samples, with_sample_seeds
 from app.core.loading.readers.cache import SampleCache
 from app.core.loading.readers.samples import SampleReader
 from app.core.loading.readers.tensor_rows import collated_rows
@@ -36,16 +37,24 @@ class Reader:
         self.samples = SampleReader(dataset)
         self.cache: SampleCache | None = None
         self._get_batch = None if collate else optional_method(dataset, "get_batch")
-
-    def reads_samples(self) -> bool:
-        """Tell whether samples are read by their indices, rather than as whole batches."""
-        return not self._get_batch
+        self.reads_samples = not self._get_batch  # by their indices, rather than as whole batches
 
     def keep_on(self, device: torch.device) -> None:
         """Move the dataset to this device, unless it is already there."""
         if device != self._device:
             self.dataset.to(device)
         self._device = device
+
+    def first_samples(self, count: int) -> Samples:
+        return with_sample_seeds(np.arange(min(count, len(self.dataset))), 0)
+
+    def read_or_raise(self, samples: Samples, seed: int = 0) -> Any:
+        """Read these samples as one batch, on one thread, and raise a `BadSample` if that fails."""
+        with one_thread():
+            batch = self[MicroBatch(samples, 0, seed, is_padding=False)]
+        if isinstance(batch, BadSample):
+            raise batch
+        return batch
 
     def __getitem__(self, micro_batch: MicroBatch) -> Any:
         """Return the collated batch, or a `BadSample` for the caller to raise."""

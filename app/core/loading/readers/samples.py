@@ -17,7 +17,7 @@ from app.errors import Refusal
 _TRIED_SAMPLES = 16
 _READING_METHODS = {"__getitem__", "__getitems__"}
 _IS_RANDOM = "its samples draw random numbers"
-_DIFFERS = "it gives other samples than __getitem__"
+_DIFFERS = "it gives different samples than __getitem__"
 
 
 class SampleReader:
@@ -120,7 +120,7 @@ class SampleReader:
         if len(samples) != len(indices) or not are_same(samples[position], alone):
             self.current_index = indices[position]
             raise Refusal(
-                "__getitems__ gives it otherwise than __getitem__, so earlier batches may have "
+                "__getitems__ and __getitem__ disagree on this sample, so earlier batches may have "
                 "been wrong too. Make the two agree, or remove __getitems__, and start a new run."
             )
         return samples
