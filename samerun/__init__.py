@@ -21,7 +21,7 @@ _found = importlib.util.find_spec("app")
 if _found is None or not Path(_found.origin or "").with_name("assembly.py").exists():
     raise ImportError(
         f"samerun's code is in a package called `app`, and {_found and _found.origin} hides it. "
-        "Rename that."
+        "Rename that module or package."
     )
 
 from app.errors import Failure, Refusal  # noqa: E402

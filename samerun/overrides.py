@@ -94,8 +94,9 @@ def _config_value(value: Any, undo: ExitStack) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise Refusal(
-        f"a config holds how to build things, and got a {type(value).__name__} that is built "
-        'already. Give its class and arguments, as in {"_target_": Net, "width": 32}.'
+        f"a config says how to build an object, so it cannot hold a {type(value).__name__} that "
+        "is built already. "
+        'Give its class and arguments, as in {"_target_": Net, "width": 32}.'
     )
 
 
@@ -104,7 +105,7 @@ def _target_name(target: Any, undo: ExitStack) -> str:
     if isinstance(target, str):
         return target
     if not (inspect.isclass(target) or inspect.isroutine(target)):
-        raise Refusal(f"a `_target_` is a class, a function or its name, and {target!r} is none.")
+        raise Refusal(f"a `_target_` must be a class, a function or its name, not {target!r}.")
     module, path = target.__module__, target.__qualname__
     if "<" not in path and module != "__main__":
         return f"{module}.{path}"
@@ -112,6 +113,6 @@ def _target_name(target: Any, undo: ExitStack) -> str:
     # becomes an attribute of `__main__` for the length of the run.
     name = target.__name__
     if name == "<lambda>":
-        raise Refusal("a run's config names its functions, and a lambda has no name. Use def.")
+        raise Refusal("a config stores functions by name, and a lambda has no name. Use def.")
     set_until_undone(sys.modules["__main__"], name, target, undo)
     return f"__main__.{name}"

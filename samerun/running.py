@@ -51,7 +51,7 @@ def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) 
 
     for word in words:
         if not isinstance(word, str):
-            raise Refusal(f"an override is text, such as 'seed=1', and {word!r} is none.")
+            raise Refusal(f"an override must be a string, such as 'seed=1', not {word!r}.")
     if config_dir is not None:
         words += ["--config-dir", os.fspath(config_dir)]
     # Without these, Hydra would replace the caller's logging handlers.

@@ -110,8 +110,8 @@ class Run:
         before, definitions = Origin.read(self.folder), read_definitions(config_to_dict(config))
         if before and (edited := edited_code(before, Path.cwd(), definitions)):
             terminal.notice(
-                f"the code has changed since this run: {join_names(edited)}; today's is used, and the "
-                f"run's is in {terminal.short_path(self.folder / 'code')}"
+                f"the code has changed since this run: {join_names(edited)}; the current code is "
+                f"used, and the run's own is in {terminal.short_path(self.folder / 'code')}"
             )
         return config
 
@@ -141,7 +141,7 @@ def load(folder: str | os.PathLike[str]) -> Run:
     # A checkpoint holds the run's config too, and differs from a run by its manifest.
     if not RunFolder(path).has_begun() or (path / "manifest.json").exists():
         inside = sorted(found.parent for found in path.glob("*/portable.yaml"))
-        problem = "is no run's folder" if path.exists() else "does not exist"
+        problem = "is not a run's folder" if path.exists() else "does not exist"
         fix = f"Name one, such as {inside[0]}." if inside else "Check the path."
         raise Refusal(f"{folder} {problem}. {fix}")
     return Run(path)

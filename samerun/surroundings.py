@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,10 +32,7 @@ def leaving_no_trace() -> Iterator[ExitStack]:
             os.chdir("..")  # undone when the block ends
     """
     with ExitStack() as undo:
-
-        def set_for_now(owner: Any, name: str, value: Any) -> None:
-            set_until_undone(owner, name, value, undo)
-
+        set_for_now = partial(set_until_undone, undo=undo)
         set_for_now(sys, "argv", ["samerun"])
         set_for_now(sys, "path", list(sys.path))
         undo.callback(_set_environment, dict(os.environ))
@@ -68,12 +66,7 @@ def leaving_no_trace() -> Iterator[ExitStack]:
 
 
 def set_until_undone(owner: Any, name: str, value: Any, undo: ExitStack) -> None:
-    """Set an attribute until `undo` is closed, which restores its old value or removes it.
-
-    Example:
-        with ExitStack() as undo:
-            set_until_undone(sys, "argv", ["samerun"], undo)
-    """
+    """Set an attribute until `undo` is closed, which restores its old value or removes it."""
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:

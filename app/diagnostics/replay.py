@@ -86,7 +86,7 @@ class Examiner(Observer):
         findings.indices = samples.indices.tolist()
         findings.sample_losses = [None] * len(samples)
         if model.batch_loss:
-            findings.notices.append("the loss is one of the whole batch, so no sample has its own")
+            findings.notices.append("the loss covers the whole batch, so no sample has its own")
             return
         model.module.progress = progress_at(self._step - 1, self._loaders)
         seed = derive(self._loaders.config.seed, "replay")

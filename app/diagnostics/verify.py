@@ -34,9 +34,9 @@ _UNSEEDED_DATA = (
 )
 _STATEFUL_DATA = (
     "a dataset that keeps state between samples, such as a generator of its own or a cache of "
-    "augmented samples; draw from torch, np.random or random, and cache only what comes before that"
+    "augmented samples; draw from torch, np.random or random, and cache only unaugmented samples"
 )
-_SHARED_FILE = "workers that share a file or a connection; open it in each, on first use"
+_SHARED_FILE = "workers that share a file or a connection; open it in each worker, on first use"
 _OPTIMIZER = "state that the optimizer keeps outside its state_dict"
 _VALIDATION = "state that validation changes; change it only while model.training is true"
 _UNSEEDED_MODEL = "an unseeded generator where the model is built; draw from torch instead"
@@ -57,7 +57,7 @@ class Difference:
     cause: str
 
     def where(self) -> str:
-        return f"the {self.what}, at step {self.step}" if self.step >= 0 else "a run was stopped"
+        return f"the {self.what}, at step {self.step}" if self.step >= 0 else "a run has failed"
 
 
 def shorten_epochs(loaders: DataLoaders) -> None:
@@ -88,11 +88,8 @@ class ShortRuns:
 
     def __init__(self, job: Job, scratch: Path, stop: Stop, traced_run: TracedRun) -> None:
         self._job, self._scratch, self._stop, self._traced_run = job, scratch, stop, traced_run
-        self.execution: dict[str, Any] = {}
-        self._written: list[str] = []
-        self._faults: list[tuple[int, str, str]] = []
+        self._records: list[Record] = []  # of all runs so far
         self._one_rank: Trace = {}
-        self._follows_validation = False
         self._base = base = copy.deepcopy(job.config)
         base.mode, base.resume, base.debug.eval_batches = "train", None, 1
         base.callbacks = {}  # an experiment tracker should not log these runs
@@ -101,6 +98,11 @@ class ShortRuns:
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
         self._rounding_tolerance = 5e-2 if base.precision.name != "32-true" else 1e-3
         self._two_gpus = base.accelerator != "cpu" and visible_gpus() > 1
+
+    @property
+    def execution(self) -> dict[str, Any]:
+        """How the first run was executed, with a number for each `auto`."""
+        return self._records[0].execution
 
     def check_all(self) -> dict[str, Difference | None]:
         """Run every check, and return its first difference by name, or None if it passed."""
@@ -111,7 +113,7 @@ class ShortRuns:
             if getattr(base.dataloader, key) == "auto":
                 setattr(base.dataloader, key, self.execution[key])
         workers = base.with_dataloader(num_workers=0 if base.dataloader.workers else 2)
-        if not self._follows_validation:
+        if not self._records[0].follows_validation:
             workers.train = replace(base.train, validate_every=1)
         comparisons: dict[str, Callable[[], tuple[int, str] | None]] = {
             "repeat": lambda: first_difference(first, self._run("second", base)),
@@ -128,13 +130,11 @@ class ShortRuns:
             except (Refusal, Failure) as error:  # the run's own checks found a problem first
                 cause = str(error).removeprefix("error: ").rstrip(".")
                 found[check] = Difference(-1, "run", cause)
-            else:
-                if where is None:
-                    found[check] = None
-                else:
-                    found[check] = Difference(*where, self._cause(check, where, found))
-        if self._faults and not found["repeat"]:
-            found["repeat"] = Difference(*self._faults[0])
+                continue
+            found[check] = Difference(*where, self._cause(check, where, found)) if where else None
+        faults = [fault for record in self._records for fault in record.faults]
+        if faults and not found["repeat"]:
+            found["repeat"] = Difference(*faults[0])
         return found
 
     def _cause(
@@ -153,10 +153,8 @@ class ShortRuns:
             return f"{cause}. Or {_SHARED_FILE}" if uses_workers else cause
         if is_random:
             return _KERNEL
-        if self._written:
-            return (
-                f"the forward pass changes {self._written[0]}, once for each pass that a rank runs"
-            )
+        if written := [name for record in self._records for name in record.written]:
+            return f"the forward pass changes {written[0]}, once for each pass that a rank runs"
         if check == "workers":
             return _VALIDATION
         if check == "resume":
@@ -228,8 +226,5 @@ class ShortRuns:
         record = launch(work, replace(job, isolated=True), self._stop)
         if self._stop.signal:
             raise KeyboardInterrupt
-        self.execution = self.execution or record.execution
-        self._follows_validation = record.follows_validation
-        self._written += record.written
-        self._faults += record.faults
+        self._records.append(record)
         return record.trace

@@ -42,8 +42,8 @@ def _predict(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         model, step = open_stored_model(job, loaders, runtime)
         if optional_method(model.module.task, "predict") is None:
             raise Refusal(
-                "the task has no predict(model, batch). Make it a class with that method, which "
-                "returns a dict with a row for each sample."
+                "the task has no predict(model, batch). Make the task a class with that method, "
+                "which returns a dict of columns with a row for each sample."
             )
         runtime.notices.add(f"predicting the {loaders.splits.sizes[key]:,} samples of data.{key}")
         memory, path = MemoryGauge(runtime), job.folder / "predictions.parquet"

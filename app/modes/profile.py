@@ -7,6 +7,7 @@ from typing import Any
 from app import terminal
 from app.assembly import open_data
 from app.config.job import Job
+from app.config.schema import Config
 from app.core.distributed.base import Runtime
 from app.core.distributed.ranks import Ranks
 from app.launch.starting import launch
@@ -14,10 +15,15 @@ from app.launch.stopping import Stop
 from app.runs.logs import Logs
 from app.runs.monitoring.gauges import MemoryGauge
 from app.runs.results import begin_run, update_result
-from app.tuning import advice
+from app.training.data.splits import Splits
 from app.tuning.auto import measure_workers
-from app.tuning.memory import allocator_history, write_snapshot
-from app.tuning.profiling import PhaseMarker, record_trace, time_phases
+from app.tuning.profiling import (
+    PhaseMarker,
+    allocator_history,
+    record_trace,
+    time_phases,
+    write_snapshot,
+)
 from app.tuning.timing import StepTimer, dry_run
 
 _COMPUTE_PHASES = ("forward", "backward", "optimizer")
@@ -67,22 +73,16 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         "communication": seconds["communication"] / total,
     }
     bound = ranks.broadcast(max(shares, key=shares.__getitem__))
-    if bound == "data":
-        workers = measure_workers(config, runtime, splits)
-        verdict = f"waits for data; {advice.for_data(config, workers)}"
-    elif bound == "compute":
-        verdict = f"is computation; try {advice.for_compute(config, runtime, has_images)}"
-    else:
-        verdict = f"is communication between the ranks; try {advice.for_communication(runtime)}"
-    verdict = f"{shares[bound]:.0%} of each step {verdict}"
+    advice = _advice(bound, config, runtime, splits, has_images)
+    verdict = f"{shares[bound]:.0%} of each step {advice}"
 
     if ranks.is_main:
         with closing(Logs(job.folder, job.shown, 0, {})) as logs:
-            logs.write_to_tensorboard(
-                0, {f"profile/{name}_ms": 1000 * taken for name, taken in seconds.items()}
-            )
-            logs.write_to_tensorboard(0, {"profile/verdict": verdict})
-        _show(seconds, operators, verdict)
+            phases = {f"profile/{name}_ms": 1000 * taken for name, taken in seconds.items()}
+            logs.write_to_tensorboard(0, phases | {"profile/verdict": verdict})
+        _show_table("A step", seconds, total)
+        _show_table("The costliest operators, under the profiler", operators, None)
+        terminal.say(f"\n{verdict}.", "bold")
         terminal.say(f"Open {terminal.short_path(job.folder)}/trace-rank0.json at ui.perfetto.dev")
         if snapshot:
             terminal.say(f"Open {terminal.short_path(snapshot)} at pytorch.org/memory_viz")
@@ -99,10 +99,35 @@ def _profile(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     )
 
 
-def _show(seconds: dict[str, float], operators: dict[str, float], verdict: str) -> None:
-    _show_table("A step", seconds, sum(seconds.values()))
-    _show_table("The costliest operators, under the profiler", operators, None)
-    terminal.say(f"\n{verdict}.", "bold")
+def _advice(bound: str, config: Config, runtime: Runtime, splits: Splits, has_images: bool) -> str:
+    """Say what takes most of a step, and what to try against that. Every rank must call this."""
+    if bound == "data":
+        workers = measure_workers(config, runtime, splits)
+        if workers != config.dataloader.workers:
+            return f"waits for data; try dataloader.num_workers={workers}"
+        return (
+            "waits for data; no other number of workers is faster here, so try more cores, "
+            "decoding the data once beforehand, or serving whole batches with get_batch()"
+        )
+    if bound == "communication":
+        is_sharded = runtime.placement.strategy == "fsdp"
+        overrides = "strategy=ddp" if is_sharded else "strategy=none devices=1 nodes=1"
+        return (
+            f"is communication between the ranks; try {overrides}, or a larger "
+            "dataloader.batch_size, which changes the experiment"
+        )
+    on_gpu, ranks = runtime.device.type == "cuda", runtime.ranks.size
+    is_half = config.precision.name.endswith("mixed")
+    options = {
+        "precision=bf16-mixed": on_gpu and not is_half,
+        "precision=32-true": is_half and not on_gpu,
+        "channels_last=true": has_images and not config.channels_last,
+        "a larger dataloader.micro_batch_size": config.micro_batches(ranks) > ranks,
+        "compile=true": not config.compile,
+    }
+    if untried := [option for option, may_help in options.items() if may_help]:
+        return f"is computation; try {' or '.join(untried[:2])}, which mode=tune times"
+    return "is computation; try more devices"
 
 
 def _show_table(title: str, seconds: dict[str, float], total: float | None) -> None:

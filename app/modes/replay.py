@@ -32,13 +32,13 @@ _WORST_SHOWN = 3
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     named = Path(str(job.config.resume)).expanduser()
-    examined, step = RunFolder(run_holding(named)), job.config.replay.step or 0
-    start = start_before(step, job, named)
+    examined = RunFolder(run_holding(named))
+    start = start_before(job.config.replay.step or 0, job, named)
     # The steps up to the replayed one are an ordinary training run, in a temporary folder.
     scratch = partial(tempfile.TemporaryDirectory, dir=job.folder, prefix=".steps-")
     with scratch() if ranks.is_main else nullcontext("") as path:
         training_job = _as_training_job(job, examined, Path(ranks.broadcast(path)))
-        work = partial(_examine, training_job, examined, start, step, job.config.debug.anomaly)
+        work = partial(_examine, training_job, examined, start, job.config.debug.anomaly)
         findings = launch(work, training_job, stop)
         result = {}
         if ranks.is_main:
@@ -71,15 +71,10 @@ def _as_training_job(job: Job, examined: RunFolder, folder: Path) -> Job:
 
 
 def _examine(
-    job: Job,
-    examined: RunFolder,
-    start: Start,
-    step: int,
-    anomaly: bool,
-    runtime: Runtime,
-    stop: Stop,
+    job: Job, examined: RunFolder, start: Start, anomaly: bool, runtime: Runtime, stop: Stop
 ) -> Findings:
     """Train up to the step and examine it. This runs on every rank."""
+    step = job.config.replay.step or 0
     with open_data(job, runtime, stop, start) as loaders:
         require_same_size(examined, loaders.splits.train_size)
         if step > loaders.total_steps:
@@ -102,7 +97,8 @@ def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
         attempt["code"] = None
         code_copies.link(folder.path, copy)
     losses = training_losses(found.metrics)
-    logged_row = _logged_row(examined, step, losses)
+    rows = (row for row in read_metrics(examined.path) if row["step"] == step)
+    logged_row = next((row for row in rows if losses.keys() & row), {})
     replayed: dict[str, Any] = {
         "step": step,
         "indices": found.indices,
@@ -136,14 +132,6 @@ def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
     )
 
 
-def _logged_row(examined: RunFolder, step: int, losses: dict[str, float]) -> dict[str, Any]:
-    """Return the row in which the run logged any of these losses at the step, or an empty one."""
-    for row in read_metrics(examined.path):
-        if row["step"] == step and losses.keys() & row:
-            return row
-    return {}
-
-
 def _show(step: int, found: Findings) -> None:
     def worst(values: list[tuple[Any, float]]) -> str:
         # NaN comes first, and then the largest values.
@@ -162,10 +150,10 @@ def _compare_losses(
 ) -> None:
     """Say whether the replayed loss equals the logged one, and why it may differ."""
     if logged is not None and loss == logged:
-        terminal.say(f"  its loss, {loss!r}, is the logged one to the bit")
+        terminal.say(f"  the loss, {loss!r}, equals the logged loss to the bit")
     elif logged is not None:
-        cause = reasons or "mode=verify looks for the cause"
-        terminal.notice(f"its loss is {loss!r}, and the run logged {logged!r}: {cause}")
+        cause = reasons or "use mode=verify to look for the cause"
+        terminal.notice(f"the replayed loss is {loss!r}, but the run logged {logged!r}: {cause}")
     elif reasons:
         why = "the run logged no loss" if step_finished else "the step gave no loss"
-        terminal.notice(f"{why} to compare with, and it may differ: {reasons}")
+        terminal.notice(f"{why} to compare with, and the replay may differ from the run: {reasons}")

@@ -36,7 +36,10 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     if ranks.is_main:
         terminal.notice(f"this run has already {folder.result()['status']}, and is left as it is")
         if changes := changed_since(job):
-            terminal.notice(f"it was made with {changes}; to train with today's, use another name")
+            terminal.notice(
+                f"this run was made with {changes}; to train with the current files, choose "
+                "another name"
+            )
     return ranks.broadcast(folder.result())
 
 

@@ -18,7 +18,7 @@ from app.tuning.search import Row, Search, as_overrides
 from app.tuning.trials import Trials
 
 _TITLES = {
-    "execution": "These leave the samples of every step alone",
+    "execution": "These do not change any step's samples",
     "evaluation": "Evaluation",
     "rounding": "These change rounding, and are yours to choose",
     "experiment": "The global batch changes the experiment",
@@ -32,7 +32,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 def _tune(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
     with open_data(job, runtime, stop) as loaders:
         config, splits = loaders.config, loaders.splits
-    with closing(Trials(runtime, splits, stop, config.tune.seconds)) as trials:
+    with closing(Trials(config, runtime, splits, stop)) as trials:
         search = Search(config, trials, runtime)
         search.ensure_it_runs()
         runtime.notices.add(*trials.notices())
@@ -68,14 +68,15 @@ def _show(search: Search, given: Config) -> None:
             terminal.say("")
             terminal.table([title, "samples/s", "data wait", "gain", ""], rows)
     terminal.say(
-        f"\nEach gain is over the best settings before it. The noise is {search.noise:.0%}."
+        "\nEach gain is relative to the best settings before that trial. Gains up to "
+        f"{search.noise:.0%} may be noise."
     )
     if any("out of time" in row.note for row in search.rows):
         terminal.say(
-            f"tune.seconds={given.tune.seconds:g} did not reach every trial. Raise it for those."
+            f"tune.seconds={given.tune.seconds:g} was too short for some trials. Raise it for them."
         )
     if "dataloader.micro_batch_size" in search.chosen:
-        terminal.say("Batch norm and dropout follow the micro-batch size.")
+        terminal.say("Batch norm and dropout depend on the micro-batch size.")
     if search.chosen:
         terminal.say(f"Recommended: {' '.join(as_overrides(search.chosen))}", "bold green")
     else:

@@ -20,11 +20,11 @@ from app.errors import Refusal
 from app.launch.stopping import Stop
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
-from app.runs.provenance.environment import environment
+from app.runs.provenance.recording import environment
 from app.training.model.wrapped import WrappedModel
 
 _TITLES = {
-    "repeat": "twice alike",
+    "repeat": "twice with the same settings",
     "workers": "with other workers and validations",
     "resume": "with a stop and resume",
     "ranks": "on one rank and on two",
@@ -69,22 +69,22 @@ def _traced_run(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Record:
 
 def _show(differences: dict[str, Difference | None], depends: bool | None, is_pinned: bool) -> None:
     """Print each check's result, and whether the result `depends` on the micro-batch size."""
-    rows = []
-    for name, found in differences.items():
-        if found:
-            rows.append([name, _TITLES[name], "FAILED", found.where()])
-        else:
-            rows.append([name, _TITLES[name], "passed", ""])
+    rows = [
+        [name, _TITLES[name], "FAILED" if found else "passed", found.where() if found else ""]
+        for name, found in differences.items()
+    ]
     terminal.table(["check", "", "result", "first difference"], rows)
     for cause in dict.fromkeys(found.cause for found in differences.values() if found):
         terminal.say(f"Usual cause: {cause}.")
     if depends:
-        advice = "this run pins it" if is_pinned else "set dataloader.micro_batch_size to pin it"
+        advice = (
+            "this run pins the size" if is_pinned else "set dataloader.micro_batch_size to pin it"
+        )
         terminal.say(
             "The result depends on the micro-batch size, as with batch norm or dropout. That is "
-            f"no failure: {advice}."
+            f"not a failure: {advice}."
         )
     elif depends is None:
-        terminal.say("Whether the micro-batch size matters cannot be told until these are mended.")
+        terminal.say("Fix these failures first, to learn whether the micro-batch size matters.")
     else:
         terminal.say("The result does not depend on the micro-batch size, beyond rounding.")

@@ -50,12 +50,12 @@ def locked(folder: Path) -> Iterator[int]:
                 (folder / _LOCK).unlink()
 
 
-def checked_folder(job: Job, should_check: bool = True) -> RunFolder:
+def checked_folder(job: Job) -> RunFolder:
     """Return the job's folder for writing, or fail if it is no longer the one that was locked.
 
     It may have been deleted or moved, and another process may have made a new one of that name.
     """
-    if should_check and not _is_still_own(job):
+    if not _is_still_own(job):
         raise Failure(
             f"error: {job.folder} was deleted or moved while this run was in it. The run stops, "
             "and writes nothing more."

@@ -1,4 +1,4 @@
-"""Decides whether a training job starts afresh, continues in its folder, or resumes another run."""
+"""Decides whether a training job starts anew, continues in its folder, or resumes another run."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from app.runs.resume_paths import checkpoint_at, initial_weights, stored_config
 
 @dataclass(frozen=True)
 class Start:
-    """What a training job starts from. With no checkpoint and no weights, it starts afresh."""
+    """What a training job starts from. With no checkpoint or weights, it starts from scratch."""
 
     checkpoint: Path | None = None
     weights: Path | None = None  # the file that `init=` names, if there is no checkpoint yet
@@ -54,16 +54,15 @@ def find_start(job: Job, checksums: Checksums = checkpoint_folders.checksums) ->
     folder = RunFolder(job.folder)
     if is_finished(job):
         return None
-    if not holds_work(folder):
-        return _first_start(job, [], checksums)
     if not _has_saved(folder):
         notice = "this run stopped before its first checkpoint, and starts again"
-        return _first_start(job, [notice], checksums)
+        return _first_start(job, [notice] if holds_work(folder) else [], checksums)
     checkpoint, notices = checkpoint_folders.newest_intact(folder.checkpoints, checksums)
     changed = changes(folder.config(), job.portable)
     notices.append(f"continuing from checkpoint {checkpoint.name}")
     notices += [f"changed {c}" for c in changed if c.key in LENGTH]
-    notices += [f"other rounding from here on: {c}" for c in changed if c.kind is KeyKind.ROUNDING]
+    rounding = [c for c in changed if c.kind is KeyKind.ROUNDING]
+    notices += [f"rounding may differ from here on: {c}" for c in rounding]
     return Start(checkpoint, in_place=True, changes=changed, notices=notices)
 
 
@@ -83,11 +82,10 @@ def holds_work(folder: RunFolder) -> bool:
 
 
 def _first_start(job: Job, notices: list[str], checksums: Checksums) -> Start:
-    """Return the start of a job without a checkpoint of its own: `resume=`, `init=` or afresh."""
+    """Return the start of a job without a checkpoint of its own: `resume=`, `init=` or nothing."""
     if job.config.resume is None:
-        if job.config.init is None:
-            return Start(notices=notices)
-        return Start(weights=initial_weights(job.config.init), notices=notices)
+        weights = None if job.config.init is None else initial_weights(job.config.init)
+        return Start(weights=weights, notices=notices)
     checkpoint, damaged = checkpoint_at(Path(job.config.resume).expanduser(), checksums)
     changed = changes(stored_config(checkpoint), job.portable)
     if job.config.init is not None and any(

@@ -117,10 +117,8 @@ class RunFolder:
 
     def write_configs(self, job: Job) -> None:
         """Write portable.yaml, by which runs are compared, and config.yaml, for people to read."""
-        portable = as_yaml(job.portable)
-        write_text(self.path / "portable.yaml", portable)  # first, as it marks a run's folder
-        shown = portable if repr(job.shown) == repr(job.portable) else as_yaml(job.shown)
-        write_text(self.path / "config.yaml", shown)
+        write_text(self.path / "portable.yaml", as_yaml(job.portable))  # first: it marks the folder
+        write_text(self.path / "config.yaml", as_yaml(job.shown))
 
 
 def as_yaml(config: Config) -> str:

@@ -100,7 +100,7 @@ def loggable(values: object, source: str) -> dict[str, Any]:
     `source` names that code in error messages.
     """
     if not isinstance(values, Mapping) or "step" in values:
-        raise Refusal(f"{source} must give a dict of names and values, with no name 'step'.")
+        raise Refusal(f"{source} must give a dict of names and values. The name 'step' is taken.")
     checked = {}
     for name, value in values.items():
         try:
@@ -108,7 +108,7 @@ def loggable(values: object, source: str) -> dict[str, Any]:
             checked[str(name)] = value if is_shown else float(value)
         except (TypeError, ValueError, RuntimeError):
             raise Refusal(
-                f"{source} gave a {type(value).__name__} for `{name}`. Give one number, a text "
+                f"{source} gave a {type(value).__name__} for `{name}`. Give one number, a string "
                 "or a matplotlib figure."
             ) from None
     return checked

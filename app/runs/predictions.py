@@ -58,7 +58,8 @@ def _refusing_unstorable() -> Iterator[None]:
     except (pa.ArrowNotImplementedError, ValueError, TypeError) as error:
         raise Refusal(
             f"the predictions cannot be stored ({str(error).splitlines()[0][:200]}). Give every "
-            "batch the same names, and each column numbers, text, dates or lists of one type."
+            "batch the same columns. A column may hold numbers, text, dates or lists, all of one "
+            "type."
         ) from None
 
 

@@ -22,7 +22,10 @@ def start_before(step: int, job: Job, named: Path) -> Start:
     run = RunFolder(run_holding(named))
     if (named / checkpoint_folders.MANIFEST).exists():
         if checkpoint_folders.manifest(checkpoint_at(named)[0])["step"] >= step:
-            raise Refusal(f"{named} is not before step {step}. Name its run in `resume`.")
+            raise Refusal(
+                f"the checkpoint {named} is not before step {step}. Set resume= to the run's "
+                "folder instead."
+            )
         return _start_at(named, job)
     if run.config().mode != "train":
         raise Refusal(f"{run.path} holds a mode={run.config().mode} run. Name one that trained.")
@@ -43,7 +46,7 @@ def require_same_size(run: RunFolder, size: int | None) -> None:
     if (before := run.result().get("data_sizes", {}).get("train", size)) != size:
         raise Refusal(
             f"data.train had {before} samples in that run and has {size} now, so each step would "
-            "see other samples. Restore the data."
+            "see different samples. Restore the data."
         )
 
 
@@ -72,23 +75,19 @@ def reasons_to_differ(job: Job, run: RunFolder, replayed: dict[str, Any]) -> Ite
         if attempt["first_step"] >= step:
             continue
         if attempt["code_sha256"] != replayed["code_sha256"]:
-            yield f"the run had other code{_code_location(attempt, run)}"
+            where = f", which is in {run.path / attempt['code']}" if attempt["code"] else ""
+            yield f"the run had other code{where}"
         if attempt["data_sha256"] != replayed["data_sha256"]:
             yield "the run had other data"
         if attempt["total_steps"] != replayed["total_steps"]:
-            yield "the run had another length then, and so other learning rates"
+            yield "the run had a different number of steps then, and so different learning rates"
         keys = ["device", "threads"]
         if not job.config.exact:
             keys += ["strategy", "world_size"]
         if other := [key for key in keys if attempt["layout"][key] != replayed["layout"][key]]:
-            yield f"the rounding follows the layout ({', '.join(other)})"
+            yield f"the run had different settings that affect rounding ({', '.join(other)})"
         if attempt["first_step"] <= replayed["first_step"]:
             return
-
-
-def _code_location(attempt: dict[str, Any], run: RunFolder) -> str:
-    """Return a clause that says where the attempt's code is kept, or "" if it was not copied."""
-    return f", which is in {run.path / attempt['code']}" if attempt["code"] else ""
 
 
 def _start_at(checkpoint: Path, job: Job, *notices: str) -> Start:
@@ -106,6 +105,6 @@ def _branching_point(run: RunFolder, source: Path, step: int) -> Path:
     if checkpoint_folders.describe_damage(source):
         raise Refusal(
             f"{run.path} has no checkpoint before step {step}, and the one that it began from is "
-            "gone. train.keep_every keeps checkpoints for good."
+            "gone. Set train.keep_every in later runs, so that they keep older checkpoints."
         )
     return source

@@ -15,9 +15,8 @@ from app.core.distributed.base import Runtime
 from app.runs.attempt import checked_folder
 from app.runs.continuing import holds_work
 from app.runs.logs import finite_or_none
-from app.runs.provenance.environment import environment
 from app.runs.provenance.origin import DataOrigin
-from app.runs.provenance.recording import record_origin
+from app.runs.provenance.recording import environment, record_origin
 
 # The keys of `execution()` that result.json records for each attempt.
 _LAYOUT = (
@@ -105,11 +104,7 @@ def execution(config: Config, runtime: Runtime) -> dict[str, Any]:
 def _headline(settings: dict[str, Any], config: Config) -> str:
     """Return the run's opening line, which shows its devices and how the batch is split."""
     batch_size = config.dataloader.batch_size
-    ranks, size, passes = (
-        settings["world_size"],
-        settings["micro_batch_size"],
-        settings["accumulation"],
-    )
+    ranks, size, passes = (settings[k] for k in ("world_size", "micro_batch_size", "accumulation"))
     devices = f"cuda:{','.join(map(str, settings['gpus']))}" if settings["gpus"] else "cpu"
     ranks_text = f"{ranks} ranks" if ranks > 1 else f"{ranks} rank"
     relation = "=" if ranks * size * passes == batch_size else "<="

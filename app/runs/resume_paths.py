@@ -13,7 +13,7 @@ def stored_config(path: Path) -> Config:
     home = path.parent if path.suffix == ".pt" and path.is_file() else path
     if not RunFolder(home).has_begun():
         inside = sorted(found.parent for found in path.glob("*/weights.pt"))
-        problem = "is no run folder or checkpoint" if path.exists() else "does not exist"
+        problem = "is not a run folder or a checkpoint" if path.exists() else "does not exist"
         fix = f"Name one, such as {inside[-1]}." if inside else "Check the path."
         raise Refusal(f"resume={path} {problem}. {fix}")
     return read_config(home / "portable.yaml")
@@ -29,13 +29,17 @@ def checkpoint_at(
     stored_config(path)  # refuses a path that belongs to no run
     if path.is_file():
         raise Refusal(
-            f"resume={path} holds weights alone, which only mode=eval takes. To train on, name "
-            f"the run: resume={path.parent}. To start from them at step 0, use init={path}"
+            f"resume={path} holds only weights, which are enough for mode=eval and mode=predict. "
+            f"To continue training, name the run: resume={path.parent}. To start from these "
+            f"weights at step 0, use init={path}"
         )
     if (path / "result.json").exists():
         return checkpoint_folders.newest_intact(RunFolder(path).checkpoints, checksums)
     if fault := checkpoint_folders.describe_damage(path, checksums):
-        raise Refusal(f"checkpoint {path} is damaged ({fault}). Name its run to use an older one.")
+        raise Refusal(
+            f"checkpoint {path} is damaged ({fault}). Set resume= to the run's folder to use an "
+            "older checkpoint."
+        )
     return path, []
 
 

@@ -95,7 +95,7 @@ def who_is_behind(seen: dict[int, RankStatus], count: int) -> str:
         return "all ranks are at the same place"
     phrase = f"rank {behind[0]} on {seen[behind[0]].host} is behind"
     if len(behind) > 1:
-        phrase += f", as are {len(behind) - 1} more"
+        phrase += f", along with {len(behind) - 1} more"
     return phrase
 
 

@@ -26,15 +26,13 @@ def summarize(result: dict[str, Any], job: Job) -> None:
     if speed := result["speed"].get("samples_per_second"):
         ending += f", {terminal.format_speed(speed)} samples/s"
     terminal.say(ending, "bold green" if result["status"] == "finished" else "bold yellow")
-    if metrics := {name: value for name, value in result["metrics"].items() if value is not None}:
-        terminal.say(f"  {terminal.format_metrics(metrics)}")
+    if metrics := _format_finite(result["metrics"]):
+        terminal.say(f"  {metrics}")
     if best := result.get("best"):
         terminal.say(f"  best {result['objective']} {best['value']:.4g} at step {best['step']}")
-        scores = {
-            name: value for name, value in best.get("metrics", {}).items() if value is not None
-        }
+        scores = _format_finite(best.get("metrics", {}))
         if scores and best["step"] != result["step"]:
-            terminal.say(f"    best.pt: {terminal.format_metrics(scores)}")
+            terminal.say(f"    best.pt: {scores}")
     terminal.say(f"  {terminal.short_path(job.folder)}")
     waited = result["speed"].get("data_wait_fraction") or 0
     if waited > 0.5 and job.config.mode == "train":
@@ -47,3 +45,7 @@ def summarize(result: dict[str, Any], job: Job) -> None:
         command, was_typed = re.subn(r" train\.stop_at=\d+(?!\S)", "", job.continue_command)
         how = "" if was_typed else ", raise train.stop_at or leave it out"
         terminal.say(f"To continue{how}: {command}")
+
+
+def _format_finite(metrics: dict[str, float | None]) -> str:
+    return terminal.format_metrics({name: v for name, v in metrics.items() if v is not None})

@@ -1,14 +1,18 @@
 """Builds the message of a run that has run out of memory."""
 
 import math
+import os
+
+import torch
 
 from app import terminal
 from app.config.job import Job
 from app.core.distributed.base import Runtime
-from app.core.system.memory import PassOutOfMemory
+from app.core.system.machine import free_bytes
+from app.core.system.memory import PassOutOfMemory, held_bytes
 from app.runs.results import execution
 from app.training.data.data_loaders import DataLoaders
-from app.tuning import memory
+from app.tuning.profiling import write_snapshot
 
 
 def explain_oom(
@@ -44,10 +48,26 @@ def explain_oom(
     who = f"rank {runtime.ranks.rank} ran " if ranks > 1 else ""
     first_sentences = ". ".join(str(error).split(". ")[:2]).strip()
     lines = [
-        f"error: {who}out of memory {where}: {memory.describe_usage(runtime.device)}.",
+        f"error: {who}out of memory {where}: {_describe_usage(runtime.device)}.",
         f"  {type(error).__name__}: {first_sentences[:200]}",
         f"  Try {' or '.join(options or ['a smaller model'])}.",
     ]
-    if snapshot := memory.write_snapshot(runtime, job.folder):
+    if snapshot := write_snapshot(runtime, job.folder):
         lines.append(f"  Open {terminal.short_path(snapshot)} at pytorch.org/memory_viz")
     return "\n".join(lines)
+
+
+def _describe_usage(device: torch.device) -> str:
+    """Say how much memory is used and how much is free."""
+    if device.type != "cuda":
+        return f"this rank holds {_size(held_bytes([os.getpid()]))}; {_size(free_bytes())} is free"
+    free, total = torch.cuda.mem_get_info()
+    return (
+        f"at the peak {_size(torch.cuda.max_memory_allocated())} was allocated and "
+        f"{_size(torch.cuda.max_memory_reserved())} reserved; {_size(free)} of the GPU's "
+        f"{_size(total)} is free"
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB"

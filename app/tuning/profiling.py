@@ -1,12 +1,13 @@
-"""Times the phases of a training step by the clock, and traces them with torch.profiler."""
+"""Times the phases of a training step, traces them with torch.profiler, and records GPU memory."""
 
 import itertools
 import json
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import torch
 from torch import profiler
 from torch.autograd import DeviceType
 
@@ -91,7 +92,7 @@ def record_trace(
             microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
             costs[event.key] = microseconds / 1e6
     costliest = sorted(costs, key=costs.__getitem__, reverse=True)
-    return {name: costs[name] / count for name in itertools.islice(costliest, _MAX_OPERATORS)}
+    return {name: costs[name] / count for name in costliest[:_MAX_OPERATORS]}
 
 
 def _label_collectives(path: Path) -> None:
@@ -107,3 +108,28 @@ def _label_collectives(path: Path) -> None:
             events.append(event | {"name": "communication", "args": {}})
         events.append(event)
     write_text(path, json.dumps(trace | {"traceEvents": events}))
+
+
+@contextmanager
+def allocator_history(runtime: Runtime) -> Iterator[None]:
+    """Record when, and by which line, GPU memory is allocated, for a snapshot inside the block."""
+    if runtime.device.type != "cuda":
+        yield
+        return
+    # torch has no public way to record this history. It documents `_record_memory_history` for
+    # that, in spite of the underscore.
+    torch.cuda.memory._record_memory_history(max_entries=100_000, stacks="python")
+    try:
+        yield
+    finally:
+        torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def write_snapshot(runtime: Runtime, folder: Path) -> Path | None:
+    """Write a GPU memory snapshot for pytorch.org/memory_viz. Return its path, or None on a CPU."""
+    if runtime.device.type != "cuda":
+        return None
+    path = folder / f"memory-rank{runtime.ranks.rank}.pickle"
+    # The public `memory_snapshot()` returns only the segments, without the allocation history.
+    torch.cuda.memory._dump_snapshot(str(path))
+    return path

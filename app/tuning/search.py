@@ -55,12 +55,21 @@ class Search:
         """Make sure that the given settings run, in smaller micro-batches if need be."""
         try:
             self._trials.time(self._given, needed=True)
+            return
         except NotTimed as reason:
             self.rows.append(Row("execution", [], note=str(reason)))
-        else:
-            return
         # Not in the `except` block, where the traceback still holds the failed model's memory.
-        self._shrink_micro_batch()
+        self._trials.discard_model()
+        limit = max(1, self._given.micro_batch_size(self._ranks) - 1)
+        fitting = largest_micro_batch(self._given, self._runtime, self._trials.splits, limit)
+        self.chosen["dataloader.micro_batch_size"] = fitting
+        try:
+            self._trials.time(self.config, needed=True)
+        except NotTimed:
+            raise Failure(
+                f"error: {OUT_OF_MEMORY} even at dataloader.micro_batch_size={fitting}. Try "
+                "precision=bf16-mixed, strategy=fsdp on several GPUs, or a smaller model."
+            ) from None
 
     def tune_training(self) -> None:
         """Choose the `dataloader` settings that train fastest and keep each step's samples."""
@@ -109,22 +118,6 @@ class Search:
             if name != config.precision.name:
                 self._try({"precision": name}, "rounding")
         self._try({"compile": not config.compile}, "rounding")
-
-    def _shrink_micro_batch(self) -> None:
-        """Choose the largest micro-batch size that fits, after the given one ran out of memory."""
-        self._trials.discard_model()
-        size = self._given.micro_batch_size(self._ranks)
-        fitting = largest_micro_batch(
-            self._given, self._runtime, self._trials.splits, size - 1 or 1
-        )
-        self.chosen["dataloader.micro_batch_size"] = fitting
-        try:
-            self._trials.time(self.config, needed=True)
-        except NotTimed:
-            raise Failure(
-                f"error: {OUT_OF_MEMORY} even at dataloader.micro_batch_size={fitting}. Try "
-                "precision=bf16-mixed, strategy=fsdp on several GPUs, or a smaller model."
-            ) from None
 
     def _time_baseline(self, kind: str) -> bool:
         """Time the chosen settings a few times, and return whether any timing succeeded.

@@ -1,19 +1,26 @@
 """Finds batch sizes that fit in memory, by trying them on copies of the model.
 
-The public functions are collective: every rank must call them.
+The functions that try a size are collective: every rank must call them.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Callable
+import os
+import resource
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+
+import psutil
+import torch
 
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
+from app.core.system.machine import free_bytes
 from app.core.system.memory import is_out_of_memory, release_memory
 from app.training.data.splits import Splits
-from app.tuning.memory import allocate_nccl_buffers, memory_margin
 from app.tuning.timing import StepTimer, dry_run
 
 _MAX_STEPS = 10
@@ -22,6 +29,11 @@ _TRIAL_SECONDS = 0.05
 # share of the best speed so far. A larger batch would gain nothing.
 _LONGEST_PASS_SECONDS = 0.25
 _MIN_SPEED_RATIO = 0.85
+# The share of a device's memory that a probe leaves for fragmentation.
+_MARGIN = 0.05
+# The host's free memory also serves the loading workers, the file cache and other programs.
+_SHARE_OF_THE_HOST = 0.75
+_LONG_MESSAGE = 2**18  # in tensor elements
 
 
 def training_fits(config: Config, runtime: Runtime, splits: Splits) -> bool:
@@ -110,7 +122,7 @@ def _fits(
         with dry_run(_probe_config(config, splits), runtime, splits) as timer:
             work(timer)
 
-    allocate_nccl_buffers(runtime)
+    _allocate_nccl_buffers(runtime)
     ran_out = False
     try:
         with memory_margin(runtime):
@@ -142,3 +154,47 @@ def _train_with_optimizer_state(timer: StepTimer) -> None:
             return
         # A batch of weight 0 makes no update.
         has_state = any(update.grad_norm is not None for update in metrics.updates)
+
+
+def _allocate_nccl_buffers(runtime: Runtime) -> None:
+    """Make NCCL allocate its buffers now. Every rank must call this.
+
+    NCCL allocates them at its first collective, outside torch's allocator. A memory probe runs no
+    collectives, so it would otherwise count that memory as free.
+    """
+    if runtime.device.type == "cpu":
+        return
+    # By default, NCCL allocates an algorithm's buffers only when a message first needs them.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    ranks = runtime.ranks
+    ranks.all_reduce_sum_into(torch.zeros(1, device=runtime.device))
+    if runtime.options.exact:
+        # Each pair of ranks has buffers of its own, and a long message needs more of them.
+        rows = torch.zeros(1, ranks.size * _LONG_MESSAGE, device=runtime.device)
+        ranks.scatter_columns(rows, [1] * ranks.size)
+    runtime.synchronize()
+
+
+@contextmanager
+def memory_margin(runtime: Runtime) -> Iterator[None]:
+    """Make allocations inside the block fail a little before the memory really runs out."""
+    if runtime.device.type == "cuda":
+        size = int(_MARGIN * torch.cuda.mem_get_info()[1])
+        ballast = torch.empty(size, dtype=torch.uint8, device=runtime.device)
+        try:
+            yield
+        finally:
+            del ballast
+    elif sys.platform == "linux":
+        # Without a limit, Linux grants the allocation and kills the process when it is touched.
+        before = resource.getrlimit(resource.RLIMIT_DATA)
+        share = _SHARE_OF_THE_HOST * free_bytes() / runtime.placement.ranks_per_node
+        limit = psutil.Process().memory_info().data + int(share)
+        lowest = min(value for value in (limit, *before) if value != resource.RLIM_INFINITY)
+        resource.setrlimit(resource.RLIMIT_DATA, (lowest, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
+    else:
+        yield

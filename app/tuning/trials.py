@@ -16,8 +16,7 @@ from app.launch.stopping import Stop, raise_if_stopped
 from app.runs.monitoring.progress import TrialProgress
 from app.runs.monitoring.stopwatch import Timing
 from app.training.data.splits import Splits
-from app.tuning.memory import memory_margin
-from app.tuning.sizes import evaluation_fits, training_fits
+from app.tuning.sizes import evaluation_fits, memory_margin, training_fits
 from app.tuning.timing import StepTimer
 
 OUT_OF_MEMORY = "out of memory"
@@ -38,12 +37,12 @@ class Trials:
     Every rank must make the same calls, and gets the same answers.
     """
 
-    def __init__(self, runtime: Runtime, splits: Splits, stop: Stop, seconds: float) -> None:
-        self._runtime, self.splits, self._stop, self._budget = runtime, splits, stop, seconds
+    def __init__(self, given: Config, runtime: Runtime, splits: Splits, stop: Stop) -> None:
+        self._given, self._runtime, self.splits, self._stop = given, runtime, splits, stop
+        self._budget = given.tune.seconds
         self._began, self._step_seconds = time.monotonic(), 0.0
         self._exit_stack = ExitStack()
         self._timer: StepTimer | None = None
-        self._first_config: Config | None = None
         # Each entry is (model settings, whether evaluating, batch size of one pass).
         self._known_to_fit: set[tuple[str, bool, int]] = set()
         self._countdown: TrialProgress | None = None
@@ -60,13 +59,12 @@ class Trials:
 
         A trial that is `needed` runs even if the time budget is used up.
         """
-        self._first_config = self._first_config or config
         spent = time.monotonic() - self._began
         ranks = self._runtime.ranks
         raise_if_stopped(self._stop, ranks)
         (is_late,) = ranks.all_reduce_max([spent + self._seconds_needed(config) > self._budget])
         if is_late and not needed:
-            if config.compile and not self._first_config.compile:
+            if config.compile and not self._given.compile:
                 raise NotTimed(f"out of time: it needs {_SECONDS_TO_COMPILE} s")
             raise NotTimed("out of time")
         if self._countdown:
@@ -101,10 +99,9 @@ class Trials:
 
     def _seconds_needed(self, config: Config) -> float:
         """Return how much of the budget must be left to start a trial of this config."""
-        assert self._first_config is not None
-        if config.compile and not self._first_config.compile:
+        if config.compile and not self._given.compile:
             return _SECONDS_TO_COMPILE
-        is_new_precision = config.precision != self._first_config.precision
+        is_new_precision = config.precision != self._given.precision
         on_cpu = self._runtime.device.type == "cpu"
         if is_new_precision and "mixed" in config.precision.name and on_cpu:
             return self._step_seconds * _STEPS_FOR_MIXED_PRECISION_ON_CPU
@@ -112,11 +109,10 @@ class Trials:
 
     def _reason_or_raise(self, error: Exception, config: Config) -> str:
         """Return why a trial failed, if all ranks can go on after the error. Else raise it."""
-        assert self._first_config is not None
         survives = self._runtime.survives_a_failed_pass
-        is_caused_by_trial = config != self._first_config and not isinstance(error, Refusal)
+        is_caused_by_trial = config != self._given and not isinstance(error, Refusal)
         # All ranks run the same model, so an operation that it does not support fails on them all.
-        is_other_model = _model_settings(config) != _model_settings(self._first_config)
+        is_other_model = _model_settings(config) != _model_settings(self._given)
         if is_out_of_memory(error):
             if survives:
                 return OUT_OF_MEMORY

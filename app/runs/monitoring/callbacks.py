@@ -48,7 +48,7 @@ class Run:
         if self._with_model is None:
             raise Refusal(
                 "run.with_model() needs all ranks. Give the callback `every_rank = True`, and "
-                "do not call it in on_log."
+                "do not call with_model() in on_log."
             )
         return self._with_model(function)
 
@@ -157,6 +157,6 @@ class Callbacks(Observer):
     def _state_key(self, name: str) -> str:
         """Return the key of a callback's state in a checkpoint.
 
-        It includes the `_target_`, so that another class under the same name starts afresh.
+        It includes the `_target_`, so that another class under the same name starts with no state.
         """
         return f"{name}: {self._nodes[name]['_target_']}"

@@ -16,7 +16,7 @@ from app.core.means import PassMetrics, weighted_means
 from app.errors import Failure
 
 NON_FINITE_ADVICE = (
-    "Try a lower optimizer.lr or train.clip_norm, or find its source with debug=anomaly."
+    "Try a lower optimizer.lr or train.clip_norm, or find the source with debug=anomaly."
 )
 
 

@@ -32,7 +32,8 @@ class Recorder:
     @property
     def folder(self) -> RunFolder:
         """Return the run's folder. On rank 0, fail if it has been deleted or moved."""
-        return checked_folder(self._job, self._runtime.ranks.is_main)
+        is_main = self._runtime.ranks.is_main
+        return checked_folder(self._job) if is_main else RunFolder(self._job.folder)
 
     def open(self, step: int, log_sizes: dict[str, int]) -> None:
         """Open the logs, cut back to a checkpoint's `log_sizes`. Call this on rank 0 only."""

@@ -117,7 +117,8 @@ def find_stored_copy(run: Path, resume: Path | None, in_sweep: bool) -> Path:
     if others:
         raise Refusal(
             f"code=stored, but {run.name} is a new job, and its sweep has {len(others)} versions "
-            "of the code. Restore one from a job's code/, or leave code=stored out."
+            "of the code. Leave code=stored out, and the job runs your current files. To run an "
+            "earlier version, first copy it back from a job's code/ folder."
         )
     raise Refusal(
         f"code=stored, but {homes[-1]} has no code/. Name a run that has one, by `name` or "

@@ -1,8 +1,13 @@
-"""Records the code and data of a run, and reports when they have changed. It needs no torch."""
+"""Records a run's code, data and environment, and reports changes to them. It needs no torch."""
 
 import hashlib
+import os
+import platform
+import subprocess
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from app import terminal
 from app.config.definitions import Definitions
@@ -17,6 +22,8 @@ from app.runs.provenance.snapshot import TOO_LARGE, snapshot
 from app.runs.provenance.stored_code import stored_file
 from app.runs.provenance.user_code import Modules, sources_of
 from app.runs.resume_paths import run_holding
+
+_PACKAGES = ("samerun", "torch", "lightning", "numpy", "hydra-core")
 
 
 def record_origin(
@@ -39,9 +46,8 @@ def record_origin(
             code_copies.link(job.folder, copy)
         except OSError as error:
             if code_copies.copy_of(job.folder) is None:
-                notices.add(
-                    f"cannot make code/ ({error.strerror}); see {terminal.short_path(copy)}"
-                )
+                where = terminal.short_path(copy)
+                notices.add(f"cannot make code/ ({error.strerror}); the run's code is in {where}")
     origin.write(job.folder)
     return origin, copy
 
@@ -99,8 +105,9 @@ def _change_notices(job: Job, now: Origin, continues: bool) -> Iterator[str]:
         yield f"the data has changed since {since}: {join_names(data)}"
     if rewritten := before.data.rewritten_shards(now.data):
         yield (
-            f"written again since {since}, and perhaps changed: {join_names(rewritten)}. The size, "
-            "start, middle and end are the same, as after a copy"
+            f"these shards were written again since {since}, and may have changed: "
+            f"{join_names(rewritten)}. Their size, start, middle and end are the same, so they may "
+            "only have been copied"
         )
 
 
@@ -116,7 +123,40 @@ def _unexpected_code_notices(job: Job, sources: Sources) -> Iterator[str]:
         return
     on_disk = {name: each for name, each in files.items() if each.original.is_file()}
     if edited := [n for n, each in on_disk.items() if each.original.read_bytes() != each.content]:
-        yield f"{join_names(edited)} changed after this process imported it; the run uses the old code"
+        names = join_names(edited)
+        yield f"{names} changed after this process imported it; the run uses the old code"
+
+
+def environment(workdir: Path, hardware: dict[str, Any], threads: int | None) -> dict[str, Any]:
+    """Return the content of environment.json: package versions, machine and git commit."""
+    commit = _git(workdir, "rev-parse", "HEAD")
+    changed = _git(workdir, "status", "--porcelain", "--untracked-files=no")
+    return {
+        "versions": {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES},
+        "hardware": {
+            "system": platform.system(),
+            "machine": platform.machine(),
+            "cores": os.cpu_count(),
+            **hardware,
+        },
+        "threads": threads,
+        "git": {"commit": commit, "dirty": bool(changed) if commit else None},
+    }
+
+
+def _version(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
+
+
+def _git(workdir: Path, *arguments: str) -> str | None:
+    """Return the output of a git command, or None if it fails or git is not installed."""
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments], cwd=workdir, capture_output=True, text=True
+        )
+    except OSError:
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None
 
 
 def _sha256(content: bytes) -> str:
