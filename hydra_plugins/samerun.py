@@ -50,7 +50,16 @@ class Halving(Grid):
         sweep(self, arguments)
 
 
-class Local(Launcher):
+class _OwnLauncher(Launcher):
+    """samerun's sweepers call a launcher's `open`. Other sweepers call `launch`."""
+
+    def launch(self, job_overrides: Jobs, initial_job_idx: int) -> list[JobReturn]:
+        from app.sweeps.planning import job_return, run_all
+
+        return [job_return(entry) for entry in run_all(self, job_overrides, initial_job_idx)]
+
+
+class Local(_OwnLauncher):
     """Runs jobs on this machine, `parallel` of them at a time."""
 
     def __init__(self, parallel: Any = 1) -> None:
@@ -64,11 +73,8 @@ class Local(Launcher):
 
         return open_sweep(self, jobs, first)
 
-    def launch(self, job_overrides: Jobs, initial_job_idx: int) -> list[JobReturn]:
-        return _launch(self, job_overrides, initial_job_idx)
 
-
-class Slurm(submitit_launcher.SlurmLauncher):
+class Slurm(_OwnLauncher, submitit_launcher.SlurmLauncher):
     """Submits jobs to SLURM as job arrays, and waits for them.
 
     It takes the settings of Hydra's submitit launcher, but replaces its `launch`.
@@ -78,13 +84,3 @@ class Slurm(submitit_launcher.SlurmLauncher):
         from app.sweeps.slurm import open_sweep
 
         return open_sweep(self, jobs, first)
-
-    def launch(self, job_overrides: Jobs, initial_job_idx: int) -> list[JobReturn]:
-        return _launch(self, job_overrides, initial_job_idx)
-
-
-def _launch(launcher: Launcher, jobs: Jobs, first: int) -> list[JobReturn]:
-    """Run the jobs for a sweeper that is not samerun's, and return the results Hydra expects."""
-    from app.sweeps.planning import job_return, run_all
-
-    return [job_return(entry) for entry in run_all(launcher, jobs, first)]

@@ -6,8 +6,7 @@ from typing import Any
 
 from app.reports.keys import natural_sort_key, setting, setting_texts, swept_keys, varying_keys
 from app.reports.runs import ENDED, Run
-from app.reports.staleness import stale_runs
-from app.reports.versions import assign_versions
+from app.reports.versions import assign_versions, stale_runs
 from app.runs.halving import Halving
 
 SEED = ("seed",)
@@ -71,10 +70,6 @@ class Comparison:
         """Return whether any run's best weights are not its last, so that both must be shown."""
         return any(run.best_step not in (None, run.step) for run in self.runs)
 
-    def problems(self) -> list[str]:
-        failures = [f"{run.label}: {run.problem}" for run in self.runs if run.problem]
-        return failures + self.version_notes
-
     def _by_setting(self) -> list[list[Run]]:
         """Group the finished and paused runs by their values of `group_keys`."""
         groups: dict[tuple[str, ...], list[Run]] = {}
@@ -102,8 +97,7 @@ class Comparison:
             marks[max(timed, key=lambda run: run.samples_per_second or 0).label].append("fastest")
         counts = Counter(run.weights for run in self.finished if run.weights)
         repeated = [weights for weights, count in counts.items() if count > 1]
-        shared = {weights: number for number, weights in enumerate(repeated, 1)}
         for run in self.finished:
-            if run.weights in shared:
-                marks[run.label].append(f"same weights #{shared[run.weights]}")
+            if run.weights in repeated:
+                marks[run.label].append(f"same weights #{repeated.index(run.weights) + 1}")
         return marks

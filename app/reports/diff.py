@@ -30,7 +30,9 @@ def diff(arguments: list[str]) -> int:
     environment = _changed_values(a.environment(), b.environment())
 
     if None in hashes:
-        terminal.say("The weights cannot be compared, since a run has stored none.", "bold")
+        terminal.say(
+            "The weights cannot be compared, since at least one run has saved none.", "bold"
+        )
     else:
         terminal.say("The weights are the same." if same else "The weights differ.", "bold")
     for label, run, result in zip("AB", (a, b), results, strict=True):
@@ -73,11 +75,8 @@ def _changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
 
 
 def _losses_by_step(run: RunFolder) -> dict[int, dict[str, Any]]:
-    by_step = {}
-    for row in read_metrics(run.path):
-        if losses := training_losses(row):
-            by_step[row["step"]] = losses
-    return by_step
+    rows = read_metrics(run.path)
+    return {row["step"]: losses for row in rows if (losses := training_losses(row))}
 
 
 def _compare_losses(a: RunFolder, b: RunFolder) -> str:
@@ -87,9 +86,9 @@ def _compare_losses(a: RunFolder, b: RunFolder) -> str:
     for step in shared:
         for one, other in zip(first[step].values(), second[step].values(), strict=False):
             if one != other:
-                return f"The losses part at step {step}: {one} against {other}."
+                return f"The losses first differ at step {step}: {one} against {other}."
     if not shared:
-        return "The runs logged their losses at no common step."
+        return "There is no step at which both runs logged a loss."
     return f"The losses agree at all {len(shared)} steps that both runs logged."
 
 
@@ -117,12 +116,12 @@ def _likely_cause(
     if a.get("data_sizes") != b.get("data_sizes"):
         return "the data differs in size"
     if rounding := [c.key.removesuffix(".name") for c in changed if c.kind is KeyKind.ROUNDING]:
-        return f"other rounding, from {', '.join(rounding)}"
+        return f"different rounding, from {', '.join(rounding)}"
     written = a.get("changed_by_forward") or b.get("changed_by_forward")
     if written and execution_keys & {"micro_batch_size", "world_size", "strategy"}:
         return (
-            f"the forward pass changes {written[0]}, as for a momentum copy, so the result follows "
-            "the passes that each rank runs"
+            f"the forward pass changes {written[0]}, as for a momentum copy, so the result depends "
+            "on which micro-batches each rank runs"
         )
     if "micro_batch_size" in execution_keys:
         sizes = " and ".join(str(result["execution"]["micro_batch_size"]) for result in results)
@@ -131,13 +130,13 @@ def _likely_cause(
             "dropout; exact=true gives the same bits on any layout"
         )
     if execution_keys & {"world_size", "strategy"} and not config.exact:
-        return "the ranks add gradients in another order, which exact=true prevents"
+        return "the ranks add gradients in a different order, which exact=true prevents"
     has_code_hashes = all("code_sha256" in result for result in results)
     has_other_commit = any(c.is_under("git") for c in environment)
     if has_other_commit and not has_code_hashes:
         return "the code differs (git)"
     if environment := [c for c in environment if not c.is_under("git")]:
-        return f"other rounding, from the environment ({', '.join(c.key for c in environment)})"
+        return f"different rounding, from the environment ({', '.join(c.key for c in environment)})"
     if any(c.is_under("resume") for c in changed):
         return "the runs started from different checkpoints"
     if any(c.is_under("paths", "data.root") for c in changed):

@@ -80,7 +80,7 @@ def swept_keys(runs: list[Run], varying: list[str], over: Sequence[str]) -> list
 
     def repeats(key: str, source: str) -> bool:
         # A stored config is resolved, so a reference can be recognised only by its value.
-        pairs = {(as_text(setting(run, source)), as_text(setting(run, key))) for run in runs}
+        pairs = set(zip(_column(runs, source), _column(runs, key), strict=True))
         is_text = all(isinstance(setting(run, key), str) for run in runs)
         is_within = all(a == b or (is_text and a and a in b) for a, b in pairs)
         return is_within and len(pairs) == len(dict(pairs))
@@ -94,10 +94,9 @@ def swept_keys(runs: list[Run], varying: list[str], over: Sequence[str]) -> list
 
 def check_over(over: Sequence[str], runs: list[Run], swept: list[str]) -> None:
     """Refuse to average over a key that is not swept, and say why."""
-    unswept = [key for key in over if key not in swept]
-    if not unswept:
+    key = next((key for key in over if key not in swept), None)
+    if key is None:
         return
-    key = unswept[0]
     values = set(_column(runs, key))
     if values <= {""}:
         problem = "no run has this key"

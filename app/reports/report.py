@@ -23,7 +23,7 @@ def report_command(arguments: list[str]) -> None:
         description="Compare runs. A sweep's folder also gets report.html and report.csv.",
     )
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="run or sweep folder")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="write one report of all to here")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write one joint report here")
     parser.add_argument(
         "--over",
         action="extend",
@@ -44,17 +44,14 @@ def report_command(arguments: list[str]) -> None:
             raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
     # A run that lies beneath several of the paths counts once.
     distinct = {run.path.resolve(): run for runs in found.values() for run in runs}
-    everything = Comparison(
-        list(distinct.values()),
-        over,
-        read_halving(options.paths[0]) if len(found) == 1 else None,
-    )
-    check_over(options.over, everything.readable, everything.swept)
+    halving = read_halving(options.paths[0]) if len(found) == 1 else None
+    everything = Comparison(list(distinct.values()), over, halving)
+    check_over(over, everything.readable, everything.swept)
     _print_tables(everything)
-    if options.over and not means_table(everything).rows:
+    if over and all(len(group) < 2 for group in everything.groups()):
         terminal.notice(
-            "nothing is averaged: no two finished jobs of the same code and data differ in "
-            f"{', '.join(over)} alone"
+            "nothing is averaged: no two finished jobs of the same code and data differ only in "
+            f"{', '.join(over)}"
         )
     if options.out:
         _write_files(everything, options.out)
@@ -67,9 +64,8 @@ def report_command(arguments: list[str]) -> None:
 
 def report_sweep(folder: Path) -> None:
     """Print the tables of a sweep, and write the report's files into its folder."""
-    comparison = Comparison(
-        list(find_runs(folder, shown_from=folder)), halving=read_halving(folder)
-    )
+    runs = list(find_runs(folder, shown_from=folder))
+    comparison = Comparison(runs, halving=read_halving(folder))
     terminal.say("")
     _print_tables(comparison)
     _write_files(comparison, folder)
@@ -83,12 +79,13 @@ def _parse_keys(argument: str) -> list[str]:
 
 
 def _print_tables(comparison: Comparison) -> None:
-    jobs, means = jobs_table(comparison), means_table(comparison)
-    terminal.table(jobs.header, jobs.rows)
-    if means.rows:
+    terminal.table(*jobs_table(comparison))
+    header, means = means_table(comparison)
+    if means:
         terminal.say("")
-        terminal.table(means.header, means.rows)
-    for problem in comparison.problems():
+        terminal.table(header, means)
+    failures = [f"{run.label}: {run.problem}" for run in comparison.runs if run.problem]
+    for problem in failures + comparison.version_notes:
         terminal.say(problem, "red")
     for reason, count in Counter(comparison.stale.values()).items():
         terminal.say(f"{count} stale: {reason}", "yellow")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from app.config.schema import Config, config_to_dict, flatten
+from app.config.schema import config_to_dict, flatten
 from app.errors import Refusal
 from app.reports.curves import Curve, read_curves
 from app.runs.attempt import is_locked
@@ -62,18 +62,16 @@ def find_runs(root: Path, shown_from: Path) -> Iterator[Run]:
 
 def read_run(path: Path, label: str) -> Run:
     """Read a run folder. If that fails, return a run with the status "damaged" and the reason."""
-    folder = RunFolder(path)
     try:
-        return _build_run(folder, label, folder.config(), folder.result(), folder.job_info())
+        return _build_run(RunFolder(path), label)
     except Refusal as error:
         return Run(path, label, "damaged", problem=str(error))
     except (OSError, TypeError, ValueError, AttributeError, KeyError, OverflowError) as error:
-        return Run(path, label, "damaged", problem=f"its files are not as written: {error!r}")
+        return Run(path, label, "damaged", problem=f"its files cannot be read: {error!r}")
 
 
-def _build_run(
-    folder: RunFolder, label: str, config: Config, result: dict[str, Any], job_info: dict[str, Any]
-) -> Run:
+def _build_run(folder: RunFolder, label: str) -> Run:
+    config, result, job_info = folder.config(), folder.result(), folder.job_info()
     if not result and (not job_info or folder.checkpoints.exists()):
         raise Refusal(f"{folder.path / 'result.json'} is missing.")
     typed = (line.partition("=") for line in (result or job_info)["overrides"])

@@ -1,18 +1,13 @@
 """Build the report's two tables for the terminal: one of the jobs, and one of their means."""
 
 import statistics
-from dataclasses import dataclass
 
 from app import terminal
 from app.reports.comparison import SEED, Comparison
 from app.reports.keys import as_text, setting_texts
 from app.reports.runs import Run
 
-
-@dataclass
-class Table:
-    header: list[str]
-    rows: list[list[str]]
+Table = tuple[list[str], list[list[str]]]  # the header and the rows
 
 
 def jobs_table(comparison: Comparison) -> Table:
@@ -34,7 +29,7 @@ def jobs_table(comparison: Comparison) -> Table:
             ", ".join(comparison.marks(run)),
         ]
         rows.append(row)
-    return Table(header, rows)
+    return header, rows
 
 
 def means_table(comparison: Comparison) -> Table:
@@ -61,7 +56,7 @@ def means_table(comparison: Comparison) -> Table:
         if shows_best:
             row.append(_mean_and_std([run.best_value for run in group]))
         rows.append(row)
-    return Table(header, rows)
+    return header, rows
 
 
 def _step_cell(run: Run) -> str:

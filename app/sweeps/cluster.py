@@ -41,7 +41,7 @@ def gpu_nodes(partition: str | None) -> list[Node]:
     default = [name for name, fields in known.items() if fields["Default"] == "YES"]
     chosen = partition.split(",") if partition else default
     if unknown := set(chosen) - known.keys():
-        name = next(iter(unknown))
+        name = min(unknown)
         raise Refusal(f"this cluster has no partition '{name}'. {suggest(name, known)}")
     site = fields_of(re.sub(r" +=  ?", "=", "\n".join(_output_of("scontrol", "show", "config"))))
     nodes = [

@@ -53,7 +53,7 @@ class Composition:
                 OmegaConf.update(config, key, value)
         settings = template.whole.hydra
         settings.job.id, settings.job.num = str(self.number), self.number
-        settings.job.override_dirname = self.dirname()
+        settings.job.override_dirname = self._dirname()
         settings.overrides.task = list(self.overrides)
         settings.sweep.subdir = self.subdir or template.subdir
         return template.whole, template.task
@@ -63,18 +63,14 @@ class Composition:
         return copy.deepcopy(self.borrow()[0])
 
     def swept_keys(self) -> list[str]:
-        return [key_of(line) for line in self._swept_overrides()]
-
-    def _swept_overrides(self) -> list[str]:
         unswept = self.template.naming.exclude_keys
-        return [line for line in self.overrides if key_of(line) not in unswept]
+        return [key for key in map(key_of, self.overrides) if key not in unswept]
 
-    def dirname(self) -> str:
+    def _dirname(self) -> str:
         """Return `hydra.job.override_dirname`, as Hydra derives it when it composes a job."""
-        naming = self.template.naming
-        dirname: str = naming.item_sep.join(sorted(self._swept_overrides())).replace(
-            "=", naming.kv_sep
-        )
+        naming, swept = self.template.naming, self.swept_keys()
+        lines = sorted(line for line in self.overrides if key_of(line) in swept)
+        dirname: str = naming.item_sep.join(lines).replace("=", naming.kv_sep)
         # A folder is named after a reference to the environment, and never after its value.
         return dirname.replace("${oc.env:", r"\${oc.env:")
 
@@ -102,10 +98,8 @@ def compose_jobs(
             whole = loader.load_sweep_config(master, list(job))
             whole.hydra.sweep.dir = master.hydra.sweep.dir  # even if `name` is swept
             templates[template_key] = _Template(whole)
-        own = [values[line] for line in job if line in values]
-        yield Composition(
-            templates[template_key], job, own, number, templates[template_key].resolver_cache
-        )
+        template, own = templates[template_key], [values[line] for line in job if line in values]
+        yield Composition(template, job, own, number, template.resolver_cache)
 
 
 def key_of(override: str) -> str:

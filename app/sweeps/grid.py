@@ -13,8 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobStatus
 
 from app.errors import Refusal
-from app.sweeps.freezing import frozen_code
-from app.sweeps.planning import checked_jobs, run_all
+from app.sweeps.planning import checked_jobs, frozen_code, run_all
 
 MAX_JOBS = 1000
 
@@ -58,7 +57,8 @@ def _choices(override: Override) -> list[str]:
         return [str(override.input_line)]
     if not override.is_discrete_sweep():
         raise Refusal(
-            f"a grid cannot sweep {override.input_line}. Choose a hydra/sweeper that can."
+            f"a grid needs a list of values, so it cannot sweep {override.input_line}. List the "
+            "values, or choose a sweeper that samples them, such as hydra/sweeper=optuna."
         )
     values = itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)
     as_typed = {"True": "true", "False": "false"}

@@ -26,7 +26,7 @@ from app.sweeps.rungs import check_jobs, describe_rung, has_score, read_rungs, s
 _REDUCTION_FACTOR = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class _Setting:
     """A group of jobs that differ only in the keys of hydra.sweeper.over, such as their seed."""
 
@@ -67,7 +67,8 @@ def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> 
     failed: set[Path] = set()
     for rung in [*rungs, None]:
         entries = [entry for setting in settings for entry in setting.jobs]
-        terminal.say(f"\n{_settings_run_phrase(settings)} to {describe_rung(rung)}", "bold")
+        running = "1 setting runs" if len(settings) == 1 else f"{len(settings)} settings run"
+        terminal.say(f"\n{running} to {describe_rung(rung)}", "bold")
         failed |= _run_to_rung(rung, entries, sweep, runner)
         for setting in settings:
             scores = [None if e.job.folder in failed else score_at(rung, e) for e in setting.jobs]
@@ -83,7 +84,7 @@ def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> 
         rounds.append({"rung": describe_rung(rung), "settings": standings})
         winner = best[0].record() if best and rung is None else None
         write_json(file, {"objective": objective, "over": over, "rounds": rounds, "winner": winner})
-        settings = [setting for setting in settings if any(setting is each for each in best)]
+        settings = [setting for setting in settings if setting in best]
         if not settings:
             runner.verdict = Failure(
                 f"error: there is no winner, since no setting has a finite {objective} at "
@@ -134,8 +135,8 @@ def _run_to_rung(
     ]
     if stopped:
         raise Failure(
-            f"error: {len(stopped)} of the jobs stopped before {describe_rung(rung)}, so none "
-            f"goes on yet. To continue: {entries[0].job.continue_command}"
+            f"error: {len(stopped)} of the jobs stopped before {describe_rung(rung)}, so the "
+            f"settings cannot be compared yet. To continue: {entries[0].job.continue_command}"
         )
     failed = {entry.job.folder for entry in not_arrived}
     for entry in unscored:
@@ -167,7 +168,3 @@ def _print_standings(ranked: list[_Setting], places: int, objective: str, fate: 
     has_seeds = any(len(setting.jobs) > 1 for setting in ranked)
     terminal.say("")
     terminal.table(["setting", f"mean {objective}" if has_seeds else objective, ""], rows)
-
-
-def _settings_run_phrase(settings: list[_Setting]) -> str:
-    return "1 setting runs" if len(settings) == 1 else f"{len(settings)} settings run"

@@ -70,11 +70,8 @@ def _closest_folder(
     A candidate must agree in every key that is or was swept, even one that cannot change the
     result.
     """
-    distinguishing = {
-        "mode",
-        *varying,
-        *(key for stored_job in candidates.values() for key in stored_job.swept),
-    }
+    once_swept = [key for stored_job in candidates.values() for key in stored_job.swept]
+    distinguishing = {"mode", *varying, *once_swept}
     distances = {}
     for path, stored_job in candidates.items():
         differences = changes(stored_job.config, job.portable)

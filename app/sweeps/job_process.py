@@ -33,7 +33,7 @@ class JobProcess:
     """Starts a job in a child process, and reads its output and its outcome through pipes."""
 
     def __init__(self, job: Job, grant: Grant) -> None:
-        self.job, self.grant = job, grant
+        self.job, self.name, self.grant = job, job.folder.name, grant
         self.status = "starting"  # the job's latest progress line, which ends in \r
         self._unread = b""
         definitions = pickled_definitions(job.config)

@@ -16,6 +16,7 @@ from app.sweeps.parallel import ParallelJobs
 from app.sweeps.planning import (
     PlannedJob,
     Sweep,
+    announce_skipped,
     check_targets,
     plan_sweep,
     run_composed,
@@ -35,9 +36,8 @@ def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iter
     with plan_sweep(launcher, jobs, first) as planned:
         timed_modes = {entry.job.config.mode for entry in planned} & {"tune", "profile"}
         if timed_modes and at_once != 1:
-            mode = next(iter(timed_modes))
             raise Refusal(
-                f"mode={mode} takes timings, which other jobs would disturb. Leave "
+                f"mode={min(timed_modes)} takes timings, which other jobs would disturb. Leave "
                 "hydra.launcher.parallel out."
             )
         yield Sweep(planned, partial(_run, launcher, at_once))
@@ -56,8 +56,8 @@ def _jobs_at_once(parallel: Any) -> int | None:
     at_once = None if parallel == "auto" else int(parallel)
     if at_once != 1 and (started := allocation()):
         raise Refusal(
-            f"the ranks that {started.starter} has started enter each job together. Leave "
-            "hydra.launcher.parallel out, or start the sweep as one process."
+            f"all the ranks that {started.starter} started must run the same job, so jobs cannot "
+            "run in parallel. Leave hydra.launcher.parallel out, or start the sweep as one process."
         )
     return at_once
 
@@ -71,9 +71,7 @@ def _run(launcher: Any, at_once: int | None, entries: list[PlannedJob]) -> None:
     check_targets(to_run)
     for entry in to_run:
         entry.reserve()
-    if skipped := sum(entry.was_finished for entry in entries):
-        done = "are there already" if entries[0].job.rung else "have already finished"
-        terminal.say(f"{skipped} of {len(entries)} jobs {done}")
+    announce_skipped(entries)
     if at_once == 1:
         _run_in_turn(launcher, to_run)
     elif to_run:

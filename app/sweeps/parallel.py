@@ -3,7 +3,7 @@
 import signal
 import sys
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import wait
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,7 @@ from app.errors import Failure, Interrupted, Refusal
 from app.launch.requeueing import Requeueing
 from app.launch.stopping import Stop, catching_signals
 from app.sweeps.job_process import JobProcess, Outcome, record_failure
-from app.sweeps.planning import PlannedJob
+from app.sweeps.planning import PlannedJob, counted
 from app.sweeps.sharing import Grant, Machine
 
 # Each job comes with the placement that it would have on its own.
@@ -26,17 +26,6 @@ PlacedJobs = list[tuple[PlannedJob, Placement]]
 
 _SECONDS_BETWEEN_FRAMES = 0.2
 _SECONDS_TO_RECORD_A_STOP = 2
-
-
-@dataclass
-class _RunningJob:
-    process: JobProcess
-    composed: DictConfig
-    returned: JobReturn
-
-    @property
-    def name(self) -> str:
-        return self.process.job.folder.name
 
 
 class ParallelJobs:
@@ -50,7 +39,8 @@ class ParallelJobs:
         self._launcher, self._at_once = launcher, at_once
         self._waiting, self._count = list(jobs), len(jobs)
         self._machine = Machine.find(any(placement.gpus for _, placement in jobs))
-        self._running: list[_RunningJob] = []
+        # Each running job comes with what Hydra's callbacks will be told when it ends.
+        self._running: dict[JobProcess, tuple[DictConfig, JobReturn]] = {}
         self._rows = Live(
             console=terminal.console,
             transient=True,
@@ -70,13 +60,12 @@ class ParallelJobs:
             except KeyboardInterrupt:  # a second Ctrl-C, which the jobs have received too
                 deadline = time.monotonic() + _SECONDS_TO_RECORD_A_STOP
                 for job in self._running:
-                    job.process.reports.poll(max(0, deadline - time.monotonic()))
+                    job.reports.poll(max(0, deadline - time.monotonic()))
                 stop.signal = stop.signal or signal.SIGINT
             finally:
                 for job in self._running:
-                    job.process.close()
-                if self._rows.is_started:
-                    self._rows.stop()
+                    job.close()
+                self._rows.stop()
             if stop.signal:
                 requeueing.exit_stopped(stop.signal)
 
@@ -89,25 +78,25 @@ class ParallelJobs:
                 is_stopping = True
                 # Send SIGTERM. A job that already got Ctrl-C would take SIGINT for a second one.
                 for job in self._running:
-                    job.process.process.terminate()
-            pipes = [pipe for j in self._running for pipe in (j.process.output, j.process.reports)]
-            wait(pipes, timeout=0.1)
+                    job.process.terminate()
+            wait([pipe for job in self._running for pipe in (job.output, job.reports)], timeout=0.1)
             for job in list(self._running):
-                has_ended = job.process.has_ended()
-                for line in job.process.new_lines(is_last=has_ended):
+                has_ended = job.has_ended()
+                for line in job.new_lines(is_last=has_ended):
                     terminal.say(f"{job.name} | {line}")
                 if has_ended:
                     self._end(job, stop)
                     self._start_what_fits(stop)
             if self._rows.is_started and time.monotonic() > drawn_at + _SECONDS_BETWEEN_FRAMES:
                 drawn_at = time.monotonic()
-                self._draw()
+                rows = [[job.name, job.status] for job in self._running]
+                self._rows.update(terminal.cropped(rows), refresh=True)
 
     def _start_what_fits(self, stop: Stop) -> None:
         passed_over: PlacedJobs = []
         while self._waiting and not stop.signal:
             entry, placement = self._waiting.pop(0)
-            held = [job.process.grant for job in self._running]
+            held = [job.grant for job in self._running]
             if grant := self._machine.grant(entry.job.config, placement, self._at_once, held):
                 number = self._count - len(self._waiting) - len(passed_over)
                 title = f"job {number} of {self._count}: {entry.job.folder.name}"
@@ -139,18 +128,18 @@ class ParallelJobs:
         composed, folder = entry.composition.config(), ("hydra.sweep.dir", "hydra.sweep.subdir")
         returned = run_job(start, composed, *folder, replace(context, callbacks=callbacks))
         if isinstance(started[0], JobProcess):
-            self._running.append(_RunningJob(started[0], composed, returned))
+            self._running[started[0]] = composed, returned
         else:
             self._report_outcome(entry.job.folder.name, started[0], composed, returned)
 
-    def _end(self, job: _RunningJob, stop: Stop) -> None:
-        outcome = job.process.outcome()
-        self._running.remove(job)
-        job.process.close()
+    def _end(self, job: JobProcess, stop: Stop) -> None:
+        outcome = job.outcome()
+        composed, returned = self._running.pop(job)
+        job.close()
         if isinstance(outcome, Interrupted):
             stop.signal = stop.signal or outcome.signal_number
         else:
-            self._report_outcome(job.name, outcome, job.composed, job.returned)
+            self._report_outcome(job.name, outcome, composed, returned)
 
     def _report_outcome(
         self, name: str, outcome: Outcome, composed: DictConfig, returned: JobReturn
@@ -164,37 +153,35 @@ class ParallelJobs:
             print(f"job {name} failed:\n{outcome}", file=sys.stderr)
         self._launcher.hydra_context.callbacks.on_job_end(config=composed, job_return=returned)
 
-    def _draw(self) -> None:
-        rows = [[job.name, job.process.status] for job in self._running]
-        self._rows.update(terminal.cropped(rows), refresh=True)
-
     def _check_capacity(self) -> None:
         """Refuse a job that can never start, and warn if the jobs lack GPUs or cores."""
         first: list[Grant] = []  # the grants of the jobs that start right away
         for entry, placement in self._waiting:
             if self._machine.grant(entry.job.config, placement, self._at_once, []) is None:
                 raise Refusal(
-                    f"devices={entry.job.config.devices} cannot be had beside other jobs. List the "
-                    "slices of MIG in CUDA_VISIBLE_DEVICES, or leave hydra.launcher.parallel out."
+                    f"the GPUs for devices={entry.job.config.devices} cannot be given to one of "
+                    "several parallel jobs. If they are MIG slices, list them in "
+                    "CUDA_VISIBLE_DEVICES. Otherwise leave hydra.launcher.parallel out."
                 )
             if grant := self._machine.grant(entry.job.config, placement, self._at_once, first):
                 first.append(grant)
         machine, cores = self._machine, sum(grant.cores for grant in first if not grant.gpus)
         if len(first) < min(self._at_once or 2, self._count):
-            has = f"{len(machine.gpus)} GPUs" if first[0].gpus else f"{machine.cores} cores"
+            has = (len(machine.gpus), "GPU") if first[0].gpus else (machine.cores, "core")
             terminal.notice(
-                f"this machine's {has} are enough for {len(first)} of these jobs at a time; each "
-                "takes as many as its `devices`"
+                f"with {counted(*has)}, this machine can run only {len(first)} of these jobs at a "
+                "time; `devices` sets how many each job takes"
             )
         elif len(first) > 1 and cores > machine.cores:
             terminal.notice(
-                f"{len(first)} jobs at once have {cores} threads, and share {machine.cores} cores; "
-                "hydra.launcher.parallel=auto runs only as many as fit"
+                f"{len(first)} jobs with {cores} threads in all share this machine's "
+                f"{counted(machine.cores, 'core')}; hydra.launcher.parallel=auto runs only as many "
+                "jobs as fit"
             )
 
 
 def _describe(grant: Grant) -> str:
     if grant.gpus:
         return f"GPU {', '.join(map(str, grant.gpus))}"
-    threads = f"{grant.threads} threads" if grant.threads > 1 else f"{grant.threads} thread"
+    threads = counted(grant.threads, "thread")
     return f"{grant.ranks} ranks × {threads}" if grant.ranks > 1 else threads

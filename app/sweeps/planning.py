@@ -21,10 +21,12 @@ from app.runner import Runner
 from app.runs.attempt import locked
 from app.runs.continuing import holds_work, is_finished
 from app.runs.folder import RunFolder
+from app.runs.provenance.code_copies import Sources
 from app.runs.provenance.origin import Origin
-from app.runs.provenance.recording import changed_since
+from app.runs.provenance.recording import changed_since, keep_code
+from app.runs.provenance.snapshot import TOO_LARGE
 from app.runs.provenance.stored_code import import_from
-from app.runs.provenance.user_code import note_job
+from app.runs.provenance.user_code import named_modules, note_job, sources_of
 from app.runs.summary import objective_of
 from app.sweeps.composing import Composition, compose_jobs
 from app.sweeps.job_folders import find_folders
@@ -89,17 +91,17 @@ def plan_sweep(
     """Yield the planned jobs, with the sweep's folder locked so no other command claims them."""
     runner: Runner = launcher.task_function
     root = Path(launcher.config.hydra.sweep.dir).absolute()
-    planned = list(_plan_each(launcher, jobs, first))
+    planned = checked_jobs(launcher, jobs, first)
     if RunFolder(root).has_begun():
         raise Refusal(f"{root} holds a single run. Choose another name for the sweep.")
     root.mkdir(parents=True, exist_ok=True)
     try:
         with locked(root):
             paths = find_folders([(e.job, e.composition.swept_keys()) for e in planned], root)
-            planned = [
-                entry if path == entry.job.folder else _plan_in_folder(entry, runner, root, path)
-                for entry, path in zip(planned, paths, strict=True)
-            ]
+            for index, path in enumerate(paths):
+                if path != planned[index].job.folder:
+                    moved = replace(planned[index].composition, subdir=str(path.relative_to(root)))
+                    planned[index] = _plan(moved, runner, root)
             for entry in planned:
                 entry.was_finished = is_finished(entry.job)
             _warn_of_stale_jobs(planned)
@@ -126,10 +128,10 @@ def _warn_of_stale_jobs(planned: list[PlannedJob]) -> None:
                 stale[entry.was_finished, changed] += 1
     for (is_done, changes), count in stale.items():
         if is_done:
-            jobs, advice = "finished", "to train them with today's, give the sweep another name"
+            jobs, advice = "finished", "to train with the current files, use another name"
         else:
             jobs = "unfinished"
-            advice = "they go on with today's, and code=stored runs their own code"
+            advice = "the current files are used from here on, unless you add code=stored"
         verb = "was" if count == 1 else "were"
         terminal.notice(f"{count} of the {jobs} jobs {verb} made with {changes}; {advice}")
 
@@ -137,6 +139,38 @@ def _warn_of_stale_jobs(planned: list[PlannedJob]) -> None:
 def unfinished(planned: list[PlannedJob]) -> list[PlannedJob]:
     """Return the jobs that had not finished, each once, since a sweeper may propose a job twice."""
     return list({entry.job.folder: entry for entry in planned if not entry.was_finished}.values())
+
+
+def announce_skipped(entries: list[PlannedJob]) -> None:
+    if skipped := sum(entry.was_finished for entry in entries):
+        done = "reached this rung" if entries[0].job.rung else "finished"
+        terminal.say(f"{skipped} of {len(entries)} jobs have already {done}")
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 node" or "2 nodes"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+@contextmanager
+def frozen_code(runner: Runner, entries: list[PlannedJob]) -> Iterator[None]:
+    """Store one copy of the user's code for jobs that will wait in a queue.
+
+    A runner that is pickled in this block runs its job from that copy.
+    """
+    jobs = [entry.job for entry in entries if not entry.job.stored_code]
+    distinct = list({frozenset(named_modules(job.config)): job for job in jobs}.values())
+    sources: Sources = {}
+    for job in distinct:
+        sources |= sources_of(job, has_run=True)
+    if distinct:
+        runner.submitted_code = keep_code(distinct[0], sources)
+        if runner.submitted_code is None:
+            terminal.notice(f"{TOO_LARGE}, so your edits will affect jobs that are still queued")
+    try:
+        yield
+    finally:
+        runner.submitted_code = None
 
 
 def check_targets(entries: list[PlannedJob]) -> None:
@@ -180,15 +214,11 @@ def job_return(entry: PlannedJob) -> JobReturn:
     return returned
 
 
-def checked_jobs(sweeper: Any, jobs: Sequence[Sequence[str]]) -> list[Job]:
-    """Compose and check the jobs for a launcher that is not samerun's, and so plans nothing."""
-    return [entry.job for entry in _plan_each(sweeper, jobs, 0)]
-
-
-def _plan_each(plugin: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[PlannedJob]:
+def checked_jobs(plugin: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> list[PlannedJob]:
+    """Compose and check the jobs for a sweeper or a launcher, without looking for their folders."""
     root = Path(plugin.config.hydra.sweep.dir).absolute()
-    for composition in compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first):
-        yield _plan(composition, plugin.task_function, root)
+    compositions = compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first)
+    return [_plan(composition, plugin.task_function, root) for composition in compositions]
 
 
 def _plan(composition: Composition, runner: Runner, root: Path) -> PlannedJob:
@@ -205,8 +235,3 @@ def _plan(composition: Composition, runner: Runner, root: Path) -> PlannedJob:
         )
     finally:
         HydraConfig.instance().cfg = previous
-
-
-def _plan_in_folder(entry: PlannedJob, runner: Runner, root: Path, path: Path) -> PlannedJob:
-    """Plan the job again, with `path` as its folder."""
-    return _plan(replace(entry.composition, subdir=str(path.relative_to(root))), runner, root)

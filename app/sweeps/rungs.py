@@ -42,15 +42,17 @@ def check_jobs(planned: list[PlannedJob], rungs: list[Rung]) -> None:
     for entry in planned:
         config = entry.job.config
         if config.mode != "train":
-            raise Refusal(f"halving needs mode=train. For mode={config.mode}, leave it out.")
+            raise Refusal(
+                f"hydra/sweeper=halving only trains. Leave it out for mode={config.mode}."
+            )
         if config.train.stop_at:
             raise Refusal("halving sets train.stop_at itself. Give hydra.sweeper.rungs instead.")
         if (config.objective, config.goal or "min") != (first.objective, first.goal or "min"):
             raise Refusal("halving compares jobs by one `objective` and `goal`. Sweep neither.")
         if config.resume and isinstance(rungs[0], Fraction):
             raise Refusal(
-                "with resume=, a job may begin beyond a fraction of its length. Give "
-                "hydra.sweeper.rungs as steps after the checkpoint's."
+                "with resume=, a job may start past a rung that is a fraction of its length. Give "
+                "hydra.sweeper.rungs as steps that come after the checkpoint's step."
             )
         if holds_work(entry.folder):
             _check_stored(entry, rungs)
@@ -97,13 +99,11 @@ def _score_key(rung: Rung, result: dict[str, Any]) -> str | None:
 def _check_stored(entry: PlannedJob, rungs: list[Rung]) -> None:
     """Refuse a folder whose earlier training cannot be scored at these rungs."""
     stored, asked = entry.folder.config().train, entry.job.config.train
-    if (stored.max_steps, stored.max_steps or stored.epochs) != (
-        asked.max_steps,
-        asked.max_steps or asked.epochs,
-    ):
+    has_other_epochs = not asked.max_steps and stored.epochs != asked.epochs
+    if stored.max_steps != asked.max_steps or has_other_epochs:
         raise Refusal(
-            f"{entry.job.folder} was begun with another length, and its scores would not compare "
-            "with those of this one. Give the sweep another name."
+            f"{entry.job.folder} was started with a different train.epochs or train.max_steps, so "
+            "its scores cannot be compared with new ones. Give the sweep another name."
         )
     for rung in rungs:
         if not has_score(rung, entry):
@@ -116,6 +116,6 @@ def _check_not_beyond(rung: Rung, entry: PlannedJob) -> None:
     if "total_steps" in result and result["step"] > (step := step_of(rung, result["total_steps"])):
         raise Refusal(
             f"{entry.job.folder} is at step {result['step']}, and was not scored at step {step}. "
-            "Give hydra.sweeper.rungs that it has paused at or not yet reached, or give the sweep "
-            "another name."
+            "Set hydra.sweeper.rungs to steps that this job has paused at or not yet reached, or "
+            "give the sweep another name."
         )

@@ -24,11 +24,13 @@ from app.launch.slurm_job import GPUS_ASKED
 from app.runner import Runner, exit_with
 from app.runs.attempt import is_locked, locked
 from app.sweeps import cluster
-from app.sweeps.freezing import frozen_code
 from app.sweeps.planning import (
     PlannedJob,
     Sweep,
+    announce_skipped,
     check_targets,
+    counted,
+    frozen_code,
     plan_sweep,
     run_composed,
     unfinished,
@@ -42,6 +44,10 @@ from app.sweeps.slurm_resources import (
     share_of,
 )
 from app.sweeps.slurm_waiting import wait_for_jobs
+
+_RESOURCE_OPTION = re.compile(
+    r"^#SBATCH (--(?:partition|nodes|ntasks|cpus|gpus|gres|mem|exclusive|time).*)", re.MULTILINE
+)
 
 
 @contextmanager
@@ -62,7 +68,7 @@ def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iter
                 arrays = _arrays_to_submit(entries, share, settings)
                 # One copy of the code serves all of a sweeper's rounds.
                 if arrays and not runner.submitted_code:
-                    code.enter_context(frozen_code(runner, [e.job for e in unfinished(planned)]))
+                    code.enter_context(frozen_code(runner, unfinished(planned)))
                 for shape, array in arrays.items():
                     _submit(launcher, shape, share, array)
             wait_for_jobs([*unfinished(entries), *_paused_but_still_listed(entries)], runner)
@@ -80,15 +86,11 @@ def _arrays_to_submit(
     for entry in new:
         shape = shape_of(entry.job.config, share.gpus_per_node, settings)
         arrays.setdefault(shape, []).append(entry)
-    for entry in new:
         refuse_definitions(entry.job.config, "a job on another machine")
     check_targets(new)
-    if len(new) < len(entries):
-        done = "are there already" if entries[0].job.rung else "have already finished"
-        terminal.say(
-            f"of {len(entries)} jobs, {len(entries) - len(left)} {done} and "
-            f"{len(left) - len(new)} are queued or running"
-        )
+    announce_skipped(entries)
+    if under_way := len(left) - len(new):
+        terminal.say(f"{under_way} of {len(entries)} jobs are already queued or running")
     return arrays
 
 
@@ -175,21 +177,13 @@ def _submit(launcher: Any, shape: JobShape, share: PerGpuShare, entries: list[Pl
     for entry, job in zip(entries, submitted, strict=True):
         entry.folder.update_job_info(slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
 
-    devices = f"{shape.gpus_per_node} GPUs" if shape.gpus_per_node else "no GPU"
-    terminal.say(
-        f"submitted {len(entries)} to SLURM, each with {shape.nodes} nodes × {shape.tasks_per_node} "
-        f"tasks × {asked['cpus_per_task'] or 'its'} CPUs, {devices} a node",
-        "bold",
-    )
-    terminal.say(f"  asked for {_resources_in(submitted[0].paths.submission_file)}")
+    jobs, nodes = counted(len(entries), "job"), counted(shape.nodes, "node")
+    per_node = f"{counted(shape.tasks_per_node, 'task')} and {counted(shape.gpus_per_node, 'GPU')}"
+    terminal.say(f"submitted {jobs} to SLURM, each on {nodes} with {per_node} per node", "bold")
+    script = submitted[0].paths.submission_file.read_text()
+    terminal.say(f"  asked for {' '.join(_RESOURCE_OPTION.findall(script))}")
     for entry, job in zip(entries, submitted, strict=True):
         terminal.say(f"  job {job.job_id}: {terminal.short_path(entry.job.folder)}")
     terminal.say(
         f"SLURM's logs are in {terminal.short_path(logs)}, and each job's run.log in its folder."
     )
-
-
-def _resources_in(script: Path) -> str:
-    """Return the options of an sbatch script that ask for resources, as one line."""
-    names = "partition|nodes|ntasks|cpus|gpus|gres|mem|exclusive|time"
-    return " ".join(re.findall(rf"^#SBATCH (--(?:{names}).*)", script.read_text(), re.MULTILINE))

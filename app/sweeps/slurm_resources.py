@@ -68,7 +68,7 @@ def share_of(nodes: list[Node], settings: dict[str, Any]) -> PerGpuShare:
     kinds = {kind for kind, _ in asked if kind}
     known = {kind for node in nodes for kind in node.gpus}
     if unknown := kinds - known:
-        kind = next(iter(unknown))
+        kind = min(unknown)
         hint = suggest(kind, known - {""}) if known - {""} else "Check hydra.launcher.partition."
         raise Refusal(f"the partition has no GPUs of type '{kind}'. {hint}")
     shares = []
@@ -85,7 +85,7 @@ def share_of(nodes: list[Node], settings: dict[str, Any]) -> PerGpuShare:
 def shape_of(config: Config, gpus_per_node: int, settings: dict[str, Any]) -> JobShape:
     """Return the shape that a config needs. Refuse launcher settings that contradict it."""
     if isinstance(config.devices, list):
-        raise Refusal(f"devices={config.devices} names GPUs, which SLURM assigns. Give a count.")
+        raise Refusal(f"SLURM chooses the GPUs, so devices={config.devices} must be a count.")
     if config.accelerator == "gpu" and not gpus_per_node:
         raise Refusal(
             "accelerator=gpu, but the partition has no GPUs. Name one that has them with "
@@ -102,19 +102,19 @@ def shape_of(config: Config, gpus_per_node: int, settings: dict[str, Any]) -> Jo
         if settings[key] not in (1, derived):
             raise Refusal(
                 f"hydra.launcher.{key}={settings[key]}, but the config needs {derived}. "
-                f"Set `{source}` alone, and the launcher follows."
+                f"Leave hydra.launcher.{key} out, and set `{source}` instead."
             )
     # If the job would refuse these devices, refuse them now, before it waits in the queue.
     resolve(config, tasks if on_gpus else 0, Allocation("SLURM", tasks, config.nodes))
     if settings["gpus_per_task"]:
         raise Refusal(
-            f"each of a node's {tasks} ranks must see all {tasks} GPUs. Leave "
-            "hydra.launcher.gpus_per_task and gpus_per_node unset, and they follow `devices`."
+            "each rank must see all of its node's GPUs, which hydra.launcher.gpus_per_task "
+            "prevents. Leave that key out, and set `devices` instead."
         )
     if on_gpus and (count or tasks) < tasks:
         raise Refusal(
-            f"each of a node's {tasks} ranks needs a GPU, and hydra.launcher asks for {count}. "
-            "Leave the count out of its gres and gpus_per_node, and it follows `devices`."
+            f"each of a node's {tasks} ranks needs a GPU, but hydra.launcher asks for {count}. "
+            "Leave the count out of hydra.launcher.gres and gpus_per_node, and set only `devices`."
         )
     gpus = (count or tasks) if on_gpus else 0
     # mode=verify needs only one task, because it starts its own ranks.
@@ -122,16 +122,13 @@ def shape_of(config: Config, gpus_per_node: int, settings: dict[str, Any]) -> Jo
 
 
 def sbatch_settings(
-    shape: JobShape,
-    configs: list[Config],
-    settings: dict[str, Any],
-    share: PerGpuShare | None = None,
+    shape: JobShape, configs: list[Config], settings: dict[str, Any], share: PerGpuShare
 ) -> dict[str, Any]:
     """Return the launcher's settings, filling in the resources that the user left unset."""
     options = sbatch_options(settings)
     derived: dict[str, Any] = {"nodes": shape.nodes, "tasks_per_node": shape.tasks_per_node}
     has_whole_gpus = shape.gpus_per_node and not _PART_OF_A_GPU.search(options.get("gres", ""))
-    share = share if share and has_whole_gpus else PerGpuShare()
+    share = share if has_whole_gpus else PerGpuShare()
     if has_whole_gpus:
         derived |= _gpu_options(shape.gpus_per_node, options)
     if "cpus_per_task" in options:
@@ -158,18 +155,9 @@ def _requested_gpus(options: dict[str, Any]) -> list[tuple[str, int | None]]:
 
     A type that was left out is "", and a count that was left out is None.
     """
-
-    def parsed(texts: list[str]) -> list[tuple[str, int | None]]:
-        gpus: list[tuple[str, int | None]] = []
-        for text in texts:
-            kind, _, count = text.rpartition(":")
-            gpus.append((kind, int(count)) if count.isdecimal() else (text, None))
-        return gpus
-
-    in_gres = parsed(_GPU_IN_GRES.findall(options.get("gres", "")))
-    per_node = parsed(
-        str(options["gpus_per_node"]).split(",") if options.get("gpus_per_node") else []
-    )
+    listed = str(options["gpus_per_node"]).split(",") if options.get("gpus_per_node") else []
+    per_node = [_type_and_count(text) for text in listed]
+    in_gres = [_type_and_count(text) for text in _GPU_IN_GRES.findall(options.get("gres", ""))]
     if not (in_gres and per_node):
         return in_gres or per_node
     kinds = {kind for kind, _ in in_gres + per_node if kind}
@@ -182,12 +170,15 @@ def _requested_gpus(options: dict[str, Any]) -> list[tuple[str, int | None]]:
     return [(min(kinds, default=""), min(counts, default=None))]
 
 
+def _type_and_count(gpus: str) -> tuple[str, int | None]:
+    kind, _, count = gpus.rpartition(":")
+    return (kind, int(count)) if count.isdecimal() else (gpus, None)
+
+
 def _gpu_count(options: dict[str, Any], nodes: int) -> int | None:
     """Return how many GPUs the user asks for on a node, or None if no count was given."""
     if counts := [count for _, count in _requested_gpus(options)]:
-        if counts == [None]:
-            return None
-        return sum(1 if n is None else n for n in counts)
+        return None if counts == [None] else sum(1 if n is None else n for n in counts)
     if "gpus" in options:
         return int(str(options["gpus"]).rpartition(":")[2]) // nodes
     return 1 if _PART_OF_A_GPU.search(options.get("gres", "")) else None

@@ -17,11 +17,12 @@ from app.sweeps.planning import PlannedJob
 
 def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
     """Poll SLURM until all the jobs have ended. Ctrl-C ends the wait, but not the jobs."""
-    waiting = {entry.job.folder: entry for entry in entries}
-    if waiting:
-        terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
-    if waiting and runner.rung:
+    if not entries:
+        return
+    terminal.say("Waiting. The jobs carry on if you press Ctrl-C or close this terminal.")
+    if runner.rung:
         terminal.say("The next rung is submitted by this command, or by a repeat of it.")
+    waiting = {entry.job.folder: entry for entry in entries}
     states: dict[Path, str] = {}
     began = time.monotonic()
     earlier = {path: entry.folder.result() for path, entry in waiting.items()}
@@ -42,7 +43,7 @@ def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
             entry.folder.job_info().get("slurm_job", "").split("_")[0] for entry in waiting.values()
         }
         sweep = shlex.quote(terminal.short_path(runner.sweep_folder or Path()))
-        terminal.say(f"\nThe jobs carry on. To look: python -m app report {sweep}")
+        terminal.say(f"\nThe jobs carry on. To see their progress: python -m app report {sweep}")
         terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
         if runner.rung:
             terminal.say(f"They pause at this rung. To go on: {entries[0].job.continue_command}")
