@@ -41,7 +41,6 @@ from app.training.data.probe import probe
 from app.training.data.shortcuts import cache_samples, try_getitems
 from app.training.data.splits import Splits
 from app.training.loop import Trainer
-from app.training.model.best_task import TaskAtBest
 from app.training.model.stored_weights import load_stored
 from app.training.model.wrapped import WrappedModel
 from app.training.objective import choose_objective
@@ -129,7 +128,7 @@ def open_trainer(
     )
 
     # These are all the parts that a checkpoint holds. Their names belong to its format.
-    state, task_at_best = TrainState(), TaskAtBest(model)
+    state = TrainState()
     parts: dict[str, Stateful] = {
         **loaders.stateful_parts(),
         **model.stateful_parts(),  # the model, the task and the EMA
@@ -139,7 +138,7 @@ def open_trainer(
         "hooks": train_step.hooks,
         **({"weight_unit": train_step.loss_weights} if train_step.loss_weights else {}),
         "standing": state,
-        "task_at_best": task_at_best,
+        "task_at_best": model.task_at_best,
         "callbacks": callbacks,
     }
     if start.weights:
@@ -150,21 +149,23 @@ def open_trainer(
     check_schedules(start, loaders, optimizers)
     note_epoch_ended_early(start, state.step, loaders, model.module.task, notices)
 
+    folder, loaded = RunFolder(job.folder), start.checkpoint if start.in_place else None
+    destination = Destination(
+        folder.checkpoints,
+        keep_every=config.train.keep_every,
+        best_weights=folder.best,
+        texts={"portable.yaml": as_yaml(job.portable)},
+        check=partial(checked_folder, job),
+    )
     trainer = Trainer(
         config=config,
         objective=objective,
         state=state,
-        task_at_best=task_at_best,
         loaders=loaders,
         model=model,
         optimizers=optimizers,
         train_step=train_step,
-        checkpointer=Checkpointer(
-            parts,
-            _checkpoint_destination(job),
-            runtime,
-            start.checkpoint if start.in_place else None,
-        ),
+        checkpointer=Checkpointer(parts, destination, runtime, loaded),
         recorder=recorder,
         checkpoint_timer=checkpoint_timer,
         stop_sync=stop_sync,
@@ -183,17 +184,6 @@ def open_trainer(
             yield trainer
 
 
-def _checkpoint_destination(job: Job) -> Destination:
-    folder = RunFolder(job.folder)
-    return Destination(
-        folder.checkpoints,
-        keep_every=job.config.train.keep_every,
-        best_weights=folder.best,
-        texts={"portable.yaml": as_yaml(job.portable)},
-        check=partial(checked_folder, job),
-    )
-
-
 def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> None:
     """Add the notices of a run's start, and prepare result.json, best.pt and the logs.
 
@@ -204,12 +194,13 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
     threads = recorder.folder.result().get("execution", {}).get("threads")
     if start.in_place and not job.config.threads and threads not in (None, torch.get_num_threads()):
         runtime.notices.add(
-            f"other rounding from here on: {torch.get_num_threads()} threads a rank, not {threads}"
+            "rounding may differ from here on: the number of threads per rank is now "
+            f"{torch.get_num_threads()}, not {threads}"
         )
     if trainer.is_done() and not start.in_place:
         cause = f"this run has {loaders.total_steps} steps; raise train.epochs or train.max_steps"
         if state.is_out_of_patience(job.config.train.patience):
-            cause = "its patience is used up; raise train.patience"
+            cause = "the run has stopped early; raise train.patience"
         runtime.notices.add(
             f"nothing is left to train: the checkpoint is at step {state.step}, and {cause}"
         )
@@ -226,7 +217,7 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         objective=trainer.objective,
         model_sizes={k: v for k, v in trainer.model.learned_sizes.items() if is_json(v)},
         classes=loaders.splits.class_names(),
-        follows_validation=trainer.optimizers.has_plateau_scheduler(),
+        follows_validation=trainer.optimizers.has_plateau_scheduler,
     )
     if start.checkpoint and state.best is not None:
         Checkpoint(start.checkpoint).copy_best_to(recorder.folder.best)

@@ -90,20 +90,19 @@ class Inventory:
 
     def values(self, kinds: Kind) -> dict[Entry, Any]:
         """Return all state of these kinds as it is now."""
-        listers = [
-            (Kind.PARAMETER, self._list_parameters),
-            (BUFFERS, self._list_saved_buffers),
-            (Kind.UNSAVED_BUFFER, self._list_unsaved_buffers),
-            (ATTRIBUTES | Kind.UNSAVED_ATTRIBUTE, self._list_attributes),
-            (Kind.UNSAVED_PARAMETER | Kind.UNSAVED_OPTIMIZER, self._list_unregistered),
-        ]
-        found: dict[Entry, Any] = {}
-        for listed_kinds, lister in listers:
-            if kinds & listed_kinds:
-                for path, kind, value in lister():
-                    if kind in kinds:
-                        found[Entry(path, kind)] = value
-        return found
+        found: list[tuple[str, Kind, Any]] = []
+        if Kind.PARAMETER in kinds:
+            found += [(path, Kind.PARAMETER, p) for path, p in self.parameters.items()]
+        if kinds & BUFFERS:
+            found += self._list_saved_buffers()
+        if Kind.UNSAVED_BUFFER in kinds:
+            saved, buffers = self.module.state_dict().keys(), self.module.named_buffers()
+            found += [(path, Kind.UNSAVED_BUFFER, b) for path, b in buffers if path not in saved]
+        if kinds & (ATTRIBUTES | Kind.UNSAVED_ATTRIBUTE):
+            found += self._list_attributes()
+        if kinds & (Kind.UNSAVED_PARAMETER | Kind.UNSAVED_OPTIMIZER):
+            found += self._list_unregistered()
+        return {Entry(path, kind): value for path, kind, value in found if kind in kinds}
 
     def fingerprints(self, kinds: Kind, paths: Iterable[str] | None = None) -> Fingerprints:
         """Return a fingerprint of this rank's part of each entry, or only of those at `paths`."""
@@ -158,21 +157,11 @@ class Inventory:
             return fingerprints_within({entry.path: value}, [self._task, *self.module.modules()])
         return Fingerprint(value, in_full=entry.kind in ATTRIBUTES)
 
-    def _list_parameters(self) -> Iterator[tuple[str, Kind, Any]]:
-        for path, parameter in self.parameters.items():
-            yield path, Kind.PARAMETER, parameter
-
     def _list_saved_buffers(self) -> Iterator[tuple[str, Kind, Any]]:
         owners = self._buffers.owners
         for path, value in self._buffers.values().items():
             is_statistic = path in owners and is_norm(owners[path][0])
             yield path, Kind.NORM_STATISTIC if is_statistic else Kind.BUFFER, value
-
-    def _list_unsaved_buffers(self) -> Iterator[tuple[str, Kind, Any]]:
-        saved = self.module.state_dict().keys()
-        for path, buffer in self.module.named_buffers():
-            if path not in saved:
-                yield path, Kind.UNSAVED_BUFFER, buffer
 
     def _list_attributes(self) -> Iterator[tuple[str, Kind, Any]]:
         for prefix, owner in self._attribute_owners.items():

@@ -1,12 +1,18 @@
 """What happens when a piece of the user's state changes. docs/safeguards.md gives the reasons."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
+from torch import nn
+
+from app.core.fingerprints import changed
 from app.core.notices import Notices
 from app.errors import Refusal
-from app.safeguards.inventory import Entry, Kind
+from app.safeguards.inventory import Entry, Inventory, Kind
+
+_CHEAP_TO_COPY_BYTES = 2**28
 
 
 class Change(Enum):
@@ -38,19 +44,19 @@ class Rule(NamedTuple):
 _RANKS_DIFFER = Rule(
     Action.STOP,
     "{path} differs between rank 0 and rank {rank} after step {step}: the task or the optimizer "
-    "changes it by what each rank sees. Change it alike on all, write to a buffer in the forward "
-    "pass or in batch_loss, or use strategy=none.",
+    "changes it using each rank's own data. Change it in the same way on all ranks, write to a "
+    "buffer in the forward pass or in batch_loss, or use strategy=none.",
 )
 _UNDONE_AFTER_EVALUATION = Rule(
     Action.ROLL_BACK,
     "what scoring `{split}` writes to {path} is undone afterwards, so that the weights do not "
-    "follow how often the run validates",
+    "depend on how often the run validates",
 )
 _RESHAPED = Rule(
     Action.STOP,
-    "{path} has appeared, gone or changed its shape since the model was built, so it could be "
-    "neither kept in step nor resumed. Create it with its final shape in __init__ or, if it is a "
-    "cache, make it a buffer with persistent=False.",
+    "{path} has appeared, gone or changed its shape since the model was built, so it cannot be "
+    "kept equal on all ranks, or resumed. Create it with its final shape in __init__ or, if it is "
+    "a cache, make it a buffer with persistent=False.",
 )
 
 # Any change that is not listed is kept, and nothing is said.
@@ -93,8 +99,8 @@ POLICY = {
     (Change.BETWEEN_RANKS, Kind.BUFFER): _RANKS_DIFFER,
     (Change.BETWEEN_RANKS, Kind.TASK_ATTRIBUTE): Rule(
         Action.WARN,
-        "{path} differs between the ranks, so a hook that uses it would follow their number; "
-        "batch_loss sees the whole batch, alike on all",
+        "{path} differs between the ranks, so a hook that uses it would depend on the number of "
+        "ranks; set it in batch_loss, which sees the whole batch on every rank",
     ),
     (Change.IN_EVALUATION, Kind.PARAMETER): _UNDONE_AFTER_EVALUATION,
     (Change.IN_EVALUATION, Kind.BUFFER): _UNDONE_AFTER_EVALUATION,
@@ -103,8 +109,8 @@ POLICY = {
     (Change.IN_EVALUATION, Kind.TASK_ATTRIBUTE): Rule(Action.ROLL_BACK),
     (Change.AFTER_EVALUATION, Kind.PARAMETER): Rule(
         Action.STOP,
-        "the parameter {path} changes in eval mode, so the result would follow how often the run "
-        "validates. Change it in the task's after_step(model, progress).",
+        "the parameter {path} changes in eval mode, so the result would depend on how often the "
+        "run validates. Change it in the task's after_step(model, progress).",
     ),
     (Change.RESHAPED, Kind.PARAMETER): _RESHAPED,
     (Change.RESHAPED, Kind.BUFFER): _RESHAPED,
@@ -138,7 +144,37 @@ def enforce(change: Change, entries: Iterable[Entry], notices: Notices, **detail
             notices.add(message)
 
 
-def kinds_rolled_back(change: Change) -> Kind:
+@contextmanager
+def undoing_evaluation(inventory: Inventory) -> Iterator[None]:
+    """After the block, restore all state that the policy does not let an evaluation change.
+
+    Of a large model, only the parameters that are likely to change are copied. If another one does
+    change, a run that trains is stopped.
+    """
+    runtime, parameters = inventory.runtime, inventory.parameters
+    is_small = sum(runtime.to_local(p).nbytes for p in parameters.values()) < _CHEAP_TO_COPY_BYTES
+    is_checked = not is_small and runtime.options.trains
+    before = inventory.fingerprints(Kind.PARAMETER) if is_checked else {}
+    copied = parameters if is_small else _likely_to_change(inventory)
+    snapshot = inventory.snapshot(_kinds_rolled_back(Change.IN_EVALUATION), copied)
+    try:
+        yield
+    finally:
+        inventory.restore(snapshot)
+    if is_checked:
+        after = inventory.fingerprints(Kind.PARAMETER)
+        enforce(Change.AFTER_EVALUATION, changed(before, after), runtime.notices)
+
+
+def _likely_to_change(inventory: Inventory) -> set[str]:
+    """Name the parameters that a forward pass writes, or that `eval()` may merge, as in LoRA."""
+    mergers = [m for m in inventory.module.modules() if type(m).train is not nn.Module.train]
+    merged = {parameter for module in mergers for parameter in module.parameters(recurse=False)}
+    names = {name for name, parameter in inventory.parameters.items() if parameter in merged}
+    return names | inventory.written_parameters
+
+
+def _kinds_rolled_back(change: Change) -> Kind:
     """Return the kinds of state for which the policy undoes this change."""
     kinds = Kind(0)
     for (listed, kind), rule in POLICY.items():

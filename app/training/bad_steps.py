@@ -5,6 +5,7 @@ the host learns of a bad step a few steps later.
 """
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -23,13 +24,15 @@ from app.training.optim.updates import Optimizers, Update
 # fp16's GradScaler halves its scale at each overflow. After this many overflows in a row, the scale
 # cannot be their cause.
 _MOST_OVERFLOWS = 30
+# The names and norms of one step's gradients, by the name of the update.
+_GradientNorms = dict[str | None, tuple[list[str], Tensor]]
 
 
 class NotFinite(Failure):
     """A step that is not finite has ended the run. `step` lets the caller say how to replay it."""
 
-    def __init__(self, message: str, step: int) -> None:
-        super().__init__(message)
+    def __init__(self, fault: str, step: int, more_advice: str = "") -> None:
+        super().__init__(f"error: {fault}. {NON_FINITE_ADVICE} {more_advice}".rstrip())
         self.step = step
 
 
@@ -42,9 +45,8 @@ class BadSteps:
         self._checked_step = 0
         self._has_scaler = runtime.precision.scaler.is_enabled()
         self._counts = {"bad": 0, "overflows": 0}  # each counts consecutive steps
-        # The gradients' names and norms, by step and update, so that an error can name the first
-        # gradient that is not finite.
-        self._gradient_norms: dict[tuple[int, str | None], tuple[list[str], Tensor]] = {}
+        # These are kept by step, so that an error can name the first gradient that is not finite.
+        self._gradient_norms: defaultdict[int, _GradientNorms] = defaultdict(dict)
         are_fused = all(optimizer.is_fused for optimizer in optimizers.all)
         # With a limit of 0 the run fails before it stores anything, so nothing needs undoing.
         waits_for_limit = limit > 0 and (self._has_scaler or not are_fused)
@@ -57,8 +59,8 @@ class BadSteps:
         )
         if waits_for_limit and runtime.device.type != "cpu":
             runtime.notices.add(
-                "train.max_bad_steps makes each step wait for the GPU, in 16-mixed or with an "
-                "optimizer that is not fused"
+                "train.max_bad_steps makes each step wait for the GPU, because this run uses "
+                "16-mixed or an optimizer that is not fused"
             )
 
     def should_skip(self, step: int, update: Update, norm: Tensor) -> bool | Tensor:
@@ -71,11 +73,8 @@ class BadSteps:
         gradients = {n: p.grad for n, p in update.parameters.items() if p.grad is not None}
         local = [self._runtime.to_local(dense_values(each)) for each in gradients.values()]
         # One kernel computes all norms. torch's public `get_total_norm` returns only their total.
-        norms = torch.stack(torch._foreach_norm(local))
-        self._gradient_norms[step + 1, update.name] = (
-            list(gradients),
-            norms.to("cpu", non_blocking=True),
-        )
+        norms = torch.stack(torch._foreach_norm(local)).to("cpu", non_blocking=True)
+        self._gradient_norms[step + 1][update.name] = list(gradients), norms
         return self.decides_on_host or ~norm.isfinite()
 
     def should_undo_buffers(self, is_bad: bool | Tensor, update: UpdateMetrics) -> bool | Tensor:
@@ -100,9 +99,7 @@ class BadSteps:
         self._checked_step = step
         metrics.wait_for_values()
         bad = [update for update in metrics.updates if not _is_finite(update, step)]
-        gradient_norms = {
-            u.name: self._gradient_norms.pop((step, u.name), None) for u in metrics.updates
-        }
+        gradient_norms = self._gradient_norms.pop(step, {})
         if not bad:
             if any(update.grad_norm is not None for update in metrics.updates):
                 counts.update(bad=0, overflows=0)
@@ -112,14 +109,13 @@ class BadSteps:
             if counts["overflows"] <= _MOST_OVERFLOWS:
                 return
         counts["bad"] += 1
-        fault = f"{self._describe_fault(bad[0], gradient_norms[bad[0].name])} at step {step}"
+        fault = f"{self._describe_fault(bad[0], gradient_norms)} at step {step}"
         if counts["bad"] > self._limit:
-            streak = f", after {self._limit} skipped steps in a row" if self._limit > 0 else ""
-            raise NotFinite(
-                f"error: {fault}{streak}. {NON_FINITE_ADVICE} train.max_bad_steps={self._limit + 3} would "
-                f"skip up to {self._limit + 3} such steps in a row.",
-                step,
-            )
+            steps = "step" if self._limit == 1 else "steps in a row"
+            streak = f", after {self._limit} skipped {steps}" if self._limit > 0 else ""
+            more = self._limit + 3
+            advice = f"train.max_bad_steps={more} would skip up to {more} such steps in a row."
+            raise NotFinite(fault + streak, step, advice)
         skipped = " or ".join(update.name for update in bad if update.name)
         of_skipped = f" of {skipped}" if skipped else ""
         self._runtime.notices.add(f"{fault}, so that step makes no update{of_skipped}")
@@ -130,13 +126,8 @@ class BadSteps:
         The step cannot be skipped, since the optimizer has already changed the weights and its own
         state.
         """
-        fault = self._describe_fault(
-            update, self._gradient_norms.pop((step + 1, update.name), None)
-        )
-        raise NotFinite(
-            f"error: {fault} at weights that the optimizer tries in step {step + 1}. {NON_FINITE_ADVICE}",
-            step + 1,
-        )
+        fault = self._describe_fault(update, self._gradient_norms[step + 1])
+        raise NotFinite(f"{fault} at weights that the optimizer tries in step {step + 1}", step + 1)
 
     def state_dict(self) -> dict[str, int]:
         return self._counts
@@ -144,14 +135,12 @@ class BadSteps:
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._counts = dict(state)
 
-    def _describe_fault(
-        self, update: UpdateMetrics, gradient_norms: tuple[list[str], Tensor] | None
-    ) -> str:
+    def _describe_fault(self, update: UpdateMetrics, gradient_norms: _GradientNorms) -> str:
         """Say which loss or gradient is not finite, for a message. It is a collective."""
         if (loss := self._bad_loss(update)) is not None:
             of_update = f" of {update.name}" if update.name else ""
             return f"the loss{of_update} is {loss}"
-        names, norms = gradient_norms or ([], torch.empty(0))
+        names, norms = gradient_norms.get(update.name, ([], torch.empty(0)))
         own = [name for name, norm in zip(names, norms, strict=True) if not norm.isfinite()]
         bad = {name for of_rank in self._runtime.ranks.all_gather(own) for name in of_rank}
         first = next((name for name in names if name in bad), None)

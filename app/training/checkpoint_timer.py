@@ -30,7 +30,7 @@ class CheckpointTimer:
             self._notices.add(
                 f"a checkpoint takes {seconds:.0f} s, and SLURM may end this job "
                 f"{self._warning_seconds} s after its warning, so the steps since the last "
-                "checkpoint may be lost. Raise hydra.launcher.signal_delay_s or, against "
-                "pre-emption, set train.checkpoint_every"
+                "checkpoint may be lost. Raise hydra.launcher.signal_delay_s or, if the job may "
+                "be pre-empted, set train.checkpoint_every"
             )
         self.wants_a_timed_save = False

@@ -150,7 +150,10 @@ def _score_whole_split(
     # Ranks hold consecutive micro-batches, so this is the order of the split.
     parts = [part for of_rank in ranks.all_gather(own) for part in of_rank]
     if not parts:
-        raise Refusal("the task has `score_split`, but returns no `outputs` for it. Return them.")
+        raise Refusal(
+            "the task has `score_split`, but returns no `outputs` for it. Add `outputs`, a dict of "
+            "tensors, to what the task returns."
+        )
     try:
         outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     except (KeyError, RuntimeError) as error:

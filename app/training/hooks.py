@@ -41,10 +41,9 @@ class Hooks:
 
     def after_step(self, progress: Progress) -> dict[str, float]:
         """Call `after_step`, and `after_epoch` if it is due. Return this step's hook metrics."""
-        if self._methods:
-            self.call("after_step", progress)
-            if progress.ends_epoch:
-                self.call("after_epoch", progress)
+        self.call("after_step", progress)
+        if progress.ends_epoch:
+            self.call("after_epoch", progress)
         metrics, self._metrics, self._begun_step = self._metrics, {}, None
         return metrics
 

@@ -22,7 +22,6 @@ from app.runs.monitoring.recorder import Recorder
 from app.training.checkpoint_timer import CheckpointTimer
 from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import evaluate
-from app.training.model.best_task import TaskAtBest
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers
 from app.training.progress import progress_at
@@ -41,7 +40,6 @@ class Trainer:
     config: Config
     objective: str  # the metric that picks the best weights
     state: TrainState
-    task_at_best: TaskAtBest
     loaders: DataLoaders
     model: WrappedModel
     optimizers: Optimizers
@@ -183,7 +181,7 @@ class Trainer:
         is_best = state.update_best(self.objective, self.config.goal)
         if is_best:
             self.model.save_weights(self.recorder.folder.best)
-            self.task_at_best.remember()
+            self.model.task_at_best.remember()
         # Schedulers do not see the extra validation at the run's end. If they did, a run that is
         # extended later would differ from one that was longer from the start.
         if self.is_validation_due():
@@ -218,10 +216,7 @@ class Trainer:
         for split in ("val", "test"):
             is_missing = self.loaders.sets_of(split) and not state.scores(split, of_best=True)
             if state.best_step and is_missing:
-                with (
-                    self.model.with_stored_weights(self.recorder.folder.best),
-                    self.task_at_best.applied(),
-                ):
+                with self.model.with_best_weights(self.recorder.folder.best):
                     scores = evaluate(self.model, self.loaders, split, state.best_step)
                 state.best_metrics |= numbers(scores)
 

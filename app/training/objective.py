@@ -21,9 +21,8 @@ def choose_objective(
     each_step = {entry.name for entry in optimizer_entries(config) if entry.every == 1}
     updates = [f"train/{name}" for name in config.train.updates or [] if name in each_step]
     sources = [*val_sets, *(updates or ["train"])]
-    if any(asked.startswith(f"{each}/") for each in sources) or (
-        has_after_split and asked != _DEFAULT
-    ):
+    has_known_source = any(asked.startswith(f"{each}/") for each in sources)
+    if has_known_source or (has_after_split and asked != _DEFAULT):
         return asked
     if asked.startswith("val/") and not val_sets and (asked != _DEFAULT or config.train.patience):
         setting = "train.patience" if config.train.patience else f"objective={asked}"
@@ -31,7 +30,12 @@ def choose_objective(
     if asked != _DEFAULT:
         metric = asked.rpartition("/")[2]
         hint = suggest(asked, [f"{source}/{metric}" for source in sources])
-        raise Refusal(f"objective={asked} names no set, nor an update of every step. {hint}")
-    reason = "there are several validation sets" if val_sets else "no `val` is scored"
+        raise Refusal(
+            f"objective={asked} is not a metric of a validation set, nor of an update that is made "
+            f"at every step. {hint}"
+        )
+    reason = (
+        "there are several validation sets" if val_sets else "the run scores no validation split"
+    )
     notices.add(f"{reason}, so the objective is {sources[0]}/loss")
     return f"{sources[0]}/loss"

@@ -25,32 +25,36 @@ def restore(
     """Load the checkpoint of `start`, if it has one, into the parts.
 
     A part whose stored state no longer applies, such as that of a replaced optimizer, is not loaded
-    and starts afresh.
+    and stays as it was built.
     """
     if start.checkpoint is None:
         return
-    checkpoint, notices, afresh = Checkpoint(start.checkpoint, runtime), runtime.notices, set()
+    checkpoint, notices = Checkpoint(start.checkpoint, runtime), runtime.notices
+    left_out = set()
     sizes, sizes_now = checkpoint.state_of("data_sizes"), parts["data_sizes"].state_dict()
     if not start.in_place and sizes != sizes_now:
-        afresh |= {"data_sizes"}
+        left_out |= {"data_sizes"}
         notices.add(f"the data has changed in size, from {sizes} to {sizes_now}")
     if start.changed("data", "dataloader", "seed"):
-        afresh |= {"iterable"}  # an iterable dataset then reads forward from its start
+        left_out |= {"iterable"}  # an iterable dataset then reads forward from its start
     if start.changed("model", "task"):
-        afresh |= {"flags"}
+        left_out |= {"flags"}
     if start.changed("task._target_"):
-        afresh |= {"task", "weight_unit", "attributes", "hooks", "task_state", "task_at_best"}
-        notices.add("the task is another one, and starts afresh")
-    afresh |= set(_parts_of_replaced_optimizers(start, optimizers, notices))
+        left_out |= {"task", "weight_unit", "attributes", "hooks", "task_state", "task_at_best"}
+        notices.add("the task has been replaced, so its stored state is not loaded")
+    left_out |= set(_parts_of_replaced_optimizers(start, optimizers, notices))
     # Earlier scores can be compared with new ones only if none of these keys has changed.
     score_keys = ("objective", "goal", "task", "data", "debug", "train.ema")
     is_comparable = not start.changed(*score_keys) and sizes == sizes_now
     for schedule in optimizers.torch_schedules:
         schedule.has_comparable_scores = is_comparable
-    checkpoint.load({n: part for n, part in parts.items() if n not in afresh})
+    checkpoint.load({n: part for n, part in parts.items() if n not in left_out})
 
     if not is_comparable:
-        notices.add("validation is not comparable, so the best weights start afresh")
+        notices.add(
+            "earlier validation scores cannot be compared with new ones, so the search for the "
+            "best weights starts over"
+        )
         state.load_state_dict(TrainState(state.step).state_dict())
     elif not start.in_place:  # a new run scores its weights itself
         state.metrics = state.scores("train")
@@ -61,8 +65,11 @@ def check_schedules(start: Start, loaders: DataLoaders, optimizers: Optimizers) 
     changed = {change.key: change.before for change in start.changes}
     for schedule in optimizers.torch_schedules:
         schedule.check_length()
-    if optimizers.has_plateau_scheduler() and start.in_place and VALIDATE_EVERY in changed:
-        raise Refusal(f"the scheduler acts on each validation, so {VALIDATE_EVERY} must stay.")
+    if optimizers.has_plateau_scheduler and start.in_place and VALIDATE_EVERY in changed:
+        raise Refusal(
+            f"the scheduler acts on each validation, so {VALIDATE_EVERY} cannot change within a "
+            "run. Set it back, or branch off with resume= and another name."
+        )
     if before := {key.removeprefix("train."): changed[key] for key in LENGTH if key in changed}:
         length = loaders.length(replace(loaders.config.train, **before))
         for optimizer in optimizers.all:
@@ -95,5 +102,5 @@ def _parts_of_replaced_optimizers(
             is_replaced = start.changed(f"{key}.optimizer._target_", f"{key}.parameters")
         if is_replaced:
             which = "the optimizer" if optimizer.name is None else key
-            notices.add(f"{which} is another one, and starts afresh")
+            notices.add(f"{which} has been replaced, so its stored state is not loaded")
             yield from optimizer.stateful_parts()

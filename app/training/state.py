@@ -11,7 +11,7 @@ from app.runs.logs import finite_or_none
 class TrainState:
     """The state of the loop. Its fields' names are keys in a checkpoint.
 
-    All fields but `step` start afresh if `resume=` changes what validation measures.
+    All fields but `step` are reset if `resume=` changes what validation measures.
     """
 
     step: int = 0  # optimizer steps done

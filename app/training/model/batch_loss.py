@@ -9,7 +9,6 @@ of that row's micro-batch carries on into the model.
 
 import itertools
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -126,12 +125,28 @@ class BatchLoss:
     def _compare_passes(self, name: str, first: Tensor, second: Tensor) -> None:
         """Stop the run, at the next sync, if a second pass gave other rows than the first."""
         is_far = (first.float() - second.float()).norm() > _TOLERANCE * first.float().norm()
-        self._runtime.defer(
-            partial(_refuse_if_far_apart, name, is_far.to("cpu", non_blocking=True))
+        self._refuse_later_if(
+            is_far,
+            f"the task's outputs['{name}'] differ when a micro-batch is run a second time, so "
+            "batch_loss would get a wrong gradient. Draw random numbers from torch, np.random "
+            "or random, and keep no other state in the call; or give each rank one micro-batch.",
         )
         if self._runtime.options.exact and self._runtime.needs_backward_after_forward:
-            differs = (first != second).any().to("cpu", non_blocking=True)
-            self._runtime.defer(partial(_refuse_if_bits_differ, name, differs))
+            self._refuse_later_if(
+                (first != second).any(),
+                f"the task's outputs['{name}'] are rounded differently in the pass without "
+                "gradients that FSDP needs for batch_loss, so exact=true cannot hold. Give each "
+                "rank one micro-batch, or use strategy=ddp.",
+            )
+
+    def _refuse_later_if(self, flag: Tensor, message: str) -> None:
+        on_host = flag.to("cpu", non_blocking=True)
+
+        def check() -> None:
+            if on_host:
+                raise Refusal(message)
+
+        self._runtime.defer(check)
 
     def _rows(self, micro_batch: MicroBatch, inputs: Any) -> tuple[Rows, dict[str, Any]]:
         """Call the task, and return its checked `outputs` and its metrics."""
@@ -141,8 +156,8 @@ class BatchLoss:
             name = min(unused)
             raise Refusal(
                 f"the task has batch_loss, so the `{name}` of its call would not be used. Put each "
-                "sample's terms in `outputs`, and add them up there. If that method is only a "
-                "helper, rename it."
+                "sample's terms in `outputs`, and add them up in batch_loss. If batch_loss is only "
+                "a helper of yours, rename it."
             )
         if "outputs" not in returned:
             returned = {"outputs": returned}
@@ -165,21 +180,3 @@ def _sum_of(tensors: list[Tensor]) -> Tensor:
 
 def _contiguous_copy(gradient: Tensor) -> Tensor:
     return gradient.clone(memory_format=torch.contiguous_format)
-
-
-def _refuse_if_far_apart(name: str, is_far: Tensor) -> None:
-    if is_far:
-        raise Refusal(
-            f"the task's outputs['{name}'] differ when a micro-batch is run a second time, so "
-            "batch_loss would get a wrong gradient. Draw random numbers from torch, np.random "
-            "or random, and keep no other state in the call; or give each rank one micro-batch."
-        )
-
-
-def _refuse_if_bits_differ(name: str, differs: Tensor) -> None:
-    if differs:
-        raise Refusal(
-            f"the task's outputs['{name}'] have other bits in the pass without gradients that FSDP "
-            "needs for batch_loss, so exact=true cannot hold. Give each rank one micro-batch, or "
-            "use strategy=ddp."
-        )

@@ -29,8 +29,8 @@ def note_batch_dependent_layers(module: nn.Module, notices: Notices) -> None:
         found.append("dropout")
     if found:
         notices.add(
-            f"with {' and '.join(found)}, the result follows the number of devices; set "
-            "dataloader.micro_batch_size or exact=true to pin it"
+            f"with {' and '.join(found)}, the result depends on the number of devices; to avoid "
+            "that, set dataloader.micro_batch_size or exact=true"
         )
 
 

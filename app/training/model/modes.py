@@ -1,4 +1,4 @@
-"""Tracking which modules are in train mode, and which parameters are frozen."""
+"""Deciding which modules are in train mode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,8 +32,9 @@ def note_frozen_norms(built: dict[str, nn.Module], kept: list[nn.Module], notice
         has_statistics = getattr(layer, "running_mean", None) is not None
         if has_statistics and list(layer.parameters()) and _is_frozen(layer) and layer not in kept:
             notices.add(
-                f"{name} is frozen, but its statistics will move, since the whole model was in "
-                "eval mode; to keep them, call model.train() and then eval() on the frozen part"
+                f"{name} is frozen, but its statistics will move, since a model that is built "
+                "wholly in eval mode is put in train mode; to keep them, call model.train() and "
+                "then eval() on the frozen part"
             )
             return
 
@@ -59,31 +60,3 @@ def in_eval_mode(root: nn.Module) -> Iterator[None]:
         root.train()  # a module may override train(), to undo what its eval() did
         for module, was_training in before.items():
             module.training = was_training
-
-
-class ChangedFlags:
-    """Saves the `training` and `requires_grad` flags that the user's code has changed."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._owners: dict[str, tuple[object, str]] = {
-            **{f"{name}:training": (module, "training") for name, module in root.named_modules()},
-            **{f"{name}:trainable": (p, "requires_grad") for name, p in root.named_parameters()},
-        }
-        self._at_start = set(self._flags().items())
-
-    def note_changes_at_start(self) -> None:
-        """Always save the flags that have changed so far, even once they are changed back.
-
-        A continued run makes these changes again, before it loads its checkpoint.
-        """
-        self._at_start &= self._flags().items()
-
-    def state_dict(self) -> dict[str, bool]:
-        return dict(self._flags().items() - self._at_start)
-
-    def load_state_dict(self, state: dict[str, bool]) -> None:
-        for key in state.keys() & self._owners.keys():
-            setattr(*self._owners[key], state[key])
-
-    def _flags(self) -> dict[str, bool]:
-        return {key: getattr(*owner) for key, owner in self._owners.items()}

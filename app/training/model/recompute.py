@@ -5,8 +5,7 @@ A block keeps only its inputs, and runs again in the backward pass.
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -50,7 +49,7 @@ def recompute_blocks(module: nn.Module, config: Config, runtime: Runtime) -> Non
     for block in blocks:
         if uses_cudnn and any(map(_is_rnn_with_dropout, block.modules())):
             notices.add(
-                f"strategy.recompute leaves out {names[block]}, since cuDNN would draw other "
+                f"strategy.recompute leaves out {names[block]}, since cuDNN would draw different "
                 "dropout masks for its recurrent layers in a second run"
             )
         else:
@@ -103,7 +102,7 @@ class _Recomputed:
 
     def _repeatable(self, forward: Callable[..., Any], is_checked: bool) -> Callable[..., Any]:
         """Wrap `forward` so that a later call repeats the first, and leaves no side effects."""
-        before = self._state()
+        rewind = self._save_state(copies_buffers=True)
         first_outputs: list[Sketch] | None = None
 
         def run(arguments: tuple[Any, ...], *_: Any) -> Any:
@@ -113,8 +112,12 @@ class _Recomputed:
                 first_outputs = _sketches_of(output, arguments) if is_checked else []
                 return output
             held = self._mutable_fingerprints() if is_checked else {}
-            with self._rewound_to(before):
+            restore = self._save_state(copies_buffers=False)
+            rewind()  # the buffers are now copies, so batch norm's statistics do not move twice
+            try:
                 output = forward(*arguments)
+            finally:
+                restore()
             if is_checked:
                 outputs = _sketches_of(output)
                 self._runtime.defer(partial(self._compare_outputs, first_outputs, outputs))
@@ -131,7 +134,7 @@ class _Recomputed:
             one.is_close_to(other, allowed) for one, other in zip(first, second, strict=True)
         ):
             raise Refusal(
-                f"{self._name} gives other outputs when it runs a second time, so "
+                f"{self._name} gives different outputs when it runs a second time, so "
                 "strategy.recompute would give a wrong gradient. Keep it from changing its "
                 "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
             )
@@ -145,7 +148,7 @@ class _Recomputed:
             )
 
     def _mutable_fingerprints(self) -> dict[str, object]:
-        """Fingerprint the block's mutable objects, whose changes `_rewound_to` cannot undo."""
+        """Fingerprint the block's mutable objects, whose changes `_save_state` cannot undo."""
         mutables: dict[str, Any] = {}
         for path, module in self._modules[0].named_modules(prefix=self._name):
             members = [*own_attributes(module).items(), *module.named_buffers(recurse=False)]
@@ -155,33 +158,23 @@ class _Recomputed:
                     mutables[f"{path}.{key}"] = value
         return fingerprints_within(mutables)
 
-    def _state(self) -> tuple[Any, ...]:
-        """Copy the block's attributes and buffers, and NumPy's and Python's random states."""
-        attributes = [dict(vars(module)) for module in self._modules]
-        buffers = [getattr(*slot).clone() for slot in self._buffers]
-        return attributes, buffers, np.random.get_state(), random.getstate()
+    def _save_state(self, copies_buffers: bool) -> Callable[[], None]:
+        """Return a function that puts back the block's present attributes and buffers.
 
-    @contextmanager
-    def _rewound_to(self, state: tuple[Any, ...]) -> Iterator[None]:
-        """Go back to an earlier `_state` within the `with` block, then return to the current one.
-
-        torch's `checkpoint` does this for torch's own generators. The buffers are copies meanwhile,
-        so batch norm does not update its statistics twice.
+        It also puts back NumPy's and Python's random states, as `checkpoint` does with torch's.
         """
-        attributes, _, *generators = self._state()
+        attributes = [dict(vars(module)) for module in self._modules]
         buffers = [getattr(*slot) for slot in self._buffers]
-        self._set_state(state[0], [buffer.clone() for buffer in state[1]], *state[2:])
-        try:
-            yield
-        finally:
-            self._set_state(attributes, buffers, *generators)
+        if copies_buffers:
+            buffers = [buffer.clone() for buffer in buffers]
+        of_numpy, of_random = np.random.get_state(), random.getstate()
 
-    def _set_state(
-        self, attributes: list[Any], buffers: list[Any], of_numpy: Any, of_random: Any
-    ) -> None:
-        for module, values in zip(self._modules, attributes, strict=True):
-            vars(module).update(values)
-        for (owner, key), buffer in zip(self._buffers, buffers, strict=True):
-            setattr(owner, key, buffer)
-        np.random.set_state(of_numpy)
-        random.setstate(of_random)
+        def put_back() -> None:
+            for module, values in zip(self._modules, attributes, strict=True):
+                vars(module).update(values)
+            for (owner, key), buffer in zip(self._buffers, buffers, strict=True):
+                setattr(owner, key, buffer.clone() if copies_buffers else buffer)
+            np.random.set_state(of_numpy)
+            random.setstate(of_random)
+
+        return put_back

@@ -30,17 +30,15 @@ def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
     model: Any = build("model", arguments)
     stored = weights.read(path)
     if config.is_lightning():
-        from app.adapters.stored import (
-            setup_stored_module,  # only a Lightning project needs the adapter
-        )
+        from app.adapters.stored import setup_stored_module  # only Lightning projects need it
 
         setup_stored_module(model, config, result, set(stored), lambda: splits().built)
     try:
         model.load_state_dict(stored)
     except RuntimeError as error:
+        mismatch = str(error).splitlines()[1].strip()[:300]
         raise Refusal(
-            f"{path} is of another model: {str(error).splitlines()[1].strip()[:300]} Use the code "
-            "that it was trained with."
+            f"{path} belongs to another model: {mismatch} Use the code that it was trained with."
         ) from None
     if result.get("checkpoint") and (newest := folder.checkpoints / result["checkpoint"]).exists():
         _load_attributes(model, Checkpoint(newest), of_best=path == folder.best)

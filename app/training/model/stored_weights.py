@@ -13,7 +13,6 @@ from app.errors import Refusal
 from app.runs.folder import RunFolder
 from app.runs.resume_paths import checkpoint_at
 from app.training.data.data_loaders import DataLoaders
-from app.training.model.best_task import TaskAtBest
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers
 
@@ -56,9 +55,7 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
         checkpoint = Checkpoint(found, model.runtime)
         checkpoint.load({n: parts[n] for n in ("task", "attributes", "task_state") if n in parts})
         if path.name == "best.pt":
-            task_at_best = TaskAtBest(model)
-            checkpoint.load({"task_at_best": task_at_best})
-            task_at_best.apply()
+            model.task_at_best.apply(checkpoint.state_of("task_at_best") or {})
     result = RunFolder(path.parent).result()
     of_file = (result.get("best") or {}) if path.name == "best.pt" else result
     return int(of_file.get("step", 0))

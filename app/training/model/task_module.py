@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from app.core.gradients.loss_weights import weight_of
 from app.core.loading.batches import MicroBatch
 from app.core.means import PassMetrics
+from app.core.notices import Notices
 from app.core.optional_methods import (
     TASK_METHODS,
     can_take,
@@ -51,7 +52,6 @@ class TaskModule(nn.Module):
         self._takes_progress = takes_progress(_function_of(task), after=2)
         batch_loss = optional_method(task, "batch_loss")
         self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
-        self._is_compiled = False
         self._run = _run
 
     def saves_task_state(self) -> bool:
@@ -61,31 +61,28 @@ class TaskModule(nn.Module):
         )
         return not isinstance(self.task, nn.Module) and can_take(saves) and can_take(loads, {})
 
-    def use_compiler(self) -> None:
+    def use_compiler(self, notices: Notices) -> None:
         """Compile the task with `torch.compile`, or only the model if the task takes `progress`."""
-        self._is_compiled = True
         # Without dynamic=False, torch switches to other kernels once it has seen a second shape,
         # so the bits of a step would depend on the steps before it.
+        compiled = torch.compile(_run, dynamic=False)
         if self._takes_progress:  # its numbers would become constants of the compiled code
+            notices.add("the task takes `progress`, so only its calls of the model are compiled")
             # Module.compile() would not do: it skips torch's own classes, such as Sequential.
-            compiled = torch.compile(_run, dynamic=False)
             for module in self.model.modules():
                 if type(module).forward is not nn.Module.forward and list(module.parameters()):
                     module.forward = update_wrapper(
                         partial(compiled, module.forward), module.forward
                     )
         else:
-            self._run = torch.compile(_run, dynamic=False)
+            self._run = compiled
 
     def notices(self) -> Iterator[str]:
         """Yield notices about parts of the task that may not be used as their author expects."""
-        if self._takes_progress and self._is_compiled:
-            yield "the task takes `progress`, so its calls of the model are compiled, not itself"
         if not self._takes_progress and "progress" in parameters_of(_function_of(self.task)):
             yield "the task gets no `progress`: make it the third parameter, without a default"
-        if is_lightning_module(self.model) and not optional_method(
-            self.task, "configure_optimizers"
-        ):
+        configures_optimizers = optional_method(self.task, "configure_optimizers")
+        if is_lightning_module(self.model) and not configures_optimizers:
             yield "the LightningModule's steps and optimizers are not used; add task=lightning"
         yield from uncalled_methods(self.task)
 
@@ -170,8 +167,8 @@ class TaskModule(nn.Module):
             for_update = f" for the update {update}" if update else ""
             raise Refusal(
                 f"the task's `loss` has no gradient{for_update}. "
-                "Compute it from the model's output, without .item(), .detach() or no_grad(), and "
-                "under FSDP also where `weight` is 0."
+                "Compute it from the model's output, without .item(), .detach() or no_grad(). "
+                "Under FSDP, do so even for a batch whose `weight` is 0."
             )
         return next(p for p in self.parameters() if p.requires_grad).sum()
 

@@ -17,13 +17,13 @@ from app.core.loading.batches import MicroBatch
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
 from app.safeguards.inventory import BUFFERS, Inventory, Kind
-from app.safeguards.rollback import undoing_evaluation
+from app.safeguards.policy import undoing_evaluation
 from app.training.data.data_loaders import DataLoaders
-from app.training.model.attributes import ChangedAttributes
+from app.training.model.attributes import ChangedAttributes, ChangedFlags, TaskAtBest
 from app.training.model.building import build_module
 from app.training.model.ema import EMA
 from app.training.model.layers import note_batch_dependent_layers, refuse_max_norm_embeddings
-from app.training.model.modes import ChangedFlags, in_eval_mode
+from app.training.model.modes import in_eval_mode
 from app.training.model.recompute import recompute_blocks
 from app.training.model.task_module import TaskOutput
 
@@ -46,7 +46,7 @@ class WrappedModel:
         if config.strategy.recompute and config.trains():
             recompute_blocks(module, config, runtime)
         if config.compile:
-            module.use_compiler()
+            module.use_compiler(runtime.notices)
         runtime.notices.add(*module.notices())
         self.batch_loss = optional_method(module.task, "batch_loss")
         self._wrapped = runtime.setup(module)
@@ -60,7 +60,8 @@ class WrappedModel:
         )
         self.ema = EMA(config.train.ema, module.model, runtime)
         self._flags = ChangedFlags(module)
-        self.attributes = ChangedAttributes(self.inventory)
+        self._attributes = ChangedAttributes(self.inventory)
+        self.task_at_best = TaskAtBest(self.stateful_parts().get("task"), self._attributes, runtime)
         self._has_stored_weights = False
         # A schedule-free optimizer uses this to swap in the weights that are scored.
         self.optimizer_eval_mode: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -103,19 +104,22 @@ class WrappedModel:
             yield
 
     @contextmanager
-    def with_stored_weights(self, path: Path) -> Iterator[None]:
-        """Give the model the weights of a file that rank 0 has written, within the block."""
+    def with_best_weights(self, path: Path) -> Iterator[None]:
+        """Go back to the best step within the block. Rank 0 has written its weights to `path`."""
         self.runtime.ranks.barrier()
         self.runtime.reshard()
         names = [name for name in self.inventory.parameters if name.startswith("model.")]
         snapshot = self.inventory.snapshot(Kind.PARAMETER | BUFFERS, names, on_host=True)
         self.stateful_parts()["model"].load_state_dict(weights.read(path))
+        last = self.task_at_best.current_state()
+        self.task_at_best.apply(self.task_at_best.state_dict())
         self._has_stored_weights = True
         try:
             yield
         finally:
             self._has_stored_weights = False
             self.runtime.reshard()
+            self.task_at_best.apply(last)
             self.inventory.restore(snapshot)
 
     def call_in_eval_mode(self, function: Callable[[nn.Module], Any]) -> Any:
@@ -137,7 +141,7 @@ class WrappedModel:
     def note_changes_at_start(self) -> None:
         """Mark the flags and attributes that have changed so far as always to be saved."""
         self._flags.note_changes_at_start()
-        self.attributes.note_changes_at_start()
+        self._attributes.note_changes_at_start()
 
     def stateful_parts(self) -> dict[str, Stateful]:
         """Return the parts of the model and the task that a checkpoint holds, by name."""
@@ -145,7 +149,7 @@ class WrappedModel:
         parts: dict[str, Stateful] = {
             name: weights.ModuleState(module, self.runtime) for name, module in modules
         }
-        parts |= {"average": self.ema, "flags": self._flags, "attributes": self.attributes}
+        parts |= {"average": self.ema, "flags": self._flags, "attributes": self._attributes}
         task: Any = self.module.task
         return parts | ({"task_state": task} if self.module.saves_task_state() else {})
 

@@ -1,6 +1,5 @@
 """Building the run's optimizers and schedules, from the config or from the task."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,7 +14,6 @@ from app.config.optimizers import OptimizerEntry, optimizer_entries
 from app.config.schema import Config, leaves
 from app.core.distributed.base import Runtime
 from app.core.gradients.sparse import sparse_tables
-from app.core.optimizers import is_torch_optimizer
 from app.core.optional_methods import optional_method, parameters_of
 from app.errors import Refusal, in_users_code
 from app.training.data.data_loaders import Length
@@ -38,23 +36,14 @@ def build_optimizers(
     for entry, params in zip(entries, assign_parameters(entries, module), strict=True):
         key = entry.key("optimizer")
         if not entry.optimizer.get("_partial_"):
-            raise Refusal(f"the {key} is called with the parameters. Add `_partial_: true`.")
+            raise Refusal(
+                f"{key} is given its parameters by the run. Add `_partial_: true` to its config."
+            )
         make = build_callable(key, entry.optimizer, "(parameters) -> optimizer")
         optimizer = _build(make, params, _can_fuse(make, module, runtime), key)
         _init_momentum_buffers(optimizer)
         schedule = _build_schedule(entry, optimizer, config, length, runtime)
-        needs_closure = _needs_closure(optimizer, make)
-        yield ScheduledOptimizer(
-            optimizer,
-            schedule,
-            module,
-            runtime,
-            config.seed,
-            entry.name,
-            entry.every,
-            needs_closure,
-            make,
-        )
+        yield ScheduledOptimizer(optimizer, schedule, module, runtime, config.seed, entry, make)
 
 
 def _wrap_task_optimizer(
@@ -77,35 +66,27 @@ def _wrap_task_optimizer(
     schedule = TorchSchedule(
         parts, optimizer, length, runtime.notices, config.model, follows_length
     )
-    needs_closure = _needs_closure(optimizer, type(optimizer))
-    return ScheduledOptimizer(
-        optimizer, schedule, module, runtime, config.seed, needs_closure=needs_closure
-    )
+    return ScheduledOptimizer(optimizer, schedule, module, runtime, config.seed)
 
 
-def _build(make: Any, params: Params, can_fuse: bool, key: str) -> torch.optim.Optimizer:
+def _build(make: Any, params: Params, can_fuse: bool, key: str) -> Any:
     fused = {"fused": True} if can_fuse else {}
     try:
-        optimizer: torch.optim.Optimizer = make(params, **fused)
+        return make(params, **fused)
     except (TypeError, ValueError) as error:
         if in_users_code(error):
             raise
         given = ", ".join(f"{key}={value!r}" for key, value in make.keywords.items())
         hint = f" {LEFTOVER_KEYS.format(key)}" if "unexpected keyword" in str(error) else ""
         raise Refusal(f"cannot build {key}: {error}. Check {given}.{hint}") from None
-    return optimizer
 
 
 def _build_schedule(
-    entry: OptimizerEntry,
-    optimizer: torch.optim.Optimizer,
-    config: Config,
-    length: Length,
-    runtime: Runtime,
+    entry: OptimizerEntry, optimizer: Optimizer, config: Config, length: Length, runtime: Runtime
 ) -> FactorSchedule | TorchSchedule:
     built = build_callable(entry.key("scheduler"), entry.scheduler, "(step, total_steps) -> factor")
-    if is_torch_scheduler(built):
-        parts = [build_scheduler(built, optimizer, entry, length, config.goal or "min")]
+    if _is_torch_scheduler(built):
+        parts = [_build_scheduler(built, optimizer, entry, length, config.goal or "min")]
         follows_length = "from_run" in leaves(entry.scheduler)
         return TorchSchedule(
             parts, optimizer, length, runtime.notices, entry.scheduler, follows_length
@@ -116,26 +97,6 @@ def _build_schedule(
             "scheduler_interval is for torch's schedulers"
         )
     return FactorSchedule(built, optimizer, length, runtime.notices)
-
-
-def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
-    """Tell whether the optimizer's `step` must be given a closure."""
-    closure = parameters_of(optimizer.step).get("closure")
-    if closure is None:
-        return False
-    if closure.default is inspect.Parameter.empty:
-        return True
-    if is_torch_optimizer(optimizer):
-        return False
-    # Some, such as SAM, have `closure=None` and yet raise without one. So try a step with a
-    # throwaway optimizer.
-    parameter = nn.Parameter(torch.ones(2, 2))
-    parameter.grad = torch.ones(2, 2)
-    try:
-        make([parameter]).step()
-    except Exception as error:
-        return "closure" in repr(error).lower()
-    return False
 
 
 def _can_fuse(make: Any, module: nn.Module, runtime: Runtime) -> bool:
@@ -157,7 +118,7 @@ def _can_fuse(make: Any, module: nn.Module, runtime: Runtime) -> bool:
     )
 
 
-def _init_momentum_buffers(optimizer: torch.optim.Optimizer) -> None:
+def _init_momentum_buffers(optimizer: Optimizer) -> None:
     """Zero fused SGD's momentum buffers, which a skipped first step would leave uninitialised."""
     if type(optimizer) is not torch.optim.SGD:
         return
@@ -167,7 +128,7 @@ def _init_momentum_buffers(optimizer: torch.optim.Optimizer) -> None:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def is_torch_scheduler(built: object) -> bool:
+def _is_torch_scheduler(built: object) -> bool:
     """Tell whether `built` makes an `LRScheduler`, rather than being a function of the step.
 
     It may be a partial of such a class, or of a function that takes `optimizer`, as those of
@@ -179,7 +140,7 @@ def is_torch_scheduler(built: object) -> bool:
     return is_class or "optimizer" in parameters_of(built)
 
 
-def build_scheduler(
+def _build_scheduler(
     make: partial[Any], optimizer: Optimizer, entry: OptimizerEntry, length: Length, goal: str
 ) -> SchedulerEntry:
     """Build one of torch's schedulers, and check its settings against the run's."""
@@ -204,8 +165,8 @@ def build_scheduler(
         )
     if not is_plateau and interval is None:
         raise Refusal(
-            f"{key} is one of torch's, which may advance after each step or each epoch. Add "
-            "train.scheduler_interval=step or train.scheduler_interval=epoch."
+            f"{key} is one of torch's schedulers, which may advance after each step or each epoch. "
+            "Add train.scheduler_interval=step or train.scheduler_interval=epoch."
         )
     return SchedulerEntry(scheduler, interval or "epoch", monitor=OBJECTIVE if is_plateau else None)
 
@@ -214,7 +175,7 @@ def _instantiate(value: Any, optimizer: Optimizer, count: int | None) -> Any:
     """Build a scheduler and any nested in it, with `count` in place of each `from_run`."""
     if isinstance(value, list):
         return [_instantiate(item, optimizer, count) for item in value]
-    if not is_torch_scheduler(value):
+    if not _is_torch_scheduler(value):
         return count if isinstance(value, str) and value == "from_run" else value
     arguments = {
         key: _instantiate(given, optimizer, count) for key, given in value.keywords.items()

@@ -1,24 +1,23 @@
 """One of the user's optimizers, with its schedule."""
 
-import itertools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from app.config.optimizers import OptimizerEntry
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.optimizers import is_fused, is_torch_optimizer
-from app.core.optional_methods import optional_method
+from app.core.optional_methods import optional_method, parameters_of
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.model.task_module import TaskModule
 from app.training.optim.schedules import FactorSchedule, TorchSchedule
 from app.training.optim.state import ExtraOptimizerState, StateByParameter
-
-Closure = Callable[[], Tensor]
 
 
 class ScheduledOptimizer:
@@ -26,30 +25,29 @@ class ScheduledOptimizer:
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        optimizer: Any,  # it may have more methods than torch's `Optimizer`
         schedule: FactorSchedule | TorchSchedule,
         module: TaskModule,
         runtime: Runtime,
         seed: int,
-        name: str | None = None,
-        every: int = 1,
-        needs_closure: bool = False,
+        entry: OptimizerEntry | None = None,
         make: Callable[..., Any] | None = None,
     ) -> None:
+        """`entry` is its config and `make` has built it. A task's own optimizer has neither."""
         self.optimizer, self.schedule = optimizer, schedule
-        self.name, self.every, self.needs_closure = name, every, needs_closure
+        self.name, self.every = (entry.name, entry.every) if entry else (None, 1)
+        self.needs_closure = _needs_closure(optimizer, make or type(optimizer))
         self._seed, self._runtime = seed, runtime
         own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         self.parameters = {
             n: p for n, p in module.named_parameters() if p in own and p.requires_grad
         }
         self.is_fused = is_fused(optimizer)
-        runtime.check_optimizer(optimizer, needs_closure, make)
+        runtime.check_optimizer(optimizer, self.needs_closure, make)
         self._own_state = ExtraOptimizerState(optimizer, self.schedule.groups, runtime)
-        self._train, self._eval = (optional_method(optimizer, name) for name in ("train", "eval"))
-        self.is_schedule_free = bool(self._train and self._eval)
-        if self._train and self._eval:
-            self._train()
+        self.is_schedule_free = all(optional_method(optimizer, name) for name in ("train", "eval"))
+        if self.is_schedule_free:
+            self.optimizer.train()
 
     @property
     def lr(self) -> float | None:
@@ -62,50 +60,46 @@ class ScheduledOptimizer:
         `skip` may be a flag on the GPU. Only a fused optimizer can obey that without a sync, so any
         other ignores such a flag and steps.
         """
-        optimizer: Any = self.optimizer
         if skip is True:
             return
         if isinstance(skip, Tensor) and self.is_fused:
             # GradScaler sets the same attribute. `step` has no argument for skipping on the GPU.
-            optimizer.found_inf = skip.float()
+            self.optimizer.found_inf = skip.float()
         self._seed_for(step)
-        self._runtime.step_optimizer(optimizer)
+        self._runtime.step_optimizer(self.optimizer)
         self.schedule.groups.keep_adapted_lr()
 
-    def step_with_closure(self, step: int, loss: Tensor, recompute: Closure) -> None:
+    def step_with_closure(self, step: int, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         """Step an optimizer that needs a closure. `recompute` computes the loss and gradient anew.
 
         `loss` and `.grad` must be those of the current weights. L-BFGS asks for these first, so its
         first call of the closure needs no new pass.
         """
-        known = [lambda: loss] if isinstance(self.optimizer, torch.optim.LBFGS) else []
-        answers = itertools.chain(known, itertools.repeat(torch.enable_grad()(recompute)))
-        closure: Any = lambda: next(answers)()  # noqa: E731
+        known = [loss] if isinstance(self.optimizer, torch.optim.LBFGS) else []
+        closure = torch.enable_grad()(lambda: known.pop() if known else recompute())
         frozen = {n: p.clone() for n, p in self.parameters.items() if not p.requires_grad}
         self._seed_for(step)
         self.optimizer.step(closure)
         moved = [n for n, before in frozen.items() if not before.equal(self.parameters[n])]
         if moved:
             raise Refusal(
-                f"{moved[0]} is frozen, but {type(self.optimizer).__name__} has moved it along its "
-                "history. Freeze it from the first step on, or use another optimizer."
+                f"{moved[0]} is frozen, but {type(self.optimizer).__name__} has changed it, "
+                "using the gradients of earlier steps. Freeze it from the first step on, or use "
+                "another optimizer."
             )
         self.schedule.groups.keep_adapted_lr()
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         """Let a schedule-free optimizer swap in its weights for scoring, within the block."""
-        if not (self._train and self._eval):
-            yield
-            return
         # The optimizer's train() restores the weights only up to rounding, so the result would
         # depend on how often the run validates. Restore them from a copy instead.
         held = [parameter.detach().clone() for parameter in self.parameters.values()]
-        self._eval()
+        self.optimizer.eval()
         try:
             yield
         finally:
-            self._train()
+            self.optimizer.train()
             for parameter, value in zip(self.parameters.values(), held, strict=True):
                 parameter.detach().copy_(value)
 
@@ -126,3 +120,23 @@ class ScheduledOptimizer:
         if not is_torch_optimizer(self.optimizer):
             position = [step] if self.name is None else [step, self.name]
             seed_all(derive(self._seed, "update", *position), self._runtime.device)
+
+
+def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
+    """Tell whether the optimizer's `step` must be given a closure."""
+    closure = parameters_of(optimizer.step).get("closure")
+    if closure is None:
+        return False
+    if closure.default is inspect.Parameter.empty:
+        return True
+    if is_torch_optimizer(optimizer):
+        return False
+    # Some, such as SAM, have `closure=None` and yet raise without one. So try a step with a
+    # throwaway optimizer.
+    parameter = nn.Parameter(torch.ones(2, 2))
+    parameter.grad = torch.ones(2, 2)
+    try:
+        make([parameter]).step()
+    except Exception as error:
+        return "closure" in repr(error).lower()
+    return False

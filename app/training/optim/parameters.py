@@ -26,7 +26,7 @@ def assign_parameters(entries: list[OptimizerEntry], module: TaskModule) -> list
         if not params:
             raise Refusal(
                 f"optimizers.{entry.name} gets no parameter: all that it asks for are frozen, or "
-                "go to an entry before it. Put the narrower entry first."
+                "belong to an earlier entry. Put the narrower entry first."
             )
         free -= set(parameters_in(params))
         assigned.append(params)

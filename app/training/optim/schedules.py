@@ -139,7 +139,7 @@ class TorchSchedule:
             elif old < new and old in leaves(self._settings):
                 self._notices.add(
                     f"the schedule was made for {old} {part.interval}s, and the run now has {new}; "
-                    "`from_run` in place of that number would follow the run"
+                    f"write `from_run` in place of {old} to make it fit the run"
                 )
 
     def state_dict(self) -> dict[str, Any]:
@@ -177,8 +177,9 @@ class TorchSchedule:
                 group.update({k: v for k, v in stored.items() if k == "lr" or cycles_momentum})
         if self.waits_for_plateau and not (is_same and self.has_comparable_scores):
             self._notices.add(
-                "with other settings or scores, the scheduler waits for a plateau afresh; the "
-                f"rate was {state['groups'][0]['lr']:.4g}, and is now {groups[0]['lr']:.4g}"
+                "the scheduler's settings or the validation have changed, so its wait for a "
+                f"plateau starts over; the learning rate was {state['groups'][0]['lr']:.4g}, and "
+                f"is now {groups[0]['lr']:.4g}"
             )
 
 
@@ -193,5 +194,5 @@ def _position(part: SchedulerEntry, progress: Progress) -> int:
 def _changed_length_notice(old: int, new: int, interval: str) -> str:
     return (
         f"the schedule ends where the run ends, so it now spans {new} {interval}s, not {old}; the "
-        "result is not that of a run that had this length from its start"
+        "result differs from that of a run that had this length from its start"
     )

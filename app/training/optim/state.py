@@ -6,7 +6,7 @@ optimizer, such as a wrapper, its own `state_dict` is stored.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -74,17 +74,17 @@ class ExtraOptimizerState:
         self._overrides_state_dict = (
             getattr(type(optimizer), "state_dict", None) is not Optimizer.state_dict
         )
+        # A wrapper that inherits torch's `state_dict` leaves out the optimizers that it wraps, so
+        # those are stored as well.
+        self._to_save = [optimizer] if self._overrides_state_dict else self._optimizers
         self.was_loaded = False
 
     def is_needed(self) -> bool:
         """Tell whether the optimizer's `state_dict` may hold more than `state[parameter]`."""
         is_wrapper = len(self._optimizers) > 1
-        keys = getattr(self.optimizer, "state", {})
-        return (
-            self._overrides_state_dict
-            or is_wrapper
-            or not all(isinstance(key, Tensor) for key in keys)
-        )
+        if self._overrides_state_dict or is_wrapper:
+            return True
+        return not all(isinstance(key, Tensor) for key in getattr(self.optimizer, "state", {}))
 
     def state_dict(self) -> dict[str, Any]:
         if is_torch_optimizer(self.optimizer):
@@ -92,7 +92,7 @@ class ExtraOptimizerState:
         # Many optimizers count their steps in an attribute, which their `state_dict` leaves out.
         pairs = zip(self._optimizers, self._built_with, strict=True)
         attributes = [_changed(_plain_attributes(each), built) for each, built in pairs]
-        savers = self._optimizers_to_save() if self.is_needed() else []
+        savers = self._to_save if self.is_needed() else []
         return {"state_dicts": [each.state_dict() for each in savers], "attributes": attributes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -103,7 +103,7 @@ class ExtraOptimizerState:
             vars(each).update(attributes)
         if state["state_dicts"]:
             groups = [list(each.param_groups) for each in self._optimizers]
-            for each, own in zip(self._optimizers_to_save(), state["state_dicts"], strict=True):
+            for each, own in zip(self._to_save, state["state_dicts"], strict=True):
                 each.load_state_dict(own)
             # torch has replaced the group dicts, but a wrapper shares them with the optimizers that
             # it wraps. So put the old dicts back, with the loaded values.
@@ -113,16 +113,6 @@ class ExtraOptimizerState:
                 each.param_groups[:] = shared
             self._groups.reset()  # the config's settings win over the stored ones
             self.was_loaded = True
-
-    def _optimizers_to_save(self) -> list[Optimizer]:
-        """Return the optimizers whose `state_dict` is stored.
-
-        A wrapper that inherits torch's `state_dict` leaves out the optimizers that it wraps, so
-        those are stored as well.
-        """
-        if self._overrides_state_dict:
-            return [self.optimizer]
-        return self._optimizers
 
     def _placed(self, stored: Tensor) -> Tensor:
         """Copy a stored tensor into the layout of the first parameter that has its shape.
@@ -161,19 +151,16 @@ class StateByParameter:
             return
         if self._own.is_needed():
             self._runtime.notices.add(
-                "this checkpoint has only the optimizer's state[parameter]; the rest starts afresh"
+                "this checkpoint has only the optimizer's state[parameter], so the rest of its "
+                "state starts over"
             )
         # torch's load_state_dict is not used, since it casts all state to its parameter's dtype.
-        for parameter, key, value in self._entries(state):
-            place = partial(self._placed, parameter=parameter, key=key)
-            self._optimizer.state[parameter][key] = map_tensors(place, value)
-
-    def _entries(self, state: Mapping[str, Any]) -> Iterator[tuple[nn.Parameter, str, Any]]:
         trained = {p for group in self._optimizer.param_groups for p in group["params"]}
         for path in state:
             name, _, key = path.rpartition("/")
-            if name in self._parameters and self._parameters[name] in trained:
-                yield self._parameters[name], key, state[path]
+            if name in self._parameters and (parameter := self._parameters[name]) in trained:
+                place = partial(self._placed, parameter=parameter, key=key)
+                self._optimizer.state[parameter][key] = map_tensors(place, state[path])
 
     def _placed(self, stored: Tensor, parameter: Tensor, key: str) -> Tensor:
         # torch's optimizers count steps on the host, unless their kernel does it.

@@ -70,6 +70,7 @@ class Optimizers:
                 _check_closure(update, config)
         schedules = [optimizer.schedule for optimizer in self.all]
         self.torch_schedules = [each for each in schedules if isinstance(each, TorchSchedule)]
+        self.has_plateau_scheduler = any(each.waits_for_plateau for each in self.torch_schedules)
 
     def set_lr(self, progress: Progress) -> None:
         for optimizer in self.all:
@@ -98,14 +99,12 @@ class Optimizers:
         for schedule in self.torch_schedules:
             schedule.on_validation(step, metrics, objective)
 
-    def has_plateau_scheduler(self) -> bool:
-        return any(schedule.waits_for_plateau for schedule in self.torch_schedules)
-
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
         with ExitStack() as stack:
             for optimizer in self.all:
-                stack.enter_context(optimizer.eval_mode())
+                if optimizer.is_schedule_free:
+                    stack.enter_context(optimizer.eval_mode())
             yield
 
     def check_storable(self) -> None:
@@ -127,11 +126,10 @@ class Optimizers:
 def _check_closure(update: Update, config: Config) -> None:
     """Refuse the settings with which an optimizer cannot step with a closure."""
     name = next(type(each.optimizer).__name__ for each in update.optimizers if each.needs_closure)
-    has_images = any(parameter.ndim == 4 for parameter in update.parameters.values())
-    for is_given, obstacle, way_out in [
-        (len(update.optimizers) > 1, "share a gradient", "Name the optimizers in train.updates"),
-        (config.precision.name == "16-mixed", "follow a loss scale", "Use bf16-mixed or 32-true"),
-        (config.channels_last and has_images, "flatten channels_last weights", "Switch that off"),
-    ]:
-        if is_given:
-            raise Refusal(f"{name} steps with a closure, and so cannot {obstacle}. {way_out}.")
+    start = f"{name} steps with a closure, and so cannot"
+    if len(update.optimizers) > 1:
+        raise Refusal(f"{start} share a gradient. Name the optimizers in train.updates.")
+    if config.precision.name == "16-mixed":
+        raise Refusal(f"{start} use the loss scale of 16-mixed. Use bf16-mixed or 32-true.")
+    if config.channels_last and any(p.ndim == 4 for p in update.parameters.values()):
+        raise Refusal(f"{start} flatten channels_last weights. Set channels_last=false.")
