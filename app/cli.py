@@ -26,21 +26,11 @@ from app.runs.provenance.stored_code import import_from
 from app.runs.provenance.user_code import begin_command
 
 
+@surviving_closed_output()
 def main() -> None:
-    atexit.register(_skip_gc_at_exit)
-    with surviving_closed_output():
-        _dispatch(sys.argv[1:])
-
-
-def _skip_gc_at_exit() -> None:
-    """Skip the garbage collection at exit, which spends most of a second on torch's modules."""
-    # Triton, which torch's CUDA builds import, would then print a page about leaked objects.
-    if "triton" not in sys.modules:
-        gc.freeze()
-
-
-def _dispatch(words: list[str]) -> None:
     """Run the command that the arguments name: `diff`, `report`, --help, or a run or sweep."""
+    atexit.register(_skip_gc_at_exit)
+    words = sys.argv[1:]
     try:
         if words[:1] == ["diff"]:
             from app.reports.diff import diff
@@ -58,6 +48,13 @@ def _dispatch(words: list[str]) -> None:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
         exit_with(error)
+
+
+def _skip_gc_at_exit() -> None:
+    """Skip the garbage collection at exit, which spends most of a second on torch's modules."""
+    # Triton, which torch's CUDA builds import, would then print a page about leaked objects.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def compose_and_run(command: Command) -> Runner:

@@ -19,7 +19,6 @@ from app.config.definitions import read_definitions
 from app.config.environment_values import with_references
 from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
 from app.config.job import Job, Rung, resolved, resolved_except_paths, unresolved
-from app.config.leftovers import drop_leftover_keys
 from app.config.optimizers import check_overrides
 from app.config.relative_paths import with_absolute_paths
 from app.config.schema import config_from_dict
@@ -89,25 +88,23 @@ class Runner:
                 code = find_stored_copy(folder, resume, in_sweep)
             import_from(code)
             import_modules(composed.imports, workdir)
-            drop_leftover_keys(composed, self.command)
+            self.command.drop_leftover_keys(composed)
             values, written = resolved(composed), unresolved(composed)
-            of_loader = [
-                k for k, value in written["dataloader"].items() if "${of_loader:" in str(value)
-            ]
-            portable = config_from_dict(
-                with_references(resolved_except_paths(values, written), written)
-            )
-            if settings.job.chdir:
-                values = with_absolute_paths(values, workdir)
-            config, shown = (
-                config_from_dict(values),
-                config_from_dict(with_references(values, written)),
-            )
+            except_paths = resolved_except_paths(values, written)
         except CONFIG_ERRORS as error:
             raise as_refusal(error) from None
+        portable = config_from_dict(with_references(except_paths, written))
+        if settings.job.chdir:
+            values = with_absolute_paths(values, workdir)
+        config, shown = config_from_dict(values), config_from_dict(with_references(values, written))
+        of_loader = [
+            k for k, value in written["dataloader"].items() if "${of_loader:" in str(value)
+        ]
         config.of_loader = shown.of_loader = portable.of_loader = sorted(of_loader)
         check_config(config)
         check_overrides(config, written, list(settings.overrides.task))
+        dir_key = "hydra.sweep.dir" if in_sweep else "hydra.run.dir"
+        command_dir = settings.sweep.dir if in_sweep else settings.run.dir
         return Job(
             config=config,
             portable=portable,
@@ -118,16 +115,12 @@ class Runner:
                 for line in unresolved(settings.overrides)["task"]  # type: ignore[arg-type]
             ],
             workdir=workdir,
-            continue_command=(
-                self.command.continue_command("hydra.sweep.dir", settings.sweep.dir)
-                if in_sweep
-                else self.command.continue_command("hydra.run.dir", settings.run.dir)
-            ),
+            continue_command=self.command.continue_command(dir_key, command_dir),
             in_sweep=in_sweep,
             isolated=self.isolate_jobs,
             config_dirs=self.command.config_dirs,
             definitions=read_definitions(values),
-            code_store=(workdir / settings.sweep.dir if in_sweep else folder) / STORE,
+            code_store=(workdir / command_dir if in_sweep else folder) / STORE,
             stored_code=code,
             rung=self.rung,
         )
@@ -153,12 +146,12 @@ class Runner:
 def _refuse_what_needs_a_sweep(settings: HydraConf) -> None:
     launcher = settings.runtime.choices["hydra/launcher"]
     if launcher not in ("local", "basic"):
-        raise Refusal(f"hydra/launcher={launcher} acts only in a sweep. Add -m, even for one job.")
+        raise Refusal(f"hydra/launcher={launcher} works only in a sweep. Add -m, even for one job.")
     # Only the command line is checked. An experiment's file may choose a sweeper for its sweeps,
     # and must still work for a single run.
     for line in unresolved(settings.overrides)["hydra"]:  # type: ignore[arg-type]
         if line == "hydra/sweeper=halving" or line.startswith("hydra.launcher.parallel="):
-            raise Refusal(f"{line} acts only in a sweep. Add -m.")
+            raise Refusal(f"{line} works only in a sweep. Add -m.")
 
 
 def exit_with(error: Exception) -> NoReturn:

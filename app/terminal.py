@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
@@ -82,13 +82,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Return one line for each row, with the cells padded so that the columns line up."""
     lines = [[_printable(cell).replace("\n", r"\n") for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    aligned = []
-    for line in lines:
-        cells = [
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)
-        ]
-        aligned.append("  ".join(cells).rstrip())
-    return aligned
+    return ["  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines]
 
 
 def format_metrics(metrics: dict[str, float]) -> str:

@@ -101,9 +101,10 @@ class Accumulators:
         differing = [name for _, theirs in of_ranks for name in changed(of_rank_0, theirs)]
         if differing and unmerged:
             raise Refusal(
-                f"{hook} logs another {differing[0]} on each rank, since each has its own "
-                f"{', '.join(dict.fromkeys(unmerged))}. Add up with self.log, a torchmetrics "
-                "metric or a list, which are merged, or use strategy=none."
+                f"{hook} logs a different {differing[0]} on each rank, since each rank keeps a "
+                f"separate {', '.join(dict.fromkeys(unmerged))}. Accumulate with self.log, a "
+                "torchmetrics metric or a list, which samerun merges across ranks, or use "
+                "strategy=none."
             )
 
     def merge(self, states: list[State]) -> State:
@@ -130,8 +131,8 @@ class Accumulators:
         ]
         for name in [path[0] for path in lost] + others:
             self._run.notices.add(
-                f"self.{name} holds more than tensors and plain values, so a continued epoch will "
-                "lack what is in it now"
+                f"self.{name} holds more than tensors and plain values, so checkpoints leave it "
+                "out, and a run that continues in mid-epoch loses its contents"
             )
         return state
 
@@ -148,7 +149,8 @@ class Accumulators:
             stacks = None in metric._reductions.values() and len(of_ranks) > self._ranks.size
             if stacks and any(state["metrics"].get(path) for state in of_ranks):
                 raise Refusal(
-                    f"self.{path} was stopped in mid-epoch, and its states cannot be merged. "
+                    "the run stopped in mid-epoch, and the ranks' states of the metric "
+                    f"self.{path} cannot be merged, since a state has no dist_reduce_fx. "
                     f"Continue on {len(of_ranks)} ranks or more."
                 )
         self.restore(own)

@@ -51,7 +51,10 @@ class ModuleCalls:
             "teardown": ["fit"],
         }
         if getattr(self._module, name)(*arguments.get(name, [])) == -1:
-            raise Refusal(f"{name} returned -1, and epochs cannot end early. Use a sampler.")
+            raise Refusal(
+                f"{name} returned -1 to end the epoch early, which samerun does not support. Use a "
+                "sampler to shorten the epoch."
+            )
 
 
 class _NotGiven:
@@ -65,8 +68,9 @@ class _NotGiven:
 
     def _refuse(self, *_: Any) -> Any:
         raise Refusal(
-            f"{self._hook} uses its `batch` or `outputs`, but runs once a step, alike on all "
-            "ranks, and gets neither. Do that part in training_step."
+            f"{self._hook} uses its `batch` or `outputs`, which samerun cannot provide: the hook "
+            "runs once per step, and must do the same on all ranks. Move that code to "
+            "training_step."
         )
 
     __getattr__ = __getitem__ = __iter__ = __len__ = __float__ = _refuse

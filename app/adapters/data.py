@@ -86,9 +86,9 @@ class DataModuleAdapter:
         for path in changed_in_both(before, fingerprints_within(self._objects_in_use())):
             if not path.endswith("sampler.epoch"):  # the epoch is set before each draw anyway
                 raise Refusal(
-                    f"{hook} changes {path}, which workers and a continued run would not see. "
-                    "Change the batch in a step, by self.current_epoch, or choose the samples in a "
-                    "sampler with set_epoch."
+                    f"{hook} changes {path}, but data workers and a continued run would not see "
+                    "the change. Change the batch inside the step, based on self.current_epoch, or "
+                    "choose the samples in a sampler with set_epoch."
                 )
 
     def _objects_in_use(self) -> dict[str, Any]:
@@ -111,34 +111,39 @@ class DataModuleAdapter:
 
     def _read_fit(self) -> None:
         self._setup_stage("fit")
-        self.trainer.train_dataloader = self._source.train_dataloader()
-        self.train = self._read_train_loader(self.trainer.train_dataloader)
+        self.trainer.train_dataloader = loader = self._source.train_dataloader()
+        self._check_and_read_collate("train", loader)
+        if loader.num_workers:
+            self.notices.append(
+                f"the loader's num_workers={loader.num_workers} is ignored; set "
+                "dataloader.num_workers instead"
+            )
+        if loader.worker_init_fn:
+            self.notices.append(
+                "the loader's worker_init_fn is not called; samerun seeds each sample itself"
+            )
+        self.train = loader.dataset
+        self._read_order(loader)
         self.val = self._read_eval_split("val")
 
-    def _read_train_loader(self, loader: Any) -> Any:
-        """Return the training loader's dataset, and record how the loader orders and batches it."""
-        self._check_and_read_collate("train", loader)
-        order = loader.sampler
-        has_default_batching = type(loader.batch_sampler) is data.BatchSampler and loader.batch_size
+    def _read_order(self, loader: Any) -> None:
+        """Record how the training loader orders and batches its samples."""
         # The keys of `dataloader` that the loader decides, unless the user gives them.
         self.loader_settings: dict[str, Any] = {}
-        if not has_default_batching:
+        if type(loader.batch_sampler) is not data.BatchSampler or not loader.batch_size:
             self.batch_sampler = as_epoch_sampler(loader.batch_sampler, self._reseed)
-            return loader.dataset
+            return
         self.loader_settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
         if isinstance(loader.dataset, data.IterableDataset):
-            return loader.dataset
-        draws_each_once = len(order) == len(loader.dataset) and not getattr(
-            order, "replacement", False
-        )
-        if type(order) is data.DistributedSampler:
+            return
+        order, kind = loader.sampler, type(loader.sampler)
+        draws_once = len(order) == len(loader.dataset) and not getattr(order, "replacement", False)
+        if kind is data.DistributedSampler:
             self.loader_settings["shuffle"] = "samples" if order.shuffle else "none"
-        elif type(order) in (data.SequentialSampler, data.RandomSampler) and draws_each_once:
-            is_random = type(order) is data.RandomSampler
-            self.loader_settings["shuffle"] = "samples" if is_random else "none"
+        elif kind in (data.SequentialSampler, data.RandomSampler) and draws_once:
+            self.loader_settings["shuffle"] = "samples" if kind is data.RandomSampler else "none"
         else:
             self.sampler = as_epoch_sampler(order, self._reseed)
-        return loader.dataset
 
     def _read_eval_split(self, split: str) -> Any:
         """Return the split's dataset, a dict of datasets if it has several loaders, or None."""
@@ -165,17 +170,18 @@ class DataModuleAdapter:
             self.notices.append(f"every sample of {key} is scored, in spite of drop_last=True")
         standard_samplers = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
         is_iterable = isinstance(loader.dataset, data.IterableDataset)
-        if loader.batch_size and (type(loader.sampler) in standard_samplers or is_iterable):
-            self.eval_batch_sizes[key] = loader.batch_size
-            return loader.dataset
         if loader.batch_size:
             self.eval_batch_sizes[key] = loader.batch_size
+            if type(loader.sampler) in standard_samplers or is_iterable:
+                return loader.dataset
             return SampledSubset(loader.dataset, sorted({int(n) for n in loader.sampler}))
         # A batch sampler's batches may have a meaning, such as all candidates of one query.
         batches = [[int(n) for n in batch] for batch in loader.batch_sampler]
         indices = [n for batch in batches for n in batch]
         if key.startswith("predict"):
-            self.notices.append(f"the batch_sampler of {key} chooses the samples, not the batches")
+            self.notices.append(
+                f"the batch_sampler of {key} only chooses the samples; samerun batches them itself"
+            )
             self.eval_batch_sizes[key] = min(map(len, batches[:-1] or batches))
             return SampledSubset(loader.dataset, sorted(set(indices)))
         self.eval_batch_sizes[key] = list(map(len, batches))
@@ -191,20 +197,10 @@ class DataModuleAdapter:
             )
         if loader.batch_sampler is None:
             raise Refusal(
-                f"{method} has batch_size=None, so its batches cannot be cut by position. Give it "
-                "a dataset of single samples, and a batch size."
+                f"{method} has batch_size=None, so samerun cannot split its batches into "
+                "micro-batches. Give the loader a dataset of single samples, and a batch size."
             )
         self.collate[key] = None if loader.collate_fn is data.default_collate else loader.collate_fn
-        if key == "train":
-            self.notices.extend(_unused_settings(loader))
-
-
-def _unused_settings(loader: DataLoader[Any]) -> Iterator[str]:
-    """Yield a notice for each setting of the training loader that samerun ignores."""
-    if loader.num_workers:
-        yield f"dataloader.num_workers sets the workers, not the loader's own {loader.num_workers}"
-    if loader.worker_init_fn:
-        yield "the loader's worker_init_fn is not called; samerun seeds each sample itself"
 
 
 def itself(module: Any) -> Any:

@@ -38,7 +38,7 @@ class LightningTask:
         """Check the module, attach a stand-in for the Trainer, and call its setup hooks."""
         if not is_lightning_module(model) or not is_overridden(model, "training_step"):
             raise Refusal(
-                f"task=lightning trains a LightningModule with a training_step, and the model is a "
+                "task=lightning trains a LightningModule with a training_step, but the model is a "
                 f"{type(model).__name__}. Name yours in model._target_, or choose another task."
             )
         refuse_hooks(model, is_module=True)
@@ -86,15 +86,15 @@ class LightningTask:
             return output
         if "loss" not in output:
             raise Refusal(
-                "training_step must return the loss, or a dict with `loss`. To pass over a batch, "
+                "training_step must return the loss, or a dict with `loss`. To skip a batch, "
                 "return a loss of 0 that is computed from the weights."
             )
         if "mean_over" in returned:
             output["weight"] = returned["mean_over"]
         elif self._run.ranks.size > 1 and not self._run.config.pins_micro_batch():
             self._run.notices.add(
-                "training_step's loss is taken for a mean over samples; if it is one over tokens "
-                "or the like, also return their count as `mean_over`"
+                "training_step's loss is assumed to be a mean over samples; if it is a mean over "
+                "tokens or the like, also return their count as `mean_over`"
             )
         return output
 

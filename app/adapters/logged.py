@@ -160,13 +160,15 @@ class Logged:
             self._add(LAST_STEP, [name], value, self._call.weight, "mean")
             if self._has_several_micro_batches and _reduction_name(reduce_fx) != "mean":
                 self._notices.add(
-                    f"{name} is a mean over each step's micro-batches; reduce_fx acts by epoch"
+                    f"{name} is a mean over each step's micro-batches; reduce_fx applies only to "
+                    "the epoch's value"
                 )
 
     def _path_of(self, name: str, metric: Metric) -> str:
         if id(metric) not in self._paths:
             raise Refusal(
-                f"self.log('{name}') got a metric that the module did not make in __init__."
+                f"self.log('{name}') got a metric that is not part of the module. Create it in "
+                "__init__, as an attribute."
             )
         return self._paths[id(metric)]
 

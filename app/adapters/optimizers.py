@@ -34,16 +34,17 @@ def _read_scheduler(given: Any, monitor: str | None) -> dict[str, Any]:
     settings |= given if isinstance(given, Mapping) else {"scheduler": given}
     scheduler: Any = settings.get("scheduler")
     if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
-        raise Refusal("configure_optimizers gave an lr_scheduler without step() and state_dict().")
+        raise Refusal("the lr_scheduler of configure_optimizers needs step() and state_dict().")
     if settings["interval"] not in ("step", "epoch"):
         raise Refusal(
-            f"configure_optimizers gave interval={settings['interval']}. Give step or epoch."
+            f"configure_optimizers returned interval={settings['interval']}. Give step or epoch."
         )
     if not settings.get("reduce_on_plateau", isinstance(scheduler, ReduceLROnPlateau)):
         settings["monitor"] = None
     elif settings["monitor"] is None or settings["interval"] == "step":
         raise Refusal(
-            "configure_optimizers gave a ReduceLROnPlateau, which acts at each validation. Give it "
-            'a "monitor" and the interval "epoch", and set train.validate_every for other steps.'
+            "configure_optimizers returned a ReduceLROnPlateau, which samerun steps after each "
+            'validation. Give it a "monitor" and the interval "epoch". To step it more or less '
+            "often, set train.validate_every."
         )
     return {key: settings[key] for key in ("scheduler", "interval", "frequency", "monitor")}

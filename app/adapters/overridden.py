@@ -8,7 +8,9 @@ from types import CodeType
 from app.errors import Refusal
 
 _LIGHTNING_PACKAGES = ("lightning.pytorch.", "lightning.fabric.", "pytorch_lightning.")
-_USE_AN_OPTIMIZER = "Gradients are whole only at the update, so do that in an optimizer's step()"
+_USE_AN_OPTIMIZER = (
+    "Gradients are complete only at the update, so move that code to an optimizer's step()"
+)
 _USE_A_BUFFER = "Keep that state in a buffer or a plain attribute, which checkpoints hold"
 _SET_MODES_AT_START = "Set the modes in on_validation_start or on_test_start"
 # The hooks that samerun never calls, each with what the user can do instead.
@@ -19,7 +21,7 @@ _REFUSED = {
     "on_before_optimizer_step": f"The gradient's norm is logged already. {_USE_AN_OPTIMIZER}",
     "on_before_zero_grad": "Do that in on_train_batch_end",
     "optimizer_step": "Use a scheduler for a warm-up, and on_train_batch_end to change weights",
-    "optimizer_zero_grad": "Gradients are set to None after each step, so remove it",
+    "optimizer_zero_grad": "Gradients are set to None after each step, so remove the hook",
     "configure_gradient_clipping": "Set train.clip_norm",
     "lr_scheduler_step": "Return a scheduler whose step() takes no argument, such as LambdaLR",
     "configure_callbacks": "Use the keys `callbacks`, `objective` and train.patience",
@@ -29,7 +31,7 @@ _REFUSED = {
     "transfer_batch_to_device": "Give the batch's class a method to(device)",
     "on_validation_model_eval": _SET_MODES_AT_START,
     "on_validation_model_train": _SET_MODES_AT_START,
-    "on_validation_model_zero_grad": "There are no gradients by then, so remove it",
+    "on_validation_model_zero_grad": "There are no gradients at that point, so remove the hook",
     "on_test_model_eval": _SET_MODES_AT_START,
     "on_test_model_train": _SET_MODES_AT_START,
     "on_predict_model_eval": "Set the modes in on_predict_start",
@@ -45,7 +47,7 @@ _REFUSED = {
     "on_epoch_end": "Use on_train_epoch_end",
 }
 _REFUSED_IN_DATA_MODULES = {
-    "state_dict": "The position in the data follows from the step, so remove it"
+    "state_dict": "samerun restores the position in the data itself, so remove the method"
 }
 _NO_OP_OPCODES = {"RESUME", "NOP", "LOAD_CONST", "RETURN_CONST", "RETURN_VALUE", "BUILD_MAP"}
 

@@ -27,7 +27,7 @@ def as_epoch_sampler(sampler: Any, reseed: Callable[[], None]) -> Callable[..., 
     if first_epoch() != first_epoch():
         raise Refusal(
             f"{type(sampler).__name__} keeps state from one epoch to the next, which a continued "
-            "run would lack. Give it set_epoch(epoch), and let its order follow from that."
+            "run would lack. Give it set_epoch(epoch), and make its order depend only on the epoch."
         )
     return partial(_draw_epoch, sampler)
 

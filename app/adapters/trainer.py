@@ -40,7 +40,7 @@ class TrainerStandIn:
     def __getattr__(self, name: str) -> Any:
         raise Unsupported(
             f"self.trainer.{name} does not exist under samerun, or not yet at this point. "
-            "docs/lightning.md lists what does."
+            "docs/lightning.md lists the supported attributes."
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -123,8 +123,9 @@ class TrainerStandIn:
     def _all_gather(self, data: Any, *_: Any, **__: Any) -> Any:
         if self.is_in_step:
             raise Refusal(
-                "self.all_gather in a step would follow the number of ranks. Gather in an "
-                "epoch-end hook or, for a contrastive loss, write a task with batch_loss."
+                "self.all_gather in a step would make the result depend on the number of ranks. "
+                "Gather in an epoch-end hook or, for a contrastive loss, write a task with "
+                "batch_loss."
             )
         return data  # the hook has the results of all ranks already
 

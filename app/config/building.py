@@ -7,7 +7,7 @@ from hydra.utils import instantiate
 from app.errors import Failure, Refusal, causes, describe, in_users_code
 
 LEFTOVER_KEYS = (
-    "A new `_target_` keeps the other keys of the option that it replaces; drop those with "
+    "A new `_target_` keeps the other keys of the option that it replaces. To drop them, put "
     "`override /{0}: null` in an experiment's defaults, or type {0}=null '+{0}={{_target_: ...}}'."
 )
 
@@ -28,8 +28,8 @@ def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
     built = build(key, node)
     if not callable(built):
         raise Refusal(
-            f"{key} must be a callable {signature}, and its config built a "
-            f"{type(built).__name__}. For a function, add `_partial_: true`."
+            f"{key} must be a callable {signature}, but its config built a {type(built).__name__}. "
+            "For a function, add `_partial_: true`."
         )
     return built
 
@@ -49,13 +49,19 @@ def build_error(key: str, error: Exception) -> Exception:
             return Failure(describe(cause))
     reason = str(chain[-1]).splitlines()[0].rstrip(".")
     if isinstance(chain[-1], ModuleNotFoundError):
-        fix = "A module is imported from the working directory or an installed package"
+        fix = "The module must be in the working directory, or be installed"
     elif "unexpected keyword argument 'predict'" in reason and key == "data":
-        fix = "Give its class an attribute `predict`, or a data module a predict_dataloader"
+        fix = (
+            "Give the data class an attribute `predict`. A Lightning data module needs a "
+            "predict_dataloader instead"
+        )
     elif "unexpected keyword" in reason and key in ("scheduler", "task", "model", "data"):
         fix = f"Check its arguments. {LEFTOVER_KEYS.format(key)[:-1]}"
     elif "required positional argument" in reason:
-        fix = "Add that to its config or, if the run is to call `_target_`, `_partial_: true`"
+        fix = (
+            "Add the argument to its config. If samerun should call the `_target_` later, add "
+            "`_partial_: true`"
+        )
     else:
         fix = "Check its `_target_` and arguments"
     return Refusal(f"cannot build {key}: {reason}. {fix}.")

@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from app.config.optimizers import check_optimizers
-from app.config.schema import AUTO_KEYS, MODES, Config
+from app.config.schema import AUTO_KEYS, MODES, Config, has_target, require_target
 from app.errors import Refusal, suggest
 
 MAX_RANKS_A_NODE = 64
@@ -70,21 +70,22 @@ def check_config(config: Config) -> None:
     if config.train.clip_norm is not None and not config.train.clip_norm > 0:
         raise Refusal("train.clip_norm must be above 0, or null for no clipping.")
     if config.train.ema is not None and not 0 < config.train.ema < 1:
-        raise Refusal("train.ema is a decay between 0 and 1, such as 0.999, or null for none.")
+        raise Refusal(
+            "train.ema must be a decay between 0 and 1, such as 0.999, or null for no average."
+        )
     if (limit := config.dataloader.cache_gigabytes) is not None and not 0 < limit <= 10**4:
         raise Refusal("dataloader.cache_gigabytes must be above 0 and at most 10,000, or null.")
     for name, node in config.callbacks.items():
-        if node is not None and not (isinstance(node, dict) and "_target_" in node):
+        if node is not None and not has_target(node):
             raise Refusal(
                 f"callbacks.{name} has no `_target_`. Give each callback a name, as in "
                 "`tracker: {_target_: mine.Tracker}`."
             )
-    for key in ("task", "model"):
-        if "_target_" not in getattr(config, key):
-            raise Refusal(f"the {key} config has no `_target_`. Name the class to build there.")
+    require_target("task", config.task)
+    require_target("model", config.model)
     check_optimizers(config)
     if config.init_skip and config.init is None:
-        raise Refusal("init_skip acts on the weights that `init` names. Add init=PATH.")
+        raise Refusal("init_skip has no effect without weights to start from. Add init=PATH.")
     if config.mode in ("eval", "predict") and config.resume is None and config.init is None:
         use = "score" if config.mode == "eval" else "predict with"
         raise Refusal(f"mode={config.mode} needs weights to {use}. Name a run with resume=PATH.")
@@ -113,8 +114,8 @@ def _check_auto(config: Config) -> None:
     if config.exact and config.dataloader.micro_batch_size == "auto":
         raise Refusal(
             "exact=true cannot run with dataloader.micro_batch_size=auto: the size decides the "
-            "bits, and would follow the memory at hand. Give a count; mode=tune without "
-            "exact=true finds one that fits."
+            "bits, and auto would make it depend on the free memory. Give a count. To find one "
+            "that fits, run mode=tune without exact=true."
         )
 
 
@@ -139,36 +140,31 @@ def _check_devices(config: Config) -> None:
 
 def _check_strategy(config: Config) -> None:
     strategy, is_fsdp = config.strategy, config.strategy.name == "fsdp"
-    for key, is_given in [
-        ("replicas", strategy.replicas > 1),
-        ("low_precision", strategy.low_precision),
-    ]:
-        if is_given and not is_fsdp:
-            raise Refusal(f"strategy.{key} acts on FSDP alone. Add strategy=fsdp, or leave it out.")
+    if not is_fsdp and (strategy.replicas > 1 or strategy.low_precision):
+        key = "replicas" if strategy.replicas > 1 else "low_precision"
+        raise Refusal(f"strategy.{key} works only with FSDP. Add strategy=fsdp, or leave it out.")
     if strategy.low_precision and "mixed" not in config.precision.name:
         raise Refusal(
-            f"strategy.low_precision gathers the weights in half precision, and precision="
-            f"{config.precision.name} has none. Add precision=bf16-mixed, or leave it out."
+            "strategy.low_precision gathers the weights in half precision, which "
+            f"precision={config.precision.name} does not use. Add precision=bf16-mixed, or leave "
+            "out strategy.low_precision."
         )
-    for is_given, what, reason in [
-        (strategy.low_precision, "strategy.low_precision=true", "which rounds the weights"),
-        (is_fsdp and config.compile, "compile=true under FSDP", "which compiles block by block"),
-        (
-            is_fsdp and config.channels_last,
-            "channels_last=true under FSDP",
-            "which keeps the weights' layout",
-        ),
-        (
-            strategy.recompute and config.compile,
-            "strategy.recompute and compile=true together",
-            "which fuse other kernels",
-        ),
-    ]:
-        if config.exact and is_given:
-            raise Refusal(
-                f"exact=true cannot run with {what}, {reason} and so gives other bits. Leave one "
-                "of them out."
-            )
+    if not config.exact:
+        return
+    if strategy.low_precision:
+        conflict = "strategy.low_precision=true, which rounds the weights"
+    elif is_fsdp and config.compile:
+        conflict = "compile=true under FSDP, which compiles block by block"
+    elif is_fsdp and config.channels_last:
+        conflict = "channels_last=true under FSDP, which leaves the weights' layout unchanged"
+    elif strategy.recompute and config.compile:
+        conflict = "both strategy.recompute and compile=true, which together fuse different kernels"
+    else:
+        return
+    raise Refusal(
+        f"exact=true cannot run with {conflict}. The results would differ in their last bits, so "
+        "leave out one of these settings."
+    )
 
 
 def _check_objective(config: Config) -> None:

@@ -1,4 +1,4 @@
-"""Parses the command line just far enough to rewrite it in a form that Hydra accepts."""
+"""A command, from the shell or from Python, parsed just far enough to hand it on to Hydra."""
 
 import itertools
 import re
@@ -9,14 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from app.config.schema import MODES
-from app.config.user_configs import register_primary
+from app.config.user_configs import primary_config
 from app.errors import Refusal
 
 # conf/ is inside the package in a wheel, and next to the package in a checkout.
@@ -37,8 +38,8 @@ class Command:
     flags: list[str]  # Hydra's flags, such as -m, which are passed on unchanged
     config_dirs: list[Path]  # the user's config folders, with the last one typed first
     program: list[str]  # the words that start samerun; empty for a call from Python
-    config_name: str | None = None
-    # Keys whose override replaces their value, where Hydra would merge the two.
+    config_name: str = "samerun"
+    # The keys of the sections that a dict from Python replaces, where Hydra would merge the two.
     replaced: list[str] = field(default_factory=list)
 
     @classmethod
@@ -81,23 +82,14 @@ class Command:
         # Hydra takes `null` for a group in a defaults list, but not on the command line.
         groups = "task|data|model|optimizer|scheduler"
         overrides = [re.sub(rf"^({groups})=null$", r"~\1", line) for line in overrides]
-        return [exclude, *search_path, *overrides, *self.flags, *flags, *self._config_name_flags()]
+        name = primary_config(self.config_name, self.config_dirs, BUILT_IN_CONF / "samerun.yaml")
+        return [exclude, *search_path, *overrides, *self.flags, *flags, f"--config-name={name}"]
 
-    def _config_name_flags(self) -> list[str]:
-        """Return the --config-name flag for Hydra, if one is needed, and register that config."""
-        if self.config_name in (None, "samerun"):
-            if len(self.config_dirs) < 2:
-                return []
-            # Hydra looks for the primary config only in --config-path and --config-dir, and conf/
-            # is now neither. For a config that the primary one includes, it looks everywhere.
-            ConfigStore.instance().store("_primary", {"defaults": ["samerun", "_self_"]})
-            return ["--config-name=_primary"]
-        name = f"{str(self.config_name).removesuffix('.yaml')}.yaml"
-        for folder in self.config_dirs:
-            if (folder / name).is_file():
-                registered = register_primary(folder / name, BUILT_IN_CONF / "samerun.yaml")
-                return [f"--config-name={registered or self.config_name}"]
-        raise Refusal(f"--config-name: there is no {name}. Give its folder with --config-path DIR.")
+    def drop_leftover_keys(self, composed: DictConfig) -> None:
+        """In each section of `replaced`, delete the keys that no override names."""
+        given = {key for each in self.overrides for key in _keys(each.key_or_group, each.value())}
+        for key in self.replaced:
+            _keep_only(given, OmegaConf.select(composed, key), key)
 
     def continue_command(self, key: str, folder: str) -> str:
         """Return the command that continues this run or sweep, as text to show to the user.
@@ -142,5 +134,24 @@ def _config_dir(flag: str, typed: str | None) -> Path:
         with suppress(ImportError):
             return Path(str(resources.files(typed.removeprefix("pkg://").replace("/", "."))))
     if typed is None or not Path(typed).expanduser().is_dir():
-        raise Refusal(f"{flag} needs a folder, and '{typed or ''}' is none. Check the path.")
+        raise Refusal(f"{flag} needs an existing folder, but got '{typed or ''}'.")
     return Path(typed).expanduser().resolve()
+
+
+def _keys(key: str, value: Any) -> list[str]:
+    """Return `key`, and the dotted keys of everything that is nested in its `value`."""
+    parts = value.items() if isinstance(value, dict) else []
+    return [key, *(nested for name, part in parts for nested in _keys(f"{key}.{name}", part))]
+
+
+def _keep_only(given: set[str], node: Any, path: str) -> None:
+    """Delete the keys of `node`, the config at `path`, that lead to none of the `given` keys."""
+    if not isinstance(node, DictConfig):
+        return
+    for name in list(node):
+        key = f"{path}.{name}"
+        if not any(each == key or each.startswith(f"{key}.") for each in given):
+            with open_dict(node):
+                del node[name]
+        elif not (OmegaConf.is_interpolation(node, name) or OmegaConf.is_missing(node, name)):
+            _keep_only(given, node[name], key)

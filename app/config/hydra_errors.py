@@ -35,8 +35,8 @@ def as_refusal(error: Exception) -> Refusal:
             group, _, option = str(cause.missing_cfg_file).rpartition("/")
             offered = [name for name in cause.options if not name.startswith("_")]
             return Refusal(
-                f"{group} has no option '{option}'. {suggest(option, offered)} "
-                f"(One of your own is DIR/{group}/{option}.yaml, with --config-dir DIR.)"
+                f"{group} has no option '{option}'. {suggest(option, offered)} For an option of "
+                f"your own, write DIR/{group}/{option}.yaml and add --config-dir DIR."
             )
         if isinstance(cause, errors.ConfigAttributeError | errors.ConfigKeyError):
             return _unknown_key(cause)

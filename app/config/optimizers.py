@@ -5,10 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, fields
 from typing import Any
 
-from app.config.schema import Component, Config
+from app.config.schema import Component, Config, has_target, require_target
 from app.errors import Refusal, suggest
-
-INTERVALS = ("step", "epoch")
 
 
 @dataclass(frozen=True)
@@ -58,21 +56,19 @@ def follows_validation(config: Config) -> bool:
 def check_optimizers(config: Config) -> None:
     if config.optimizers:
         _check_entries(config)
-    elif "_target_" not in config.optimizer:
-        raise Refusal("the optimizer config has no `_target_`. Name the class to build there.")
+    else:
+        require_target("optimizer", config.optimizer)
     entries = optimizer_entries(config)
     for entry in entries:
-        if not _is_component(entry.scheduler):
-            raise Refusal(
-                f"the {entry.key('scheduler')} config has no `_target_`. Name the class to build "
-                "there."
-            )
-        if entry.scheduler_interval not in (None, *INTERVALS):
+        require_target(entry.key("scheduler"), entry.scheduler)
+        if entry.scheduler_interval not in (None, "step", "epoch"):
             raise Refusal(
                 f"scheduler_interval={entry.scheduler_interval} is not valid. Give step or epoch."
             )
     if not any(entry.every == 1 for entry in entries):
-        raise Refusal("some steps would have no optimizer. Leave one of them without `every`.")
+        raise Refusal(
+            "some steps would have no optimizer. Leave out `every` for at least one optimizer."
+        )
     if config.train.updates is not None:
         _check_updates(config.train.updates, [entry.name for entry in entries if entry.name])
 
@@ -85,7 +81,7 @@ def check_overrides(config: Config, written: dict[str, Any], overrides: list[str
     """
     if config.is_lightning():
         unused = ["optimizer", "scheduler", "train.scheduler_interval"]
-        reason = "the module's configure_optimizers decides. Change a key of `model`"
+        reason = "the module's configure_optimizers builds the optimizer. Change a key of `model`"
         if config.optimizers or config.parameter_groups:
             raise Refusal(f"`optimizers` and parameter_groups would have no effect: {reason}.")
     else:
@@ -102,11 +98,11 @@ def check_overrides(config: Config, written: dict[str, Any], overrides: list[str
 
 def _check_entries(config: Config) -> None:
     if not isinstance(config.optimizers, dict):
-        raise Refusal("`optimizers` must give each one a name, as in `critic: {optimizer: ...}`.")
+        raise Refusal("`optimizers` must name each optimizer, as in `critic: {optimizer: ...}`.")
     if config.parameter_groups is not None:
         raise Refusal(
-            "parameter_groups would not be used beside `optimizers`. Set it to null, and give "
-            "that callable as an entry's `parameters`."
+            "parameter_groups has no effect together with `optimizers`. Set it to null, and move "
+            "its config to optimizers.NAME.parameters."
         )
     known = [field.name for field in fields(OptimizerEntry) if field.name != "name"]
     for name, node in config.optimizers.items():
@@ -114,14 +110,16 @@ def _check_entries(config: Config) -> None:
             continue
         key = f"optimizers.{name}"
         if not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name) and isinstance(node, dict)):
-            raise Refusal(f"{key} must be a word, with `parameters` and `optimizer` beneath it.")
+            raise Refusal(
+                f"{key} is not valid. An optimizer needs a name of letters, digits, _ and -, with "
+                "the keys `parameters` and `optimizer` beneath it."
+            )
         if unknown := sorted(map(str, node.keys() - known)):
             raise Refusal(f"there is no key '{key}.{unknown[0]}'. {suggest(unknown[0], known)}")
-        if not _is_component(node.get("optimizer")):
-            raise Refusal(f"{key}.optimizer has no `_target_`. Name the class to build there.")
+        require_target(f"{key}.optimizer", node.get("optimizer"))
         chosen = node.get("parameters")
         is_list = chosen and isinstance(chosen, list) and all(isinstance(p, str) for p in chosen)
-        if not (is_list or _is_component(chosen)):
+        if not (is_list or has_target(chosen)):
             raise Refusal(
                 f'{key}.parameters must be a list of patterns, such as ["{name}.*"], or the '
                 "`_target_` of a callable (model) -> parameters."
@@ -132,7 +130,7 @@ def _check_entries(config: Config) -> None:
 
 def _check_updates(updates: list[str], names: list[str]) -> None:
     if not names:
-        raise Refusal("train.updates names entries of `optimizers`, and there are none. Add them.")
+        raise Refusal("train.updates needs named optimizers. Define them in `optimizers`.")
     for update, count in Counter(updates).items():
         if update not in names:
             raise Refusal(
@@ -140,13 +138,9 @@ def _check_updates(updates: list[str], names: list[str]) -> None:
             )
         if count > 1:
             raise Refusal(
-                f"train.updates names {update} {count} times. Name it once, and give the others "
-                f"`every: {count}`."
+                f"train.updates names {update} {count} times. Name it once, and give the other "
+                f"optimizers `every: {count}`."
             )
     for name in names:
         if name not in updates:
             raise Refusal(f"optimizers.{name} would never be used. Add it to train.updates.")
-
-
-def _is_component(node: object) -> bool:
-    return isinstance(node, dict) and "_target_" in node

@@ -242,6 +242,15 @@ def _filled(section: Any, tree: dict[str, Any], prefix: str) -> Any:
     return section
 
 
+def has_target(node: object) -> bool:
+    return isinstance(node, dict) and "_target_" in node
+
+
+def require_target(key: str, node: object) -> None:
+    if not has_target(node):
+        raise Refusal(f"the {key} config has no `_target_`. Name the class to build there.")
+
+
 def leaves(value: Any) -> list[Any]:
     """Return all the values in nested dicts and lists as one flat list."""
     if isinstance(value, dict | list):

@@ -8,6 +8,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import OmegaConf
 
+from app.errors import Refusal
+
 _READ_HEADER = ConfigSource._get_header_dict
 
 
@@ -27,47 +29,55 @@ def read_headers_leniently() -> None:
     ConfigSource._get_header_dict = staticmethod(read_header)  # type: ignore[method-assign,assignment]
 
 
-def register_primary(own: Path, built_in: Path) -> str | None:
-    """Register a primary config that lays the user's file `own` over samerun's `built_in`.
+def primary_config(name: str, config_dirs: list[Path], built_in: Path) -> str:
+    """Return the primary config to give Hydra for --config-name, and register it if need be."""
+    if name == "samerun":
+        # Hydra looks for the primary config only in --config-path and --config-dir, which two of
+        # the user's folders take up. It looks everywhere for a config that the primary includes.
+        return name if len(config_dirs) < 2 else _register({"defaults": ["samerun", "_self_"]})
+    file = f"{name.removesuffix('.yaml')}.yaml"
+    own = next((folder / file for folder in config_dirs if (folder / file).is_file()), None)
+    if own is None:
+        raise Refusal(f"--config-name: there is no {file}. Give its folder with --config-path DIR.")
+    user_config = _load(own)
+    if any(
+        entry in ("samerun", "/samerun", "schema") for entry in user_config.get("defaults") or []
+    ):
+        return name
+    return _register(_laid_over(user_config, _load(built_in)))
 
-    This serves --config-name. Return the name to give Hydra, or None if the user's config already
-    includes samerun's.
-    """
-    user_config, samerun_config = (_load(path) for path in (own, built_in))
-    choices = user_config.pop("defaults", None) or []
-    if {"samerun", "/samerun", "schema"} & {entry for entry in choices if isinstance(entry, str)}:
-        return None
-    chosen = {_group_of(entry) for entry in choices if not _is_override(entry)}
+
+def _register(primary: dict[str, Any]) -> str:
+    ConfigStore.instance().store("_primary", primary)
+    return "_primary"
+
+
+def _laid_over(user_config: dict[str, Any], samerun_config: dict[str, Any]) -> dict[str, Any]:
+    """Return a primary config with the user's choices and keys on top of samerun's."""
+    entries = user_config.pop("defaults", None) or []
+    choices = [entry for entry in entries if not _is_override(entry)]
+    overrides = [entry for entry in entries if _is_override(entry)]
+    chosen, overridden = set(map(_group_of, choices)), set(map(_group_of, overrides))
     defaults: list[Any] = []
     for entry in samerun_config.pop("defaults"):
         group = _group_of(entry)
+        section = user_config.get(group)
         if entry == "_self_":
             defaults.append("_samerun_keys")
-        elif isinstance(user_config.get(group), dict) and user_config[group].keys() & {
-            "_target_",
-            "train",
-        }:
+        elif group in chosen or (_is_override(entry) and group in overridden):
+            continue
+        elif isinstance(section, dict) and section.keys() & {"_target_", "train"}:
             # The user wrote this section out in full, so the built-in option must add no keys.
-            if group not in chosen:
-                defaults.append({group: None})
-        elif group not in chosen:
+            defaults.append({group: None})
+        else:
             defaults.append(entry)
+    if "_self_" not in chosen:
+        choices.append("_self_")
     # The user's config goes before `resume`, `experiment` and `debug`, so that those override it.
     resume_index = next(n for n, entry in enumerate(defaults) if _group_of(entry) == "resume")
-    own_choices = [entry for entry in choices if not _is_override(entry)]
-    if "_self_" not in chosen:
-        own_choices.append("_self_")
-    defaults[resume_index:resume_index] = own_choices
-    overrides = [entry for entry in choices if _is_override(entry)]
-    overridden = {_group_of(entry) for entry in overrides}
-    defaults = [
-        entry for entry in defaults if not (_is_override(entry) and _group_of(entry) in overridden)
-    ]
-
-    store = ConfigStore.instance()
-    store.store("_samerun_keys", samerun_config)
-    store.store("_primary", {"defaults": defaults + overrides} | user_config)
-    return "_primary"
+    defaults[resume_index:resume_index] = choices
+    ConfigStore.instance().store("_samerun_keys", samerun_config)
+    return {"defaults": defaults + overrides} | user_config
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -24,8 +24,8 @@ def choose_placement(config: Config) -> Placement:
     for gpu in placement.gpus:
         if gpu in found.faults:
             raise Refusal(
-                f"{found.faults[gpu]}\nTo train without GPU {gpu}, list others in devices, or use "
-                "accelerator=cpu."
+                f"{found.faults[gpu]}\nTo train without GPU {gpu}, list other GPUs in `devices`, "
+                "or use accelerator=cpu."
             )
     if found.why_none:
         placement.notices.append(
@@ -55,7 +55,7 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
         ranks, nodes = started.ranks_per_node, started.nodes
         _check_allocation(config, started)
         if nodes != config.nodes:
-            notices.append(f"running on the {nodes} nodes that torchrun started")
+            notices.append(f"running with nodes={nodes}, as torchrun's command line says")
     elif config.nodes > 1:
         raise Refusal(
             f"nodes={config.nodes}, but only 1 process was started. Use -m hydra/launcher=slurm, "
@@ -69,8 +69,8 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
         strategy = "none"
         if asked in ("ddp", "fsdp"):
             notices.append(
-                f"strategy={asked} has only one rank here, so this run is plain torch; "
-                "strategy.force=true keeps Fabric"
+                f"strategy={asked} has only one rank here, so this run is plain torch; to use "
+                f"{asked} anyway, add strategy.force=true"
             )
     if strategy == "fsdp":
         _check_replicas(config.strategy.replicas, ranks * nodes)
@@ -98,16 +98,16 @@ def _choose_gpus(config: Config, ranks: int, gpu_count: int) -> list[int]:
         if config.accelerator == "gpu" or listed:
             asked = f"devices={config.devices}" if listed else "accelerator=gpu"
             raise Refusal(
-                f"{asked} needs a GPU, and torch sees none. Check the driver, the build of torch "
+                f"{asked} needs a GPU, but torch sees none. Check the driver, the build of torch "
                 "and CUDA_VISIBLE_DEVICES, or use accelerator=cpu with a count of devices."
             )
         return []
     gpus: list[int] = config.devices if listed else list(range(ranks))
     if max(gpus) >= gpu_count:
         raise Refusal(
-            f"devices={config.devices} needs {max(gpus) + 1} GPUs, and torch sees {gpu_count} "
-            "(ids count within CUDA_VISIBLE_DEVICES; under SLURM each task must see all of its "
-            "node's). Ask for fewer, or use accelerator=cpu."
+            f"devices={config.devices} needs {max(gpus) + 1} GPUs, and torch sees {gpu_count}. Ask "
+            "for fewer, or use accelerator=cpu. GPU ids count from 0 within CUDA_VISIBLE_DEVICES, "
+            "and under SLURM each task must see all of its node's GPUs."
         )
     return gpus
 
@@ -116,11 +116,11 @@ def _check_allocation(config: Config, started: Allocation) -> None:
     """Refuse a config that disagrees with the ranks that srun or torchrun has started."""
     world, by = started.ranks_per_node * started.nodes, started.starter
     if config.strategy.name == "none" and world > 1:
-        raise Refusal(f"strategy=none is 1 rank, but {by} started {world}. Use strategy=ddp.")
+        raise Refusal(f"strategy=none runs one rank, but {by} started {world}. Use strategy=ddp.")
     if requested_ranks(config) not in (None, started.ranks_per_node):
         raise Refusal(
-            f"devices={config.devices}, but {by} started {started.ranks_per_node} ranks a node. "
-            "Make them agree, or use devices=auto."
+            f"devices={config.devices}, but {by} started {started.ranks_per_node} per node. Make "
+            "them agree, or use devices=auto."
         )
     # torchrun's command line already names the nodes, so the default of nodes=1 gives way to it.
     if config.nodes != started.nodes and (config.nodes > 1 or by != "torchrun"):
@@ -133,12 +133,12 @@ def _check_replicas(replicas: int, world_size: int) -> None:
     if world_size % replicas:
         raise Refusal(
             f"strategy.replicas={replicas} does not divide the {world_size} ranks into equal "
-            "groups. Give a count that does, such as that of the nodes."
+            "groups. Give a count that does, such as the number of nodes."
         )
     if replicas == world_size > 1:
         raise Refusal(
-            f"strategy.replicas={replicas} leaves each group one rank, so nothing is sharded. "
-            "Use strategy=ddp, or fewer replicas."
+            f"strategy.replicas={replicas} leaves only one rank in each group, so nothing is "
+            "sharded. Use strategy=ddp, or fewer replicas."
         )
 
 

@@ -80,8 +80,11 @@ def _usable_gpus(build: Build, seen: Driver, may_be_hidden: bool) -> Gpus:
             return Gpus(0)
         return Gpus(
             0,
-            why_none=f"NVIDIA's driver offers none (CUDA error {seen.error}). See nvidia-smi: a "
-            "driver that was updated needs a reboot, and a card in MIG mode needs a slice.",
+            why_none=(
+                f"NVIDIA's driver finds no usable device (CUDA error {seen.error}). Check "
+                "nvidia-smi: an updated driver needs a reboot, and a card in MIG mode needs a "
+                "slice."
+            ),
         )
     faults = {
         index: f"{fault}. {_install_advice(build, seen, device)}"
@@ -97,11 +100,14 @@ def _why_unusable(build: Build, driver: Driver, device: Device) -> str:
     """Return the reason why this build of torch cannot drive `device`, or "" if it can."""
     torch = f"torch {build.version}"
     if not build.cuda:
-        return f"{torch} is built without CUDA, and cannot drive the {device.name}"
+        return f"{torch} is built without CUDA, and cannot use the {device.name}"
     # Only the major versions are compared, since a driver also runs later minor versions of CUDA.
     if driver.cuda // 1000 < int(build.cuda.partition(".")[0]):
         has = f"{driver.cuda // 1000}.{driver.cuda % 1000 // 10}"
-        return f"{torch} is built for CUDA {build.cuda}, and the {device.name}'s driver has {has}"
+        return (
+            f"{torch} is built for CUDA {build.cuda}, and the {device.name}'s driver supports only "
+            f"CUDA {has}"
+        )
     if build.kernels and not any(_runs_on(each, device.capability) for each in build.kernels):
         return f"{torch} has no kernels for the {device.name} (sm_{device.capability})"
     return ""

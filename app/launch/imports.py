@@ -35,9 +35,7 @@ def import_targets(config: Config, workdir: Path) -> None:
     if str(workdir) not in sys.path:
         sys.path.insert(0, str(workdir))
     seed_host(0)
-    used = list(_COMPONENTS)
-    if config.mode == "train":
-        used.append("callbacks")
+    used = (*_COMPONENTS, "callbacks") if config.mode == "train" else _COMPONENTS
     components = {name: getattr(config, name) for name in used}
     require_definitions(components)
     for key, target in flatten(components).items():
@@ -52,9 +50,7 @@ def pickled_definitions(config: Config) -> bytes:
     try:
         return bytes(cloudpickle.dumps({name: getattr(main, name) for name in names}))
     except Exception as error:
-        raise Refusal(
-            _move_to_file_message(", ".join(names), f"another process ({error})")
-        ) from None
+        raise _out_of_reach(", ".join(names), f"another process ({error})") from None
 
 
 def import_user_code(job: Job, definitions: bytes) -> None:
@@ -72,18 +68,18 @@ def require_definitions(components: dict[str, Any]) -> None:
     """Refuse a config that names something in `__main__` which this process does not have."""
     for name in names_in_main(components):
         if not hasattr(sys.modules["__main__"], name):
-            raise Refusal(_move_to_file_message(name, "this process"))
+            raise _out_of_reach(name, "this process")
 
 
 def refuse_definitions(config: Config, who: str) -> None:
     """Refuse a config that names anything in `__main__`, since `who` could not import it."""
     if names := names_in_main(config_to_dict(config)):
-        raise Refusal(_move_to_file_message(names[0], who))
+        raise _out_of_reach(names[0], who)
 
 
-def _move_to_file_message(name: str, who: str) -> str:
-    return (
-        f"{name} is defined in a script or notebook, and {who} cannot get at it. Move it into a "
+def _out_of_reach(name: str, who: str) -> Refusal:
+    return Refusal(
+        f"{name} is defined in a script or notebook, and {who} cannot load it. Move it into a "
         "file, and import it from there."
     )
 

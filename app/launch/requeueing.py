@@ -50,7 +50,7 @@ class Requeueing:
         if self.submitit_handler and number == signal.SIGUSR2 and not _deserves_another_start(job):
             # Whoever submitted the job is shown the end of its stderr.
             message = "error: this job timed out before it could save, and is not requeued."
-            print(message, "Give it more time.", file=sys.stderr)
+            print(message, "Raise its time limit.", file=sys.stderr)
             self.submitit_handler = None
         self.exit_stopped(number)
 

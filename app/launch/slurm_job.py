@@ -83,7 +83,7 @@ def require_granted_gpus(config: Config) -> None:
     count = env.get(GPUS_ASKED, "0" if are_hidden else env.get("SLURM_GPUS_ON_NODE", "0"))
     if count != "0" and config.accelerator != "cpu" and not choose_placement(config).gpus:
         raise Refusal(
-            f"this SLURM job was to have {count} of the GPUs of {socket.gethostname()}, and torch "
+            f"this SLURM job asked for {count} of the GPUs on {socket.gethostname()}, but torch "
             "sees none. Check that node's driver and the build of torch, or set accelerator=cpu."
         )
 

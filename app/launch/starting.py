@@ -81,24 +81,12 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     definitions = pickled_definitions(config)
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
     with tempfile.TemporaryDirectory(prefix="samerun-") as rendezvous:
+        shared = (work, job, definitions, placement, dict(os.environ), rendezvous)
         try:
             for rank in range(placement.world_size):
                 reports, writer = multiprocessing.Pipe(duplex=False)
-                own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
-                environment = dict(os.environ)
-                arguments = (
-                    work,
-                    job,
-                    definitions,
-                    placement,
-                    own,
-                    environment,
-                    rendezvous,
-                    writer,
-                )
-                ranks[reports] = start_process(
-                    _rank_main, arguments, f"rank {rank}", placement.gpus
-                )
+                arguments, name = (*shared, rank, writer), f"rank {rank}"
+                ranks[reports] = start_process(_rank_main, arguments, name, placement.gpus)
                 writer.close()
             result: T = _supervise(ranks, stop)
             return result
@@ -218,8 +206,9 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
                 ranks[reports].terminate()
         wait(pending, timeout=0.1)
         for reports in pending:
-            if reports.poll() and (outcome := _receive(reports)) is not None:
-                results[reports] = outcome[0]
+            with suppress(EOFError):  # the rank has died, which its sentinel shows below
+                if reports.poll():
+                    results[reports] = reports.recv()
         errors = [result for result in results.values() if isinstance(result, BaseException)]
         # A dead rank makes the others fail too, and then it is the cause to report.
         silent = [ranks[reports] for reports in pending if reports not in results]
@@ -230,14 +219,6 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
         if errors:
             raise errors[0]
     return results[next(iter(ranks))]
-
-
-def _receive(reports: Connection) -> tuple[Any] | None:
-    """Return a rank's report in a tuple, since it may be None, or None if the pipe is closed."""
-    try:
-        return (reports.recv(),)
-    except EOFError:
-        return None
 
 
 def exit_error(rank: BaseProcess) -> Failure:
@@ -254,9 +235,9 @@ def _rank_main(
     job: Job,
     definitions: bytes,
     placement: Placement,
-    own: Allocation,
     environment: dict[str, str],
     rendezvous: str,
+    rank: int,
     reports: Connection,
 ) -> None:
     """Run `work` in a rank that `launch` started, and send its result or error to `reports`."""
@@ -271,6 +252,7 @@ def _rank_main(
             if placement.strategy != "none":
                 from app.core.distributed.process_group import ProcessGroup
 
+                own = Allocation("samerun", placement.world_size, 1, rank, local_rank=rank)
                 ranks = ProcessGroup(placement, own, f"{rendezvous}/store")
             ranks.started_by = tuple({launcher, os.getppid()})
             import_user_code(job, definitions)

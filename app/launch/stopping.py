@@ -70,7 +70,7 @@ def catching_signals(announce: bool) -> Iterator[Stop]:
             if announce:
                 # The signal may have interrupted a print(), and the reader of stderr may be gone.
                 with suppress(OSError):
-                    os.write(2, b"\nStopping once it is saved. Ctrl-C again stops at once.\n")
+                    os.write(2, b"\nSaving, then stopping. Ctrl-C again stops at once.\n")
 
     # Python gives signals to the main thread alone.
     caught = set(STOPPING if threading.current_thread() is threading.main_thread() else ())

@@ -106,8 +106,8 @@ class StuckRank:
         verdict = (
             f"error: the run has made no progress for {self._settings['seconds']:g} s, and "
             f"{stalls.who_is_behind(seen, count)}. The stacks are in {folder.path / 'stacks.txt'}. "
-            "If a pass or a save does take so long, raise train.stall_seconds. Training goes on "
-            "from its last checkpoint if you repeat the command."
+            "If a micro-batch or a save really takes this long, raise train.stall_seconds. Repeat "
+            "the command to continue from the last checkpoint."
         )
         job, earlier_stalls = os.environ.get("SLURM_JOB_ID"), 0
         with suppress(OSError):
