@@ -26,31 +26,34 @@ _HINTS = {
         "dataloader.drop_last=true; otherwise raise dataloader.micro_batch_size."
     ),
     "mixed torch.Tensor and DTensor": (
-        "Under FSDP a block's weights are whole only inside its own forward(). Name the blocks "
-        "that keep to this with strategy.blocks=[ClassName], or none with strategy.blocks=[]."
+        "Under FSDP a block's weights are gathered only inside its own forward(), and this code "
+        "uses them outside. List only blocks that are not used in that way in "
+        "strategy.blocks=[ClassName], or gather the whole model with strategy.blocks=[]."
     ),
     "setStorage: sizes": (
-        "Under FSDP a block's weights are freed after its backward pass, also after one inside the "
-        "task. Gather the whole model with strategy.blocks=[], or use strategy=ddp."
+        "Under FSDP a block's weights are freed after any backward pass through it, including one "
+        "that the task runs itself. Gather the whole model with strategy.blocks=[], or use "
+        "strategy=ddp."
     ),
     "mark a variable ready only once": (
-        "DDP cannot follow a backward pass within a backward pass. Checkpoint activations with "
-        "use_reentrant=False, or set exact=true, which adds up the gradients itself."
+        "DDP cannot handle a backward pass within a backward pass. Checkpoint activations with "
+        "use_reentrant=False, or set exact=true, which adds up the gradients without DDP."
     ),
     "fail_on_recompile_limit_hit": (
-        "compile=true compiles anew for each shape, and for each number that the model is given. "
-        "Pad to a few lengths, and hand the model what follows from `progress` as a tensor."
+        "compile=true compiles again for each new shape, and for each new Python number that the "
+        "model is given. Pad the inputs to a few lengths, and give the model any value that "
+        "depends on `progress` as a tensor."
     ),
     "does not require grad and does not have a grad_fn": (
         "Validation and hooks run without gradients. Compute a gradient penalty only while "
         "model.training is true, or within torch.enable_grad()."
     ),
     "torch.utils.checkpoint: ": (
-        "A block that is computed again must do as it did the first time. Switch off what it "
-        "fills as it runs, such as use_cache, or leave it out of strategy.blocks."
+        "A recomputed block must do exactly what it did in the forward pass. Switch off any cache "
+        "that it fills as it runs, such as use_cache, or leave the block out of strategy.blocks."
     ),
     "view size is not compatible": (
-        "With channels_last=true a convolution's output cannot be viewed: use .reshape()."
+        "With channels_last=true, .view() does not work on a convolution's output. Use .reshape()."
     ),
 }
 

@@ -62,11 +62,8 @@ def order_sensitive_hash(tensor: Tensor) -> int:
 
 def digest(value: Any) -> str:
     """Return a SHA-256 hash of every bit of a batch, or of any other nested structure."""
-
-    def hash_tensor(tensor: Tensor) -> str:
-        return hashlib.sha256(tensor_bytes(tensor)).hexdigest()
-
-    text = repr([map_tensors(lambda _: None, value), *map(hash_tensor, tensors_in(value))])
+    hashes = [hashlib.sha256(tensor_bytes(tensor)).hexdigest() for tensor in tensors_in(value)]
+    text = repr([map_tensors(lambda _: None, value), *hashes])
     # An object that shows only its address says nothing about its content.
     return hashlib.sha256(re.sub(r" at 0x[0-9a-f]+", "", text).encode()).hexdigest()
 

@@ -105,7 +105,7 @@ def uncalled_methods(task: object) -> Iterator[str]:
         if not nearest or name.startswith("_") or not callable(getattr(task, name)):
             continue
         if name not in TASK_METHODS:
-            yield f"the task's {name} is not called by the run, as {nearest[0]} would be"
+            yield f"the task's {name} is not called by the run; did you mean {nearest[0]}?"
         elif optional_method(task, name) is None:
             expected = ", ".join(PARAMETERS[name])
             yield f"the task's {name} is not called by the run, as it does not take ({expected})"

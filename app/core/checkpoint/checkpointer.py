@@ -125,37 +125,33 @@ class Checkpointer:
         return state, entries
 
     def _frozen_keys(self) -> list[str]:
-        keys: list[str] = []
-        for name, part in self._parts.items():
-            if isinstance(part, ModuleState):
-                keys += [prefix_of(name) + key for key in part.frozen_names()]
-        return keys
+        modules = {n: part for n, part in self._parts.items() if isinstance(part, ModuleState)}
+        return [prefix_of(n) + key for n, part in modules.items() for key in part.frozen_names()]
 
     def _own_files(self, state: dict[str, Any], entries: dict[str, Any], frozen: set[str]) -> Files:
         """Return the contents of the files that this rank writes, by file name."""
-        runtime, whole, shapes = self._runtime, dict[str, Any](), dict[str, list[int]]()
-        files: Files = {}
+        runtime, rank = self._runtime, self._runtime.ranks.rank
+        whole, shapes = dict[str, Any](), dict[str, list[int]]()
+        shard_files: Files = {}
+        main_files: Files = {}
         for key, value in entries.items():
-            value = value.detach() if isinstance(value, Tensor) else value
-            is_sharded = runtime.is_sharded_by_rows(value)
             if key in frozen and self._frozen.source:
                 continue  # an earlier checkpoint's frozen files already hold it
-            if is_sharded:
-                if key in frozen:
-                    name = f"frozen-{runtime.ranks.rank}.pt"
-                else:
-                    name = f"shard-{runtime.ranks.rank}.pt"
-                    shapes[key] = list(value.shape)
-                files.setdefault(name, {})[key] = runtime.to_local(value)
-            else:
-                holder = files.setdefault("frozen.pt", {}) if key in frozen else whole
+            value = value.detach() if isinstance(value, Tensor) else value
+            if not runtime.is_sharded_by_rows(value):
+                holder = main_files.setdefault("frozen.pt", {}) if key in frozen else whole
                 holder[key] = runtime.full_tensors(value)
+            elif key in frozen:
+                shard_files.setdefault(f"frozen-{rank}.pt", {})[key] = runtime.to_local(value)
+            else:
+                shard_files.setdefault(f"shard-{rank}.pt", {})[key] = runtime.to_local(value)
+                shapes[key] = list(value.shape)
         count = runtime.shard_count if shapes else 0
-        files["state.pt"] = state | {"whole": whole, "shapes": shapes, "shards": count}
-        if not runtime.ranks.is_main:  # other ranks write only files with their rank in the name
-            files = {name: content for name, content in files.items() if "-" in name}
+        main_files["state.pt"] = state | {"whole": whole, "shapes": shapes, "shards": count}
+        if runtime.ranks.is_main:
+            return shard_files | main_files
         # Only the ranks of the first replica write, since the others hold the same shards.
-        return files if runtime.ranks.rank < runtime.shard_count else {}
+        return shard_files if rank < runtime.shard_count else {}
 
     def _should_write_in_background(self, files: Files) -> bool:
         """Tell whether the state is large, yet a copy fits in host memory. It is a collective."""
@@ -191,12 +187,9 @@ def _copied_to_host(files: Files) -> Files:
     copies: dict[object, Tensor] = {}
     memo = {}
     for tensor in tensors_in(files):
-        is_dense = tensor.layout == torch.strided
-        view = (
-            (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            if is_dense
-            else id(tensor)
-        )
+        view: object = id(tensor)
+        if tensor.layout == torch.strided:
+            view = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
         if view not in copies:
             copies[view] = _copy_on_host(tensor.detach())
         memo[id(tensor)] = copies[view]

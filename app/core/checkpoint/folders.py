@@ -115,7 +115,7 @@ def newest_intact(directory: Path, checksums: Checksums = checksums) -> tuple[Pa
         damaged.append(f"checkpoint {checkpoint.name} is damaged ({fault})")
     raise Refusal(
         f"{directory} holds no good checkpoint{''.join(f'; {text}' for text in damaged)}. "
-        "Nothing was deleted. Restore one from a copy, or start a run under another name."
+        "Nothing was deleted. Restore a checkpoint from a copy, or start a run with a new name."
     )
 
 
@@ -126,16 +126,12 @@ def rewind(checkpoint: Path | None, in_place: bool) -> dict[str, int]:
     """
     if not (checkpoint and in_place):
         return {}
-    _set_aside_after(checkpoint)
-    sizes: dict[str, int] = manifest(checkpoint)["logs"]
-    return sizes
-
-
-def _set_aside_after(checkpoint: Path) -> None:
-    """Rename the damaged checkpoints that were passed over, so they displace no good ones."""
+    # The later ones are damaged, and under their own names they would displace good ones.
     found = newest_first(checkpoint.parent)
     for damaged in found[: found.index(checkpoint)]:
         damaged.rename(damaged.with_name(f"{damaged.name}.damaged-{time.time_ns()}"))
+    sizes: dict[str, int] = manifest(checkpoint)["logs"]
+    return sizes
 
 
 def _discard(checkpoint: Path) -> None:

@@ -39,7 +39,7 @@ def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime
         loaded[name] = loaded[tied_name]
 
     left = [name for name in built if name in skipped]
-    fix = "Use the model that they were trained with, or leave it out with init_skip=[PATTERN]."
+    fix = "Use the model that they were trained with, or skip that tensor with init_skip=[PATTERN]."
     weights.ModuleState(model, runtime).load_state_dict(loaded, left_as_built=left, fix=fix)
     clauses = [f"starting from the weights {source}: loaded {len(loaded)} of {len(built)} tensors"]
     if left:

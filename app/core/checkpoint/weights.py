@@ -50,41 +50,29 @@ def read(path: Path) -> dict[str, Any]:
         is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
     except pickle.UnpicklingError:
-        if not is_mappable and not _torch_reads_old_files_safely():
+        if not is_mappable:  # torch 2.14 loads the old format safely, and 2.16 does not
             raise Refusal(
-                f"{path} is not in the format that torch has written since 1.6, so torch "
+                f"{path} is not in the format that torch has written since 1.6, and torch "
                 f"{torch.__version__} cannot load it without running code. If you trust the file, "
                 "convert it with torch.save(torch.load(PATH, weights_only=False), NEW_PATH)."
             ) from None
         raise Refusal(
-            f"{path} holds more than tensors and plain values. Loading it could run code."
+            f"{path} holds more than tensors and plain values, so loading it could run code. If "
+            "you trust the file, load it with weights_only=False and save only the model's "
+            "state_dict()."
         ) from None
     except (RuntimeError, OSError, EOFError, LookupError) as error:
         reason = (
             str(error).split(". ")[0]
             if isinstance(error, RuntimeError | OSError)
-            else "not torch's format"
+            else "it is not in torch's format"
         )
         raise Refusal(f"cannot read {path}: {reason}. Restore it from a copy.") from None
     if not isinstance(content, dict):
-        raise Refusal(f"{path} holds a {type(content).__name__}. Save the model's state_dict().")
+        raise Refusal(
+            f"{path} holds a {type(content).__name__}, not a dict. Save the model's state_dict()."
+        )
     return content
-
-
-def _torch_reads_old_files_safely() -> bool:
-    """Test whether `weights_only` can load the format from before torch 1.6.
-
-    torch 2.14 can, and 2.16 cannot.
-    """
-    file = io.BytesIO()
-    # Despite its underscore, this argument is torch's documented way to write the old format.
-    torch.save({}, file, _use_new_zipfile_serialization=False)
-    file.seek(0)
-    try:
-        torch.load(file, weights_only=True)
-    except pickle.UnpicklingError:
-        return False
-    return True
 
 
 def check_storable(state: Any, owner: str) -> None:
@@ -100,7 +88,7 @@ def refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
         raise Refusal(
             f"the state of {owner} holds {unsafe[0]}, which could not be loaded without running "
-            "code. Keep to tensors and plain Python values, or choose another."
+            "code. Keep only tensors and plain Python values in that state."
         )
 
 
@@ -138,7 +126,7 @@ class ModuleState:
         self,
         state: Mapping[str, Any],
         left_as_built: Collection[str] = (),
-        fix: str = "Use the model and data that they were trained with.",
+        fix: str = "Use the model and data that the weights were trained with.",
     ) -> None:
         """Check the names and shapes in `state`, and load it into the module.
 
@@ -161,10 +149,10 @@ class ModuleState:
             if isinstance(target, Tensor):
                 shape = getattr(stored, "shape", None)
                 if shape != target.shape and name not in self_sizing:
-                    found = "is no tensor" if shape is None else f"has shape {list(shape)}"
+                    found = "is not a tensor" if shape is None else f"has shape {list(shape)}"
                     raise Refusal(
-                        f"the stored weights are of another model: {name} {found} there and "
-                        f"{list(target.shape)} here. {fix}"
+                        f"the stored weights are of another model: {name} {found} in the file, but "
+                        f"has shape {list(target.shape)} in this model. {fix}"
                     )
                 if self._runtime.is_sharded_by_rows(target):
                     own[name] = self._runtime.placed_like(stored, target)

@@ -83,4 +83,4 @@ def _address(host: str, job: str) -> tuple[str, int]:
 
 def _require_even(is_even: bool, flag: str) -> None:
     if not is_even:
-        raise Refusal(f"the nodes have different numbers of ranks. Give them all one {flag}.")
+        raise Refusal(f"the nodes have different numbers of ranks. Give them all the same {flag}.")

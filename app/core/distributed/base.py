@@ -1,4 +1,4 @@
-"""The interface that every runtime has, and its implementation for a single device."""
+"""The runtime for a single device, which the others extend, and the choice of a runtime."""
 
 import itertools
 import math
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.precision import Precision
 from app.core.distributed.ranks import Ranks
 from app.core.notices import Notices
@@ -186,3 +185,20 @@ class Runtime:
             return whole.clone()
         # Fused CPU optimizers go silently wrong on state whose strides are not the parameter's.
         return torch.empty_like(parameter, dtype=whole.dtype).copy_(whole)
+
+
+def create_runtime(placement: Placement, ranks: Ranks, options: RuntimeOptions) -> Runtime:
+    """Return this rank's runtime. For DDP and FSDP, `ranks` must be a `ProcessGroup`."""
+    return runtime_class(placement, options)(placement, ranks, options)
+
+
+def runtime_class(placement: Placement, options: RuntimeOptions) -> type[Runtime]:
+    if placement.strategy == "none":
+        return Runtime
+    # These modules import this one, and also Lightning, which takes seconds.
+    from app.core.distributed.fabric import DDPRuntime, FSDPRuntime
+    from app.core.distributed.fsdp.exact import ExactFSDPRuntime
+
+    if placement.strategy == "ddp":
+        return DDPRuntime
+    return ExactFSDPRuntime if options.exact else FSDPRuntime

@@ -62,9 +62,8 @@ class _DDPStrategy(DDPStrategy):
         """
         # `BufferSync` broadcasts the buffers, so DDP need not. torch 2.13 renamed this option.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        buffers: dict[str, Any] = {
-            "forward_sync_buffers" if renamed else "broadcast_buffers": False
-        }
+        option = "forward_sync_buffers" if renamed else "broadcast_buffers"
+        buffers: dict[str, Any] = {option: False}
         # Looking for unused parameters lets any model run, and makes DDP keep its first buckets.
         # Rebuilding them after one step would make a resumed run add in another order.
         return DistributedDataParallel(
@@ -120,7 +119,7 @@ class DDPRuntime(_FabricRuntime):
             self._this_pass.enter_context(self._fabric.no_backward_sync(self._module))
             self.notices.add(
                 "with reentrant checkpointing, gradients are exchanged after the backward pass; "
-                "use_reentrant=False lets DDP do it meanwhile"
+                "use_reentrant=False lets DDP exchange them during it, which is faster"
             )
 
     def _dry_run_class(self) -> type[Runtime]:

@@ -100,7 +100,7 @@ def _share(model: Any, obstacle: str | None, runtime: Runtime) -> str | None:
         _, first_structure, path = gathered[ranks.rank - ranks.local_rank]
         obstacle = next((each for each, _, _ in gathered if each), None)
         if not obstacle and structure != first_structure:
-            obstacle = "more than its parameters and buffers follows from the weights or the rank"
+            obstacle = "one of its attributes depends on the weights' values or on the rank"
         if not obstacle and ranks.local_rank > 0:
             try:
                 _map_weights(

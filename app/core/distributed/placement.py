@@ -1,4 +1,4 @@
-"""Where a run's ranks are, and the strategy that joins them."""
+"""What a runtime is made from: where the ranks are, and how they run the model."""
 
 from dataclasses import dataclass, field
 
@@ -20,3 +20,17 @@ class Placement:
     @property
     def backend(self) -> str:
         return "torch" if self.strategy == "none" else "fabric"
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    """The settings that decide how a runtime runs a model."""
+
+    precision: str = "32-true"  # or tf32, 16-mixed or bf16-mixed
+    exact: bool = False  # whether gradients must have the same bits on any number of ranks
+    channels_last: bool = False
+    trains: bool = True  # False if the run only evaluates
+    # The rest are for FSDP only.
+    blocks: list[str] | None = None  # the classes that it gathers one at a time; None finds them
+    replicas: int = 1  # groups of ranks, each of which holds a sharded copy of the model
+    low_precision: bool = False  # whether it gathers the weights in half precision

@@ -45,7 +45,8 @@ class Precision:
         if has_lstm and self._device.type == "cpu" and self.name in HALF_DTYPES:
             torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
             self._notices.add(
-                "oneDNN crashes on an LSTM under autocast, so it is off and the LSTM runs in fp32"
+                "oneDNN crashes on an LSTM under autocast, so oneDNN is turned off and the LSTM "
+                "runs in fp32"
             )
         uses_cudnn = self._device.type == "cuda" and torch.backends.cudnn.enabled
         if uses_cudnn and self.name == "bf16-mixed":

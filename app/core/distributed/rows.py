@@ -13,7 +13,10 @@ def all_gather_rows(own: dict[int, dict[str, Tensor]], ranks: Ranks) -> dict[str
     `own` has this rank's outputs by the index of their micro-batch, and the rows are joined in the
     order of those indices. Only this rank's own rows keep their gradients.
     """
-    layouts = [_row_layouts(outputs) for outputs in own.values()]
+    layouts = [
+        {name: f"{rows.dtype} {list(rows.shape[1:])}" for name, rows in outputs.items()}
+        for outputs in own.values()
+    ]
     counts = {index: len(next(iter(part.values()), ())) for index, part in own.items()}
     gathered = ranks.all_gather((layouts, counts))
     first, *others = [layout for rank_layouts, _ in gathered for layout in rank_layouts]
@@ -21,9 +24,10 @@ def all_gather_rows(own: dict[int, dict[str, Tensor]], ranks: Ranks) -> dict[str
         if differing := first.items() ^ other.items():
             name = min(key for key, _ in differing)
             raise Refusal(
-                f"the task's outputs['{name}'] cannot be joined: a row is {first.get(name)} in one "
-                f"micro-batch, and {other.get(name)} in another. Give all the same names and "
-                "shapes, by pooling or by padding to a fixed length."
+                f"the task's outputs['{name}'] cannot be joined: a row is "
+                f"{first.get(name, 'missing')} in one micro-batch, and "
+                f"{other.get(name, 'missing')} in another. Return the same names and row shapes "
+                "from every micro-batch, by pooling or by padding to a fixed length."
             )
     joined = {}
     for name in first:
@@ -40,11 +44,6 @@ def all_gather_rows(own: dict[int, dict[str, Tensor]], ranks: Ranks) -> dict[str
         parts.sort(key=lambda part: part[0])
         joined[name] = torch.cat([rows for _, rows in parts]).contiguous()
     return joined
-
-
-def _row_layouts(outputs: dict[str, Tensor]) -> dict[str, str]:
-    """Describe the dtype and the shape of one row of each output."""
-    return {name: f"{rows.dtype} {list(rows.shape[1:])}" for name, rows in outputs.items()}
 
 
 def _all_gather_uneven(rows: Tensor, counts: list[int], ranks: Ranks) -> list[Tensor]:

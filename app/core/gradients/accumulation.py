@@ -12,8 +12,8 @@ from app.core.distributed.base import Runtime
 from app.core.gradients.autograd import make_backward_add_zeros
 from app.core.gradients.buffers import BufferSync
 from app.core.gradients.clipping import scale_gradients
+from app.core.gradients.exact_sum import ExactSum
 from app.core.gradients.loss_weights import LossWeights
-from app.core.gradients.sums import ExactSum, RunningSum
 from app.core.loading.batches import LocalBatch, MicroBatch
 
 
@@ -47,9 +47,10 @@ class GradientAccumulator:
         self.parameters = list(parameters)
         self._runtime, self._buffers, self._loss_weights = runtime, buffers, loss_weights
         self._may_be_undone = may_be_undone
-        self._sum = RunningSum(runtime)
+        # By default, autograd adds up a rank's passes, and the strategy averages over the ranks.
+        self._exact_sum: ExactSum | None = None
         if runtime.needs_tree_sum:
-            self._sum = ExactSum(runtime, self.parameters, optimizers)
+            self._exact_sum = ExactSum(runtime, self.parameters, optimizers)
         self.is_last_pass = False
 
     def begin(self, batch: LocalBatch) -> None:
@@ -68,7 +69,7 @@ class GradientAccumulator:
         for number, (micro_batch, inputs) in enumerate(self._batch, 1):
             self._micro_batch, self._is_first_pass = micro_batch, number == 1
             self.is_last_pass = number == len(self._batch.micro_batches)
-            with self._runtime.no_sync(self._sum.defers_sync(self.is_last_pass)):
+            with self._runtime.no_sync(self._exact_sum is not None or not self.is_last_pass):
                 yield micro_batch, inputs
 
     def backward(self, loss: Tensor, weight: float | None = None) -> None:
@@ -85,7 +86,8 @@ class GradientAccumulator:
         else:
             loss = _with_nan_gradient_unless_finite(loss)
         self._runtime.backward(self._runtime.precision.scaler.scale(loss))
-        self._sum.add(self._micro_batch)
+        if self._exact_sum:
+            self._exact_sum.add(self._micro_batch)
         # Only the first micro-batch moves batch norm's statistics. If it counts for nothing, its
         # inputs may be NaN, and then none does.
         self._buffers.end_pass(self._is_first_pass and factor > 0, self.is_last_pass)
@@ -97,11 +99,13 @@ class GradientAccumulator:
         of the batch counts, and there must then be no update.
         """
         self._buffers.broadcast()
-        # DDP and FSDP have averaged the gradients during backward. A tree sum is completed here.
-        self._sum.reduce(self._batch)
-        correction: float | None = self._sum.divisor
-        if self._loss_weights:
-            correction = self._loss_weights.correction(self._sum.divisor)
+        if self._exact_sum:
+            self._exact_sum.reduce(self._batch)
+            divisor = 1
+        else:
+            self._runtime.average_gradients()
+            divisor = self._runtime.gradient_divisor
+        correction = self._loss_weights.correction(divisor) if self._loss_weights else divisor
         if correction is None:
             return False
         if correction != 1:

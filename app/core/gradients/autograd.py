@@ -60,7 +60,10 @@ def make_backward_reach_only(loss: Tensor, ends: list[Any]) -> None:
     for node in on_the_way.difference(ends):
         assert node is not None
         if is_reentrant(node):
-            raise Refusal("batch_loss has a reentrant checkpoint. Give it use_reentrant=False.")
+            raise Refusal(
+                "batch_loss uses a reentrant checkpoint. Call checkpoint() with "
+                "use_reentrant=False."
+            )
         are_kept = [each in on_the_way for each in _next_nodes(node)]
         node.register_hook(partial(_zero_gradients, are_kept))
 

@@ -51,7 +51,10 @@ class LossWeights:
         if self._are_given is None:
             self._are_given = self._ranks.broadcast(given is not None)
         if self._are_given != (given is not None):
-            raise Refusal("the task returns `weight` for some batches only. Return it for all.")
+            raise Refusal(
+                "the task returns `weight` for some batches only. Return it for every batch, or "
+                "for none."
+            )
         if self._weight_per_sample is None:
             # Without this estimate, a weight of thousands of tokens would overflow fp16. It comes
             # from the run's first micro-batch, and as a power of two it changes no bits in fp32.

@@ -23,7 +23,7 @@ from app.core.nested import tensors_in
 from app.errors import Refusal
 
 _REMEDY = (
-    "Name only the blocks that allow this in strategy.blocks=[ClassName], gather the whole model "
+    "List only blocks without this problem in strategy.blocks=[ClassName], gather the whole model "
     "with strategy.blocks=[], or use strategy=ddp."
 )
 
@@ -71,17 +71,16 @@ class BlockOrderCheck:
         What such a checkpoint has used is known only after its backward pass.
         """
         reached, self._got_gradient = self._got_gradient, []
-        if self._has_reentrant:
-            first, *others = self._ranks.all_gather(reached)
-            for theirs in others:
-                differing: set[str] = set()
-                for first_names, their_names in zip(first, theirs, strict=False):
-                    differing |= first_names ^ their_names
-                if differing:
-                    name = min(differing)
+        if not self._has_reentrant:
+            return
+        first, *others = self._ranks.all_gather(reached)
+        for theirs in others:
+            for first_names, their_names in zip(first, theirs, strict=False):
+                if differing := first_names ^ their_names:
                     raise Refusal(
-                        f"only some ranks use {name}, within a reentrant checkpoint, so FSDP has "
-                        "added up the wrong gradients. Give the checkpoint use_reentrant=False."
+                        f"only some ranks use {min(differing)}, within a reentrant checkpoint, so "
+                        "FSDP has added up the wrong gradients. Give the checkpoint "
+                        "use_reentrant=False."
                     )
 
     def _note_gradient(self, name: str, parameter: Tensor) -> None:
@@ -93,8 +92,8 @@ class BlockOrderCheck:
         """Count a new pass at the root. At a block, check that all ranks are about to run it."""
         if self._is_in_hook:
             raise Refusal(
-                f"a hook of the task calls {self._names[part]}, which FSDP can run only within a "
-                f"pass. {_REMEDY}"
+                f"a hook of the task calls {self._names[part]}, which FSDP can run only within the "
+                f"task's forward pass. {_REMEDY}"
             )
         if part is self._root:
             self._passes[part.training] += 1
@@ -214,6 +213,6 @@ class BlockOrderCheck:
 def _refuse_writes(before: dict[str, Fingerprint], after: dict[str, Fingerprint]) -> None:
     if names := changed(before, after):
         raise Refusal(
-            f"the forward pass changes the parameter {names[0]}, and FSDP would lose that with its "
-            "gathered copy. Make it a buffer, or use strategy=ddp."
+            f"the forward pass changes the parameter {names[0]}, but under FSDP it changes only a "
+            "temporary copy. Make the parameter a buffer, or use strategy=ddp."
         )

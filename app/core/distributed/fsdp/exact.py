@@ -36,8 +36,8 @@ class ExactFSDPRuntime(FSDPRuntime):
     def shard(self, module: Any) -> Any:
         if sparse_tables(module):
             raise Refusal(
-                "FSDP has no sparse gradients, so exact=true could not give the bits of other "
-                "strategies. Give the embeddings sparse=False, or use strategy=ddp."
+                "FSDP has no sparse gradients, so exact=true could not give the same result as "
+                "under other strategies. Give the embeddings sparse=False, or use strategy=ddp."
             )
         super().shard(module)
         self.gradient_divisor = 1

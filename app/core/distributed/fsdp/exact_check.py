@@ -84,9 +84,9 @@ class GradientCheck:
         for name, matches in zip(self._parameters, verdicts.tolist(), strict=True):
             if not matches:
                 raise Refusal(
-                    f"under torch {torch.__version__}, FSDP gives {name} another gradient than "
-                    "plain torch would, so exact=true cannot hold. Use strategy=ddp, or a version "
-                    "of torch that docs/development.md lists as tested."
+                    f"under torch {torch.__version__}, FSDP's gradient for {name} differs from "
+                    "plain torch's, which exact=true does not allow. Use strategy=ddp, or a "
+                    "version of torch that docs/development.md lists as tested."
                 )
 
     def _zeros(self, parameter: Tensor) -> Tensor:

@@ -113,14 +113,14 @@ def require_same_bits_by_rows(optimizer: Optimizer, make: Callable[..., Any] | N
             sliced = _run_trial(make, settings, dtype, _TRIAL_SLICE_ROWS)
         except Exception as error:
             first_line = str(error).partition("\n")[0]
-            finding = f"cannot be tried on a tensor of its own ({first_line})"
+            finding = f"fails when it is tried on a small test tensor ({first_line})"
         else:
             if whole.equal(sliced):
                 continue
-            finding = "updates a slice of rows otherwise than the whole tensor"
+            finding = "updates a slice of rows differently from the whole tensor"
         raise Refusal(
             f"{type(optimizer).__name__} {finding}, so exact=true cannot run it under FSDP. Use "
-            "strategy=ddp, or an optimizer that treats each number by itself, such as AdamW."
+            "strategy=ddp, or an optimizer that updates each element independently, such as AdamW."
         )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from app.core.distributed.options import RuntimeOptions
+from app.core.distributed.placement import RuntimeOptions
 from app.core.distributed.precision import HALF_DTYPES
 
 _WORTH_A_NOTICE_BYTES = 10**8
@@ -52,6 +52,6 @@ def low_precision_notices(blocks: list[nn.Module], options: RuntimeOptions) -> I
     size = 2 * sum(p.numel() for p in weights)
     if size >= _WORTH_A_NOTICE_BYTES and options.trains:
         yield (
-            f"autocast keeps a half-precision copy of all blocks on a rank, {size / 1e9:.2f} GB; "
-            "with strategy.low_precision=true a rank holds about one block's"
+            f"autocast keeps a half-precision copy of all blocks, {size / 1e9:.2f} GB per rank; "
+            "with strategy.low_precision=true a rank holds only about one block at a time"
         )

@@ -22,8 +22,7 @@ from app.core.distributed.fsdp.half_weights import (
     mixed_precision_policy,
     run_norms_in_fp32,
 )
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.process_group import COLLECTIVE_TIMEOUT
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.sparse import sparse_tables
@@ -67,7 +66,7 @@ class ShardedRuntime(Runtime):
         if not blocks and self.options.blocks is None:
             self.notices.add(
                 "FSDP found no blocks in a Sequential or ModuleList, so each pass gathers the "
-                "whole model; name their classes in strategy.blocks"
+                "whole model; name the classes of its layers in strategy.blocks"
             )
         self.notices.add(*low_precision_notices(blocks, self.options))
         self._parts: list[Any] = [*blocks, module]

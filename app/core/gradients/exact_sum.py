@@ -1,4 +1,4 @@
-"""The two ways to add up the gradients of a step's micro-batches."""
+"""Adding up the gradients of a step's micro-batches for exact=true, when they are not sharded."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,26 +14,7 @@ from app.core.loading.batches import LocalBatch, MicroBatch, micro_batch_indices
 from app.core.optimizers import optimizers_within
 
 
-class RunningSum:
-    """Lets autograd add up a rank's passes, and the strategy average over the ranks."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self.divisor = runtime.gradient_divisor
-
-    def defers_sync(self, is_last_pass: bool) -> bool:
-        """Tell whether the strategy should leave the gradient of this pass on its rank."""
-        return not is_last_pass
-
-    def add(self, micro_batch: MicroBatch) -> None:
-        """Add the gradient of the backward pass that has just run. Here autograd has done so."""
-
-    def reduce(self, batch: LocalBatch) -> None:
-        """Leave in each `.grad` the sum over all passes of all ranks, divided by `divisor`."""
-        self._runtime.average_gradients()
-
-
-class ExactSum(RunningSum):
+class ExactSum:
     """Adds the micro-batches along one fixed binary tree, whichever rank runs them (exact=true).
 
     A rank adds up the subtrees that it holds whole. Each rank then completes the tree for its share
@@ -43,8 +24,7 @@ class ExactSum(RunningSum):
     def __init__(
         self, runtime: Runtime, parameters: list[nn.Parameter], optimizers: Iterable[Optimizer]
     ) -> None:
-        super().__init__(runtime)
-        self.divisor, self.parameters = 1, parameters
+        self._ranks, self.parameters = runtime.ranks, parameters
         self._sizes = [parameter.numel() for parameter in parameters]
         # Gradients are added densely. SparseAdam must get back the rows that were looked up.
         self._sparse_tables: list[Tensor] = []
@@ -65,9 +45,6 @@ class ExactSum(RunningSum):
         self._tree = TreeSum()
         self._all_were_used = False
 
-    def defers_sync(self, is_last_pass: bool) -> bool:
-        return True
-
     def add(self, micro_batch: MicroBatch) -> None:
         """Move the gradients out of `.grad` into one flat row, and add that to the tree."""
         counts, gradients = self._ones.clone(), []
@@ -84,7 +61,8 @@ class ExactSum(RunningSum):
             parameter.grad = None
 
     def reduce(self, batch: LocalBatch) -> None:
-        ranks, count = self._runtime.ranks, batch.global_micro_batches
+        """Leave in each `.grad` the sum over all passes of all ranks. It is a collective."""
+        ranks, count = self._ranks, batch.global_micro_batches
         spans = [
             spans_of(micro_batch_indices(rank, ranks.size, count)) for rank in range(ranks.size)
         ]
