@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 TIMEOUT_SECONDS = int(os.environ.get("SAMERUN_TIMEOUT", 400))  # of one command
 LAB = ROOT / "tests" / "lab"
 APP = [sys.executable, "-m", "app"]
-ONE_TEST = [sys.executable, "-m", "tests.gpu.one_test"]
+ONE_TEST = [sys.executable, "-m", "tests.gpu.run_one"]
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 QUIET = {"OMP_WAIT_POLICY": "passive", "CUDA_VISIBLE_DEVICES": ""}
 

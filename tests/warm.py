@@ -110,6 +110,8 @@ def _fork_in_place_of_spawning(path, arguments, kept, spawn=util.spawnv_passfds)
         for low, high in itertools.pairwise(bounds):
             os.closerange(low + 1, high)
         _reset_signals()
+        # The parent holds this lock during the fork, and a parallel job starts a server of its own.
+        forkserver._forkserver._lock = threading.Lock()
         # A real one starts without samerun's modules and the user's.
         for name, module in list(sys.modules.items()):
             folder = os.path.dirname(vars(module).get("__file__") or "")  # noqa: PTH120

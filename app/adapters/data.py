@@ -1,6 +1,6 @@
 """Turn a `LightningDataModule` into samerun's data, without ever iterating its DataLoaders."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -137,6 +137,11 @@ class DataModuleAdapter:
         if isinstance(loader.dataset, data.IterableDataset):
             return
         order, kind = loader.sampler, type(loader.sampler)
+        if not isinstance(order, Sized):
+            raise Refusal(
+                f"the sampler {kind.__name__} of train_dataloader has no __len__, so an epoch "
+                "might never end. Give it one."
+            )
         draws_once = len(order) == len(loader.dataset) and not getattr(order, "replacement", False)
         if kind is data.DistributedSampler:
             self.loader_settings["shuffle"] = "samples" if order.shuffle else "none"

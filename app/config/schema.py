@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
-from app.core.distributed.options import RuntimeOptions
+from app.core.distributed.placement import RuntimeOptions
 from app.errors import Refusal, suggest
 
 # A `_target_` with its arguments. The schema cannot check them; only that target can.

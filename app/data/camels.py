@@ -1,6 +1,7 @@
 """Read the files of CAMELS-US (Newman et al. 2015, doi:10.5194/hess-19-209-2015)."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ _DATE = ("year", "mnth", "day")
 _MILLIMETRES_A_DAY = 0.3048**3 * 86_400 * 1000
 
 
+@dataclass(frozen=True)
+class Basin:
+    source: Path  # the weather file
+    first_day: np.datetime64
+    weather: NDArray[np.float32]  # a row a day
+    flow: NDArray[np.float32]  # on the same days, in mm a day; NaN where it is missing
+
+
 class Camels:
     """Reads basins from a folder in the data set's own layout, with a subfolder for each region."""
 
@@ -29,30 +38,28 @@ class Camels:
             )
         self._weather = _files_by_basin(self._folders[0], "_forcing_leap.txt")
         self._flow = _files_by_basin(self._folders[1], "_streamflow_qc.txt")
-        self.basins = sorted(self._weather.keys() & self._flow.keys())  # those with both files
-        self.incomplete = sorted(self._weather.keys() ^ self._flow.keys())  # those with only one
 
-    def read(self, basin: str, first_day: np.datetime64, count: int) -> tuple[NDArray[Any], ...]:
-        """Return `count` days of weather, and of flow in mm a day, which is NaN where missing."""
+    def basins(self) -> list[str]:
+        """Return the ids of the basins that have both a weather file and a flow file."""
+        return sorted(self._weather.keys() & self._flow.keys())
+
+    def incomplete(self) -> list[str]:
+        """Return the ids of the basins that have only one of the two files."""
+        return sorted(self._weather.keys() ^ self._flow.keys())
+
+    def read(self, basin: str) -> Basin:
         for files, folder in zip((self._weather, self._flow), self._folders, strict=True):
             if basin not in files:
                 hint = suggest(basin, files) if len(files) < 20 else "Check data.basins."
                 raise Refusal(f"basin {basin} has no file in {folder}. {hint}")
         area, days, weather = _read_weather(self._weather[basin])
         gauged, cubic_feet = _read_flow(self._flow[basin])
-        start, last_day = int((first_day - days[0]).astype(int)), first_day + (count - 1) * DAY
-        if first_day < days[0] or last_day > days[-1]:
-            raise Refusal(
-                f"{self._weather[basin]} runs from {days[0]} to {days[-1]}, but the periods and "
-                f"their windows need {first_day} to {last_day}. Change data.train_period, "
-                "data.val_period, data.test_period or data.predict_period."
-            )
-        flow = np.full(count, np.nan, np.float32)
-        is_used = (gauged >= first_day) & (gauged <= last_day) & (cubic_feet >= 0)
-        flow[(gauged - first_day).astype(int)[is_used]] = (
+        flow = np.full(len(days), np.nan, np.float32)
+        is_used = (gauged >= days[0]) & (gauged <= days[-1]) & (cubic_feet >= 0)
+        flow[(gauged - days[0]).astype(int)[is_used]] = (
             cubic_feet[is_used] * _MILLIMETRES_A_DAY / area
         )
-        return weather[start : start + count].astype(np.float32), flow
+        return Basin(self._weather[basin], days[0], weather.astype(np.float32), flow)
 
 
 def _files_by_basin(folder: Path, ending: str) -> dict[str, Path]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from app.data.camels import DAY, WEATHER, Camels
+from app.data.camels import DAY, WEATHER, Basin, Camels
 from app.errors import Refusal
 
 Period = tuple[np.datetime64, np.datetime64]  # its first and last day
@@ -36,10 +37,12 @@ class Runoff:
         if predict_period or test_period:  # parsed apart, since it may overlap the others
             periods |= _parse_periods({"predict": predict_period or test_period})
         camels = Camels(Path(root).expanduser(), forcing)
-        names = _basin_ids(basins) if basins else camels.basins
+        names = _basin_ids(basins) if basins else camels.basins()
         self.notices = []
-        if not basins and (left_out := camels.incomplete):
-            shown = ", ".join(left_out[:5]) + (", ..." if len(left_out) > 5 else "")
+        if not basins and (left_out := camels.incomplete()):
+            shown = ", ".join(left_out[:5])
+            if len(left_out) > 5:
+                shown += ", ..."
             self.notices.append(f"basins that lack a weather or flow file are left out: {shown}")
         if not names:
             raise Refusal(f"no basin in {root} has both weather and flow. Check data.root.")
@@ -70,7 +73,9 @@ class Series:
         self.weather = np.empty((len(names), days, len(WEATHER)), np.float32)
         self.flow = np.empty((len(names), days), np.float32)
         for number, name in enumerate(names):
-            self.weather[number], self.flow[number] = camels.read(name, self.first_day, days)
+            self.weather[number], self.flow[number] = _select_days(
+                camels.read(name), self.first_day, days
+            )
 
         training = self.span(periods["train"])
         weather, flow = self.weather[:, training], self.flow[:, training]
@@ -122,6 +127,21 @@ class Windows:
             "day": (series.first_day + day * DAY).astype(np.int64),  # days since 1970
         }
         return {name: torch.from_numpy(np.ascontiguousarray(a)) for name, a in batch.items()}
+
+
+def _select_days(
+    basin: Basin, first_day: np.datetime64, days: int
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the basin's weather and flow for `days` days from `first_day`."""
+    start = int((first_day - basin.first_day).astype(int))
+    if start < 0 or start + days > len(basin.weather):
+        raise Refusal(
+            f"{basin.source} runs from {basin.first_day} to "
+            f"{basin.first_day + (len(basin.weather) - 1) * DAY}, but the periods and their "
+            f"windows need {first_day} to {first_day + (days - 1) * DAY}. Change "
+            "data.train_period, data.val_period, data.test_period or data.predict_period."
+        )
+    return basin.weather[start : start + days], basin.flow[start : start + days]
 
 
 def _basin_ids(basins: Sequence[str | int]) -> list[str]:

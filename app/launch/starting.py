@@ -272,7 +272,7 @@ def _run_in_this_process(
     work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop
 ) -> T:
     """Set torch's switches, build this rank's runtime, and call `work` with it."""
-    from app.core.distributed.create import runtime_class
+    from app.core.distributed.base import runtime_class
     from app.core.system.memory import release_memory
     from app.launch.numerics import numerics
 

@@ -24,16 +24,17 @@ class ResNet18(nn.Module):
 
 
 class Residual(nn.Module):
-    def __init__(self, in_channels: int, out_channels: int) -> None:
+    def __init__(self, before: int, after: int) -> None:
+        """Make a block that takes `before` channels, and gives `after`."""
         super().__init__()
-        stride = out_channels // in_channels  # the resolution halves where channels double
-        self.conv1 = _convolution(in_channels, out_channels, 3, stride)
-        self.bn1 = nn.BatchNorm2d(out_channels)
-        self.conv2 = _convolution(out_channels, out_channels, 3, 1)
-        self.bn2 = nn.BatchNorm2d(out_channels)
+        stride = after // before  # the resolution halves where channels double
+        self.conv1 = _convolution(before, after, 3, stride)
+        self.bn1 = nn.BatchNorm2d(after)
+        self.conv2 = _convolution(after, after, 3, 1)
+        self.bn2 = nn.BatchNorm2d(after)
         shortcut: list[nn.Module] = []
         if stride > 1:
-            shortcut = [_convolution(in_channels, out_channels, 1, 2), nn.BatchNorm2d(out_channels)]
+            shortcut = [_convolution(before, after, 1, 2), nn.BatchNorm2d(after)]
         self.downsample = nn.Sequential(*shortcut)
 
     def forward(self, maps: Tensor) -> Tensor:

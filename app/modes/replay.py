@@ -113,9 +113,8 @@ def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) 
     write_json(folder.path / "replay.json", replayed)
     _show(step, found)
     reasons = "; ".join(dict.fromkeys(reasons_to_differ(job, examined, attempt)))
-    _compare_losses(
-        replayed["loss"], replayed["logged_loss"], reasons, step_finished=not found.error
-    )
+    loss = next(iter(losses.values()), None)
+    _compare_losses(loss, replayed["logged_loss"], reasons, step_finished=not found.error)
     terminal.say(f"Replay: {terminal.short_path(folder.path / 'replay.json')}")
 
     kept = {

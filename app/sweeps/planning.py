@@ -21,10 +21,9 @@ from app.runner import Runner
 from app.runs.attempt import locked
 from app.runs.continuing import holds_work, is_finished
 from app.runs.folder import RunFolder
-from app.runs.provenance.code_copies import Sources
+from app.runs.provenance.code_copies import TOO_LARGE, Sources
 from app.runs.provenance.origin import Origin
 from app.runs.provenance.recording import changed_since, keep_code
-from app.runs.provenance.snapshot import TOO_LARGE
 from app.runs.provenance.stored_code import import_from
 from app.runs.provenance.user_code import named_modules, note_job, sources_of
 from app.runs.summary import objective_of
@@ -121,7 +120,8 @@ def _warn_of_stale_jobs(planned: list[PlannedJob]) -> None:
     for entry in planned:
         job = entry.job
         if (entry.was_finished or not job.stored_code) and (origin := Origin.read(job.folder)):
-            made_from = repr([origin.code, origin.paths, origin.data.files, job.definitions])
+            files = origin.data.files, origin.data.shards, origin.data.shard_times
+            made_from = repr([origin.code, origin.paths, files, job.definitions])
             if made_from not in known:
                 known[made_from] = changed_since(job)
             if changed := known[made_from]:

@@ -3,7 +3,6 @@
 import shlex
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +28,17 @@ def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
     try:
         while waiting:
             time.sleep(min(30, 1 + (time.monotonic() - began) / 60))
-            with suppress(Refusal):  # a busy controller answers next time
+            try:
                 active = cluster.active_jobs()
-                for path, entry in list(waiting.items()):
-                    job_id = entry.folder.job_info().get("slurm_job", "")
-                    if job_id not in active and not is_locked(path):
-                        _print_ending(waiting.pop(path), job_id, earlier[path])
-                    elif active.get(job_id) == "running" and states.get(path) != "running":
-                        terminal.say(f"job {job_id} is running")
-                    states[path] = active.get(job_id, "")
+            except Refusal:  # a busy controller answers next time
+                continue
+            for path, entry in list(waiting.items()):
+                job_id = entry.folder.job_info().get("slurm_job", "")
+                if job_id not in active and not is_locked(path):
+                    _print_ending(waiting.pop(path), job_id, earlier[path])
+                elif active.get(job_id) == "running" and states.get(path) != "running":
+                    terminal.say(f"job {job_id} is running")
+                states[path] = active.get(job_id, "")
     except KeyboardInterrupt:
         ids = {
             entry.folder.job_info().get("slurm_job", "").split("_")[0] for entry in waiting.values()
@@ -54,7 +55,7 @@ def _print_ending(entry: PlannedJob, job_id: str, earlier: dict[str, Any]) -> No
     """Print how a job ended. `earlier` is the result that its folder held before the wait."""
     result, job_info = entry.folder.result(), entry.folder.job_info()
     job = f"job {job_id} ({entry.job.folder.name})"
-    is_new = result != earlier  # a job may end before it has written a result
+    is_new = bool(result) and result != earlier  # a job may end before it has written a result
     if entry.has_finished():
         is_paused = result["status"] == "paused"
         terminal.say(f"{job} paused at step {result['step']}" if is_paused else f"{job} finished")

@@ -14,8 +14,7 @@ import numpy as np
 
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.ranks import Ranks
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import LocalBatch, split_batch, with_sample_seeds

@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 
 from app.config.schema import Config, Loading
-from app.core.distributed.base import Runtime
-from app.core.distributed.create import create_runtime
+from app.core.distributed.base import Runtime, create_runtime
 from app.core.system.memory import is_out_of_memory, release_memory
 from app.errors import Refusal
 from app.launch.numerics import numerics

@@ -173,6 +173,7 @@ def test_under_another_task_it_is_told_that_its_steps_are_not_used(here):
         ("+model.fault=no scheduler=constant", ["scheduler=constant", "configure_optimizers"]),
         ("+model.fault=no objective=val_los goal=min", ["'val_loss'"]),
         ("model._target_=lit.Plain +model.form=val_los", ["monitors val_los", "'val_loss'"]),
+        ("+model.fault=no +data.sampler=endless", ["sampler cycle", "no __len__"]),
         ("model._target_=recipes.net", ["LightningModule", "Sequential"]),
     ],
     ids=lambda text: text[-25:] if isinstance(text, str) else "",
@@ -259,4 +260,4 @@ def test_a_hook_that_changes_the_dataset_is_refused(here):
 def test_sums_in_objects_of_its_own_are_never_taken_for_the_whole(here):
     run = f"{RUN} model._target_=lit_habits.Metered"
     assert "self.confusion holds more than" in here.run(f"{run} {stopped_after(2)}", status=143)
-    here.refused(f"{run} strategy=ddp", "another val_loss on each rank", "self.meter")
+    here.refused(f"{run} strategy=ddp", "a different val_loss on each rank", "self.meter")

@@ -15,9 +15,8 @@ from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.checkpoint.stored import Checkpoint
 from app.core.checkpoint.writing import Destination
 from app.core.distributed.allocation import Allocation
-from app.core.distributed.create import create_runtime
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.base import create_runtime
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.process_group import ProcessGroup
 from app.core.gradients.accumulation import GradientAccumulator
 from app.core.gradients.buffers import BufferSync

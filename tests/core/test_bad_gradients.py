@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from app.core.distributed.base import Runtime
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.clipping import scale_gradients
 from app.training import bad_steps
@@ -50,7 +49,7 @@ def test_a_step_with_such_a_loss_is_skipped_with_its_buffer_writes(here, layout)
 def test_one_more_in_a_row_fails_the_run_across_a_stop_too(here):
     run = f"{faulty('gradient', [14, 18])} train.max_bad_steps=1"
     here.run(f"{run} {stopped_after(2)}", status=143)
-    assert "at step 3, after 1 skipped steps in a row" in here.run(run, status=1)
+    assert "at step 3, after 1 skipped step." in here.run(run, status=1)
 
 
 def test_a_fused_optimizer_skips_by_a_flag_that_the_host_never_reads(here, monkeypatch):

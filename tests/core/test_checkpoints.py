@@ -10,8 +10,7 @@ from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.checkpoint.stored import Checkpoint
 from app.core.checkpoint.writing import Destination
 from app.core.distributed.base import Runtime, rows_of_shard
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.ranks import Ranks
 from tests.by_hand import stopped_after
 

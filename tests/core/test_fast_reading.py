@@ -89,9 +89,9 @@ def run_on(project, kind, name, more="", status=0):
         ("Batched", "Plain", "+data.train.noisy=0", "draw random numbers"),
         ("Batched", "Plain", "+data.train.noisy=1 dataloader.num_workers=1", ""),  # not tried
         ("Relabelled", "RelabelledPlain", "", "overrides only __getitem__"),
-        ("Sorting", "Plain", "", "other samples than __getitem__"),
-        ("Centred", "Plain", "", "other samples than __getitem__"),
-        ("BatchedOwnGenerator", "OwnGenerator", "", "other samples than __getitem__"),
+        ("Sorting", "Plain", "", "different samples than __getitem__"),
+        ("Centred", "Plain", "", "different samples than __getitem__"),
+        ("BatchedOwnGenerator", "OwnGenerator", "", "different samples than __getitem__"),
     ],
 )
 def test_getitems_is_used_where_it_gives_the_same(here, kind, reference, more, words):
@@ -102,7 +102,7 @@ def test_getitems_is_used_where_it_gives_the_same(here, kind, reference, more, w
 
 
 def test_getitems_that_goes_wrong_later_stops_the_run(here):
-    here.refused("experiment=large data.train._target_=reading.WrongInFullBatches", "otherwise")
+    here.refused("experiment=large data.train._target_=reading.WrongInFullBatches", "disagree")
 
 
 VAL = "'+data.val={_target_: reading.Plain, split: val}' objective=val/loss train.epochs=6"
@@ -123,7 +123,7 @@ def test_the_cache_reads_a_sample_once_for_all_ranks_and_workers(here, layout):
     ("more", "words"),
     [
         ("+data.train.noisy=7", "they draw random numbers"),
-        ("+data.train.size=99 dataloader.cache_gigabytes=0.000001", "it is full"),
+        ("+data.train.size=99 dataloader.cache_gigabytes=0.000001", "cache is full"),
     ],
 )
 def test_the_cache_says_where_it_ends(here, more, words):
@@ -136,7 +136,7 @@ def test_the_cache_says_where_it_ends(here, more, words):
 @pytest.mark.parametrize("kind", ["OwnGenerator", "Drifting"])
 def test_the_cache_refuses_samples_that_change(here, kind):
     run = f"experiment=large data.train._target_=reading.{kind} dataloader.cache=true"
-    here.refused(run, "when dataloader.cache kept it")
+    here.refused(run, "differs from its copy in the cache")
 
 
 def cache_of(samples):
@@ -175,7 +175,7 @@ def test_the_cache_leaves_alone_what_pickling_changes_and_checks_every_place():
     _, read = cache_of(samples)
     read()
     samples[40] = -1
-    with pytest.raises(Refusal, match="not what it was"):
+    with pytest.raises(Refusal, match="differs from its copy"):
         for _ in range(32):
             read()
 

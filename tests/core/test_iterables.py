@@ -44,10 +44,10 @@ def test_one_that_shards_itself_is_not_sharded_twice(here):
 def test_a_stop_within_an_epoch_or_at_its_end(here, settings, steps):
     here.run(f"{RUN} {settings} name=whole")
     for step in (3, 5):
-        assert "other samples" not in here.run(
+        assert "differ from those" not in here.run(
             f"{RUN} {settings} name=a {stopped_after(step)}", 143
         )
-    assert "other samples" not in here.run(f"{RUN} {settings} name=a")
+    assert "differ from those" not in here.run(f"{RUN} {settings} name=a")
     assert here.sha("a") == here.sha("whole") and here.result("a")["step"] == steps
 
 
@@ -116,7 +116,7 @@ def test_the_other_modes_read_it_too(here, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ("data.train._target_=large.Once", "each iter() begins anew"),
+        ("data.train._target_=large.Once", "each iter() starts over"),
         ("'+data.val={_target_: large.Once}'", "data.val can be read only once"),
         ("+data.train.size=0", "data.train is empty"),
         ("dataloader.shuffle=shards", "decides its own order"),

@@ -52,10 +52,10 @@ collectives.foreach_reduce_scatter_copy_in = copy_in_vectors_first
 def test_exact_fsdp_stops_in_its_first_step_if_fsdp_gives_another_gradient(project):
     project.write("other_layout.py", OTHER_LAYOUT)
     run = f"{DECODER} exact=true strategy=fsdp imports=[other_layout] name=a"
-    project.refused(run, torch.__version__, "another gradient than plain torch")
+    project.refused(run, torch.__version__, "differs from plain torch's")
     assert not metrics_of(project.folder("a"))
     zero_head = run.replace("Decoder", "DecoderWithZeroHead")
-    project.refused(zero_head, "another gradient than plain torch")
+    project.refused(zero_head, "differs from plain torch's")
 
 
 @pytest.mark.parametrize("mask", [-1e4, -1e9, torch.finfo(torch.float32).min, -torch.inf])
@@ -122,7 +122,7 @@ def test_recompute_keeps_the_bits(here):
 
 def test_recompute_says_where_it_cannot_work(here):
     unrepeatable = DECODER.replace("Decoder", "Unrepeatable")
-    here.refused(f"{unrepeatable} strategy.recompute=true", "model.0 gives other outputs")
+    here.refused(f"{unrepeatable} strategy.recompute=true", "model.0 gives different outputs")
     tallied = DECODER.replace("Decoder", "Tallied")
     here.refused(f"{tallied} strategy.recompute=true", "changes model.0.load in place")
     assert "saves nothing" in here.run("strategy.recompute=true train.max_steps=1")

@@ -8,8 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.base import Runtime
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.ranks import Ranks
 from app.core.loading.readers.reader import one_thread
 from tests.core import plain_loop

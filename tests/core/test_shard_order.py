@@ -101,7 +101,7 @@ def test_the_same_bits_through_a_stop_on_other_ranks_and_workers(here):
     seen = [index for note in here.notes("passes") for index in note["indices"]]
     assert [sorted(seen[n : n + 61]) for n in (0, 61, 122)] == [list(range(61))] * 3
     stopped = f"{run} name=a strategy=fsdp devices=3 {stopped_after(11)}"
-    assert "is no multiple of the 4 micro-batches" in here.run(stopped, status=143)
+    assert "is not a multiple of the 4 micro-batches" in here.run(stopped, status=143)
     here.run(f"{run} name=a dataloader.num_workers=2")
     assert here.sha("a") == here.sha("whole")
     here.refused(f"{run} name=a dataloader.shuffle_window=2", "shuffle_window: 4 -> 2")

@@ -159,7 +159,7 @@ def test_tokens_in_windows(monkeypatch):
 def test_parquet_names_a_null_that_cannot_be_collated_and_a_partitions_key(tmp_path):
     pd.DataFrame({"x": [1.0, None], "label": 0}).to_parquet("set", partition_cols=["label"])
     dataset = Parquet("set")
-    assert dataset.notices == ["Parquet leaves out 'label', which is only in folders' names"]
+    assert dataset.notices == ["Parquet leaves out 'label', which is only in folder names"]
     batch = Reader(dataset, None)[
         MicroBatch(with_sample_seeds(np.arange(2), 0), 0, 0, is_padding=False)
     ]
@@ -221,7 +221,7 @@ def test_a_continued_run_names_the_shards_that_have_changed(here):
     os.utime(files[55], ns=(0, 0))
     output = here.run(run)
     assert "the data has changed since this run's last attempt: part-057.parquet" in output
-    assert "perhaps changed: part-055.parquet" in output
+    assert "may have changed: part-055.parquet" in output
 
 
 def test_the_gpt_learns_from_token_files(here):

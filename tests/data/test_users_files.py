@@ -125,7 +125,7 @@ def test_basins_and_periods_that_cannot_be_used(tmp_path):
         ({"basins": ["01022501"]}, "basin 01022501 has no file in .*maurer_extended"),
         ({"basins": [0o1022500]}, "octal"),
         ({"val_period": ["2000-02-01", "2000-03-20"]}, "overlaps data.train_period"),
-        ({"val_period": ["1/3/2000", "20/3/2000"]}, "is not two days"),
+        ({"val_period": ["1/3/2000", "20/3/2000"]}, "is not two dates"),
         ({"forcing": "daymet"}, "daymet. Choose from: maurer_extended."),
     ]:
         with pytest.raises(Refusal, match=words):
@@ -219,7 +219,7 @@ def test_a_tiff_of_floats_from_0_to_1_is_black_to_white(tmp_path):
 )
 def test_a_tiff_with_no_level_for_white_is_refused_by_name(tmp_path, values):
     Image.fromarray(values).save(tmp_path / "depth.tif")
-    with pytest.raises(Refusal, match=r"depth\.tif holds .* no level for white"):
+    with pytest.raises(Refusal, match=r"depth\.tif holds .* which value is white"):
         pixels_of(tmp_path, tmp_path / "depth.tif")
 
 

@@ -148,7 +148,9 @@ def test_a_replay_says_why_it_differs_and_refuses_what_it_cannot_reach(here, on_
     here.refused("mode=replay resume=outputs/branch replay.step=9", "began after step 10")
     here.run(f"{RUN} name=a train.epochs=1")
     here.run(f"{RUN} name=a train.epochs=2")
-    assert "another length then" in here.run("mode=replay resume=outputs/a replay.step=4")
+    assert "a different number of steps then" in here.run(
+        "mode=replay resume=outputs/a replay.step=4"
+    )
     here.refused("mode=replay resume=outputs/a replay.step=9", "has 8 steps")
     here.refused("mode=replay resume=outputs/a", "replay.step")
     here.refused("resume=outputs/a replay.step=1", "mode=replay")

@@ -58,14 +58,14 @@ BASE = "outputs/a/dataloader.num_workers-0"
     ("other", "status", "shown", "cause"),
     [
         ("a/dataloader.num_workers-1", 0, "agree at all 16 steps", "Nothing that differs"),
-        ("b/job", 1, "part at step 3", "different experiments (scheduler.floor)"),
+        ("b/job", 1, "differ at step 3", "different experiments (scheduler.floor)"),
         (
             "c/precision-32-true_strategy-ddp",
             1,
             "strategy.name: none -> ddp",
             "size differs (16 and 8)",
         ),
-        ("c/precision-bf16-mixed_strategy-none", 1, "part at step 1", "rounding, from precision"),
+        ("c/precision-bf16-mixed_strategy-none", 1, "differ at step 1", "rounding, from precision"),
     ],
 )
 def test_diff(runs, other, status, shown, cause):

@@ -31,7 +31,7 @@ def test_eval_predict_and_replay_agree_with_the_run(project):
     )
     pd.testing.assert_frame_equal(on_gpus, on_cpu, rtol=1e-4)
     output = project.run(f"mode=replay resume=outputs/a replay.step=7 {ONE}")
-    assert "is the logged one to the bit" in output
+    assert "equals the logged loss to the bit" in output
 
 
 @pytest.mark.slow

@@ -8,8 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from app.core.distributed.base import Runtime
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.ranks import Ranks
 from app.core.gradients.clipping import scale_gradients
 from app.core.loading.transfer import _copying_stream, prefetch_to_device

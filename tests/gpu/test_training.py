@@ -147,10 +147,10 @@ def test_recompute_accepts_kernels_that_add_atomically(project, precision, toler
 
 def test_recompute_still_refuses_a_block_that_does_not_repeat_itself(project):
     run = f"{DECODER} {ONE} strategy.recompute=true"
-    project.refused(run.replace("Decoder", "Unrepeatable"), "model.0 gives other outputs")
+    project.refused(run.replace("Decoder", "Unrepeatable"), "model.0 gives different outputs")
     project.refused(run.replace("Decoder", "Tallied"), "changes model.0.load in place")
     faint = f"{STACK} +model.block=FaintBranch precision=bf16-mixed strategy.recompute=true"
-    project.refused(faint, "gives other outputs")
+    project.refused(faint, "gives different outputs")
 
 
 @pytest.mark.parametrize("cudnn", ["deterministic", "disabled"])

@@ -1,6 +1,7 @@
 """LightningModules and a data module as people write them. The Trainer trains the same."""
 
 import copy
+import itertools
 import os
 from pathlib import Path
 
@@ -34,7 +35,9 @@ class Points(lightning.LightningDataModule):
 
     def train_dataloader(self):
         sampler = None
-        if self.hparams.sampler:
+        if self.hparams.sampler == "endless":
+            sampler = itertools.cycle(range(23))
+        elif self.hparams.sampler:
             sampler = data.WeightedRandomSampler(torch.ones(23), 14, generator=torch.Generator())
         shuffle, drop_last = self.hparams.shuffle, self.hparams.drop_last
         return data.DataLoader(self.train, 7, shuffle, sampler, drop_last=drop_last)

@@ -18,7 +18,7 @@ from app.errors import Refusal
 from app.launch import driver
 from app.launch.devices import choose_placement, resolve, visible_gpus
 from app.launch.gpus import Build
-from app.sweeps.slurm_resources import JobShape, sbatch_settings, shape_of
+from app.sweeps.slurm_resources import JobShape, PerGpuShare, sbatch_settings, shape_of
 from tests.simulated_gpu import built_driver
 
 
@@ -85,7 +85,7 @@ def test_a_partition_with_gpus_gives_each_rank_one():
     settings = unset | {"nodes": 1, "tasks_per_node": 1, "signal_delay_s": 120, "timeout_min": 60}
     asked = config("ddp", nodes=2, devices=4)
     asked.dataloader.num_workers = 3
-    derived = sbatch_settings(shape_of(asked, 8, settings), [asked], settings)
+    derived = sbatch_settings(shape_of(asked, 8, settings), [asked], settings, PerGpuShare())
     keys = ["nodes", "tasks_per_node", "gpus_per_node", "cpus_per_task"]
     assert [derived[key] for key in keys] == [2, 4, 4, 4]
     assert shape_of(config("auto"), 8, settings) == JobShape(1, 8, gpus_per_node=8)
@@ -146,7 +146,8 @@ def test_hidden_gpus_are_not_missed(machine, monkeypatch, visible):
     [
         (
             {"cuda": 12040},
-            r"built for CUDA 13.0, and the Simulated GPU's driver has 12.4.*\n.*\+cu126",
+            r"built for CUDA 13.0, and the Simulated GPU's driver "
+            r"supports only CUDA 12.4.*\n.*\+cu126",
         ),
         ({"cuda": 12080, "first": 120}, r"\+cu129"),
         ({"first": 70}, r"no kernels for the Simulated GPU \(sm_70\).*\n.*\+cu126"),

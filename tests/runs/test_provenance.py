@@ -13,8 +13,7 @@ import torch
 
 from app.config.definitions import read_definitions
 from app.core.loading.forking import call_in_fork
-from app.runs.provenance.code_copies import Source, write_copy
-from app.runs.provenance.snapshot import snapshot
+from app.runs.provenance.code_copies import Source, snapshot, write_copy
 from app.runs.provenance.user_code import reachable
 from tests.harness import APP, ROOT, WITHOUT_TORCH, files_of
 

@@ -99,7 +99,7 @@ def test_channels_last_may_change_when_a_run_is_continued(here):
     here.run(f"{run} name=whole train.max_steps=6")
     here.run(f"{run} name=a train.max_steps=3 channels_last=false")
     output = here.run(f"{run} name=a train.max_steps=6")
-    assert "other rounding from here on: channels_last" in output
+    assert "rounding may differ from here on: channels_last" in output
     found, expected = (torch.load(here.folder(name) / "weights.pt") for name in ("a", "whole"))
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
@@ -157,7 +157,7 @@ def test_resume_takes_the_stored_config_and_the_overrides_win(here, stopped, und
     assert f"resume={stopped}" in here.result("s/optimizer.lr-0.0")["overrides"]
 
     output = here.run(f"name=b resume={stopped}/checkpoints/step-00000006 optimizer=sgd")
-    assert "optimizer is another one" in output and metrics_of(here.folder("b"))[0]["step"] == 7
+    assert "optimizer has been replaced" in output and metrics_of(here.folder("b"))[0]["step"] == 7
     here.refused(f"name=b resume={stopped} optimizer=sgd", "did not start from")
     here.refused(f"resume={stopped} model.width=9", "another model")
     here.refused(f"resume={stopped} optimizer=zzz", "Choose from: adam")
@@ -265,7 +265,7 @@ def test_a_new_run_may_go_on_with_more_data(here):
         "train.max_steps=2 name=a"
     )
     output = here.run("resume=outputs/a data.root=bigger.txt train.max_steps=3 name=b")
-    assert "the data has changed in size" in output and "best weights start afresh" in output
+    assert "the data has changed in size" in output and "best weights starts over" in output
     assert here.result("b")["step"] == 3
 
 

@@ -65,7 +65,7 @@ def test_which_modules_stay_in_eval_mode():
         (f"{command('UnfrozenLate')} strategy=fsdp", ["model.head.weight", "trainable in step 5"]),
         (f"{command('Momentum')} exact=true", ["model.teacher.0.0.bias", "4 times a step"]),
         (f"{command('Centred')} strategy=ddp", ["model.centre differs between rank 0 and rank 1"]),
-        (f"{command('Centred')} strategy=fsdp", ["model.centre", "FSDP would lose"]),
+        (f"{command('Centred')} strategy=fsdp", ["model.centre", "only a temporary copy"]),
         (f"{command('MaxNorm')} strategy=ddp", ["model.table.weight has max_norm"]),
         (command("StartsAsNone"), ["model.mean has appeared"]),
         (f"{command(task='HidesAnOptimizer')} ~task._partial_", ["task.critic.weight"]),

@@ -54,7 +54,7 @@ def test_a_killed_sweep_reaches_the_winner_that_whole_runs_foretell_with_their_b
     before = files_of(here.folder("s"))
     assert f"winner: optimizer.lr={winner}" in here.run(sweep)
     here.refused(f"{sweep} hydra.sweeper.rungs=[2]", "was not scored at step 2")
-    here.refused(sweep.replace("epochs=9", "epochs=12"), "another length")
+    here.refused(sweep.replace("epochs=9", "epochs=12"), "different train.epochs")
     assert files_of(here.folder("s")) == before
 
 

@@ -135,7 +135,7 @@ srun --kill-on-bad-exit {script}
     assert log_of(ours, "s/job").count("continuing from checkpoint") == 1
     assert log_of(hydras, "s/job").count("continuing from checkpoint") == 2
     log = (own.path / "log").read_text()
-    assert "error: devices=2, but SLURM started 1 ranks a node" in log
+    assert "error: devices=2, but SLURM started 1 per node" in log
     assert log.count("interrupted by SIGTERM") == log.count("continuing from") == 2
     assert log.count("pre-empted this job, and it is requeued") == 1
     assert len(list(own.folder("").iterdir())) == 1
@@ -151,7 +151,7 @@ def test_a_job_outlives_its_terminal_and_requeues_and_ends_when_cancelled(projec
     finish(terminal, -signal.SIGHUP)
     assert "running" in project.run("report outputs/s")
     again = project.start(command)
-    assert "1 are queued or running" in again.stdout.readline()
+    assert "1 of 1 jobs are already queued or running" in again.stdout.readline()
     assert queued(project) == [job]
 
     for restarts, event in enumerate(["scancel --signal=USR2", "scontrol requeue"], 1):
@@ -396,8 +396,8 @@ def test_a_job_that_finds_none_of_its_gpus_fails(project):
     output = project.run(
         f"--partition=gpu --gpus=2 {APP} {RUN} name=a", status=2, program=["srun", "--quiet"]
     )
-    assert "was to have 2 of the GPUs" in output and not project.folder("a").exists()
-    assert "was to have 1 of the GPUs" in finish(process, status=1)
+    assert "asked for 2 of the GPUs" in output and not project.folder("a").exists()
+    assert "asked for 1 of the GPUs" in finish(process, status=1)
     assert not metrics_of(project.folder("s/job"))
     assert "accelerator: auto" in (project.folder("s/job") / "config.yaml").read_text()
 
@@ -472,7 +472,7 @@ def test_ddp_and_fsdp_across_both_nodes_each_with_its_own_allocation(ahead):
 def test_the_commands_in_the_docs(ahead):
     project, started = ahead
     outputs = [finish(process or project.start(command)) for command, process in started.items()]
-    assert "submitted 2 to SLURM" in outputs[0] and "finished" in outputs[-1]
+    assert "submitted 2 jobs to SLURM" in outputs[0] and "finished" in outputs[-1]
 
 
 def _predicting(project):

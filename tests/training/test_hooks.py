@@ -135,5 +135,5 @@ def test_a_hook_that_moves_a_buffer_by_one_ranks_share_stops_the_run(project):
 def test_a_sampler_with_a_history_is_found_out(here):
     run = "experiment=recipe/base ++data.sampler=null '++data.{}={{{}}}'"
     sampler = "_target_:stateful.ShufflesInPlace,_partial_:false,in_batches:"
-    assert "gives another order" in here.run(run.format("sampler", f"{sampler}false"))
+    assert "gives a different order" in here.run(run.format("sampler", f"{sampler}false"))
     here.refused(run.format("batch_sampler", f"{sampler}true"), "asked again for epoch 0")

@@ -84,7 +84,7 @@ def test_a_wrappers_checkpoint_without_its_own_state_opens_with_a_notice(here):
     torch.save(state, folder / "state.pt")
     new_sum = checkpoint_folders.checksum(folder / "state.pt")
     (folder / "manifest.json").write_text(manifest.replace(old_sum, new_sum))
-    assert "the rest starts afresh" in here.run(run)
+    assert "the rest of its state starts over" in here.run(run)
 
 
 @pytest.mark.slow

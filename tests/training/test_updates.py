@@ -30,7 +30,7 @@ def test_each_update_logs_under_its_name_also_one_that_steps_leave_out(here):
     assert logged(folder, "train/generator/lr")[7] == 0.025 and not logged(folder, "train/loss")
     assert "the objective is train/critic/loss" in output
     here.run(f"{GAN} name=b train.log_every=4 train.epochs=3 seed=1")
-    assert "The losses part at step 3" in here.run("diff outputs/a outputs/b", status=1)
+    assert "The losses first differ at step 3" in here.run("diff outputs/a outputs/b", status=1)
 
 
 def test_the_average_covers_all_optimizers(here):
@@ -119,7 +119,7 @@ def test_a_branch_follows_its_own_rates_and_optimizers(here):
     change += " optimizers.critic.optimizer._target_=torch.optim.AdamW"
     output = here.run(f"resume=outputs/a name=b callbacks=none {change}")
     assert logged(here.folder("b"), "train/generator/lr") == {5: 0.2, 6: 0.2}
-    assert "optimizers.critic is another one" in output and "generator is another" not in output
+    assert "optimizers.critic has been replaced" in output and "generator has been" not in output
 
 
 def test_under_a_plateau_the_validations_belong_to_the_experiment(here):
@@ -130,7 +130,7 @@ def test_under_a_plateau_the_validations_belong_to_the_experiment(here):
 def test_a_branch_with_another_patience_keeps_the_rate_that_a_plateau_gave(here):
     here.run(f"{PLATEAU} name=a {stopped_after(4)}", status=143)
     output = here.run("resume=outputs/a name=b callbacks=none scheduler.patience=9")
-    assert logged(here.folder("b"), "train/lr") == {5: 0.05, 6: 0.05} and "afresh" in output
+    assert logged(here.folder("b"), "train/lr") == {5: 0.05, 6: 0.05} and "starts over" in output
 
 
 def test_a_scheduler_on_the_command_line_as_the_docs_give_it(here):

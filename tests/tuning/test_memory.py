@@ -11,8 +11,7 @@ import torch
 
 from app.config.schema import Config
 from app.core.checkpoint import folders as checkpoint_folders
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.system import machine
 from app.core.system.machine import cores_per_rank, free_bytes
 from app.launch.numerics import numerics

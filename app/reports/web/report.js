@@ -1,4 +1,4 @@
-// The data that page_data.py wrote, and how its parts are put into words.
+// The data that page.py wrote, and how its parts are put into words.
 
 const byId = (id) => document.getElementById(id);
 const report = JSON.parse(byId("data").textContent);

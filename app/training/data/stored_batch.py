@@ -9,8 +9,7 @@ import torch
 from app import terminal
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
-from app.core.distributed.options import RuntimeOptions
-from app.core.distributed.placement import Placement
+from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.ranks import Ranks
 from app.core.fingerprints import digest
 from app.core.nested import map_tensors, tensors_in

@@ -24,7 +24,7 @@ def find_blocks(root: nn.Module, class_names: list[str] | None) -> list[nn.Modul
     else:
         present = {type(module).__name__ for module in root.modules()}
         if missing := set(class_names) - present:
-            name = next(iter(missing))
+            name = min(missing)
             raise Refusal(f"strategy.blocks: the model has no {name}. {suggest(name, present)}")
         candidates = [m for m in root.modules() if type(m).__name__ in class_names][::-1]
     # Weights that are tied across blocks stay with the root, which is gathered throughout.
