@@ -15,6 +15,7 @@ from app.core.checkpoint.stored import Checkpoint, Stateful
 from app.core.checkpoint.writing import Destination
 from app.core.distributed.base import Runtime
 from app.core.seeding import derive, seed_all
+from app.core.stop_sync import StopSync
 from app.core.system.files import is_json
 from app.core.system.memory import is_out_of_memory, release_memory
 from app.errors import Failure, Refusal
@@ -49,7 +50,6 @@ from app.training.progress import progress_at
 from app.training.restoring import check_schedules, note_epoch_ended_early, restore
 from app.training.state import TrainState
 from app.training.step import TrainStep
-from app.training.stop_sync import StopSync
 from app.tuning.auto import resolve_auto
 from app.tuning.oom import explain_oom
 
@@ -112,12 +112,12 @@ def open_trainer(
     config, runtime, splits = job.config, model.runtime, loaders.splits
     total_steps, notices = loaders.total_steps, runtime.notices
     objective = choose_objective(
-        config, loaders.sets_of("val"), model.module.has_after_split, notices
+        config, loaders.dataset_names("val"), model.module.has_after_split, notices
     )
 
     observers, stopwatch = Observers(), Stopwatch()
     checkpoint_timer = CheckpointTimer(runtime.ranks, notices)
-    stop_sync = StopSync(runtime.ranks, loaders, stop, checkpoint_timer.is_overdue)
+    stop_sync = StopSync(runtime.ranks, lambda: stop.signal, checkpoint_timer.is_overdue)
     optimizers = Optimizers(config, loaders.length(config.train), model.module, runtime)
     model.optimizer_eval_mode = optimizers.eval_mode
     train_step = TrainStep(loaders, model, optimizers, stop_sync, observers)

@@ -72,9 +72,15 @@ def test_the_loop_never_asks_for_its_strategy(project):
     )
     askers = {note["module"] for note in project.notes("askers")}
     assert "app.runs.results" in askers
+    in_the_loop = ("app.training", "app.safeguards", "app.core")
     assert not [
-        name for name in askers if name.startswith(("app.training", "app.safeguards", "app.core"))
+        name
+        for name in askers
+        if name.startswith(in_the_loop) and not name.startswith("app.core.distributed")
     ]
+    for folder in ("training", "safeguards", "tuning", "adapters"):
+        for path in (ROOT / "app" / folder).rglob("*.py"):
+            assert not re.search(r"strategy\.name|placement\.strategy", path.read_text()), path
     for module, name in imports():
         if module[0] in ("training", "safeguards") or module[1:2] in [
             ("loading",),

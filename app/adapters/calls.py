@@ -11,6 +11,8 @@ STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "
 
 
 class ModuleCalls:
+    """Calls a LightningModule's steps, with its hooks for moving a batch to the device."""
+
     def __init__(self, module: Any, datamodule: Any, run: Any) -> None:
         self._module, self._pin = module, run.config.dataloader.pin_memory
         self._before_transfer = _batch_hook("on_before_batch_transfer", datamodule, module)

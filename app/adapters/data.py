@@ -144,7 +144,7 @@ class DataModuleAdapter:
             )
         draws_once = len(order) == len(loader.dataset) and not getattr(order, "replacement", False)
         if kind is data.DistributedSampler:
-            self.loader_settings["shuffle"] = "samples" if order.shuffle else "none"
+            self.loader_settings["shuffle"] = "samples" if loader.sampler.shuffle else "none"
         elif kind in (data.SequentialSampler, data.RandomSampler) and draws_once:
             self.loader_settings["shuffle"] = "samples" if kind is data.RandomSampler else "none"
         else:

@@ -32,6 +32,8 @@ _HOOKS = {
 
 
 class LightningTask:
+    """The task that trains and scores a LightningModule through its own steps and hooks."""
+
     keeps_modes = True  # a submodule in eval mode stays so, as under Lightning's Trainer
 
     def setup(self, model: Any, run: Any) -> None:

@@ -11,6 +11,8 @@ from app.adapters.trainer import TrainerStandIn
 
 
 class _TrainerWithLazyData(TrainerStandIn):
+    """Stands in for the Trainer of a stored module, and builds the data only if it is used."""
+
     def __init__(self, build_data: Callable[[], Any]) -> None:
         super().__init__(SimpleNamespace(rank=0, local_rank=0, is_main=True))
         self._build_data = build_data

@@ -12,6 +12,8 @@ from app.config.schema import Config, config_to_dict, flatten
 
 
 class KeyKind(Enum):
+    """What a key of the config can change about a run."""
+
     EXPERIMENT = "experiment"  # decides what the run learns
     ROUNDING = "rounding"  # changes the results only through floating-point rounding
     EXECUTION = "execution"  # decides how and where the run is carried out

@@ -1,4 +1,4 @@
-"""Messages for the user beside the progress, such as that a setting could not be honoured."""
+"""Notices, which are warnings that do not stop a run, such as that a setting has no effect."""
 
 from collections.abc import Callable
 

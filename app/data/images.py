@@ -9,6 +9,8 @@ from torch.nn import functional
 
 
 class GreyImages:
+    """A dataset of grey images with labels, which are held in memory."""
+
     read_ahead = 8192  # samples that a loader without workers reads in one call
 
     def __init__(

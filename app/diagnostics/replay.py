@@ -17,7 +17,6 @@ from app.core.system.heartbeat import heartbeat
 from app.errors import Refusal, describe
 from app.runs.monitoring.metrics import prefix_of
 from app.runs.monitoring.observer import Observer
-from app.training.data.data_loaders import DataLoaders
 from app.training.loop import Trainer
 from app.training.model.wrapped import WrappedModel
 from app.training.progress import progress_at
@@ -35,22 +34,37 @@ class Findings:
     error: str | None = None  # describes the exception, if the step itself raised one
 
 
-class Examiner(Observer):
-    """Collects the findings of one step. Give it to the trainer as an observer, then `examine`."""
+class _GradientNorms(Observer):
+    """Records the norm of each parameter's gradient in `norms`."""
 
-    def __init__(self, step: int, model: WrappedModel, loaders: DataLoaders, anomaly: bool) -> None:
+    def __init__(self, model: WrappedModel, norms: dict[str, float]) -> None:
+        self._model, self._norms = model, norms
+
+    def before_update(self) -> None:
+        for name, parameter in self._model.inventory.parameters.items():
+            if parameter.grad is not None:
+                gradient = self._model.runtime.full_tensor(dense_values(parameter.grad))
+                norm = float(gradient.abs().double().norm())
+                # Keep the first norm. A closure may compute the gradient again at other weights.
+                self._norms.setdefault(name.removeprefix("model."), norm)
+
+
+class Examiner:
+    """Drives a trainer to one step, and collects the findings of that step."""
+
+    def __init__(self, trainer: Trainer, step: int, anomaly: bool) -> None:
         self.findings = Findings()
-        self._step, self._model, self._loaders, self._anomaly = step, model, loaders, anomaly
-        self._in_examined_step = False
+        self._trainer, self._step, self._anomaly = trainer, step, anomaly
+        self._model, self._loaders = trainer.model, trainer.loaders
 
-    def examine(self, trainer: Trainer) -> Findings:
+    def examine(self) -> Findings:
         """Train up to the step and run it, without checking, validating or saving afterwards."""
-        runtime = self._model.runtime
+        trainer, runtime = self._trainer, self._model.runtime
         with _breakpoints_ignored():
             if trainer.train(until=self._step - 1):  # a signal stopped it
                 raise KeyboardInterrupt
             self._score_each_sample(next(self._loaders.epochs.rest_of_epoch(self._step - 1))[:])
-        self._in_examined_step = True
+        trainer.observer.add(_GradientNorms(self._model, self.findings.grad_norms))
         # Detect anomalies only from here on, or an earlier step that the run skipped would raise.
         torch.set_anomaly_enabled(self._anomaly)
         try:
@@ -67,18 +81,6 @@ class Examiner(Observer):
             means = weighted_means(update.passes, runtime.ranks, prefix_of(update.name))
             self.findings.metrics |= means
         return self.findings
-
-    def before_update(self) -> None:
-        if not self._in_examined_step:
-            return
-        runtime = self._model.runtime
-        for name, parameter in self._model.inventory.parameters.items():
-            if parameter.grad is not None:
-                gradient = runtime.full_tensor(dense_values(parameter.grad))
-                norm = float(gradient.abs().double().norm()) / runtime.precision.scaler.get_scale()
-                # Keep the first norm, in case a closure computes the gradient again at other
-                # weights.
-                self.findings.grad_norms.setdefault(name.removeprefix("model."), norm)
 
     def _score_each_sample(self, samples: Samples) -> None:
         """Record the loss of each sample by itself, in eval mode and before the update."""

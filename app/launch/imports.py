@@ -54,10 +54,11 @@ def pickled_definitions(config: Config) -> bytes:
 
 
 def import_user_code(job: Job, definitions: bytes) -> None:
-    """Give a new process the user's code that its launcher had loaded before the job began.
+    """Load the user's code into a newly started process, such as a rank.
 
-    Call it before the runtime is built. The modules of `imports` may change torch's settings, and
-    a rank would otherwise run with others than a plain run in the launcher's own process.
+    That is the modules which the key `imports` lists, and the pickled `definitions` from the user's
+    script or notebook. Call it before the runtime is built: importing a module may change torch's
+    settings, and the runtime must have the last word on those, as it does in a single process.
     """
     import_from(job.stored_code)
     import_modules(job.config.imports, job.workdir)

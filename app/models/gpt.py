@@ -9,6 +9,8 @@ from app.errors import Refusal
 
 
 class GPT(nn.Module):
+    """A decoder-only transformer that predicts the next token."""
+
     def __init__(
         self,
         vocabulary: int,

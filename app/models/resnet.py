@@ -5,6 +5,8 @@ from torch.nn import functional
 
 
 class ResNet18(nn.Module):
+    """The residual network of 18 layers, for colour images."""
+
     def __init__(self, outputs: int, width: int = 64) -> None:
         super().__init__()
         self.conv1 = _convolution(3, width, size=7, stride=2)

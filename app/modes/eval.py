@@ -11,7 +11,7 @@ from app.errors import Refusal
 from app.launch.hangs.watchdog import watched
 from app.launch.starting import launch
 from app.launch.stopping import Stop
-from app.runs.logs import numbers
+from app.runs.logs import only_numbers
 from app.runs.monitoring.gauges import MemoryGauge
 from app.runs.results import begin_run, update_result
 from app.training.evaluation import evaluate
@@ -36,7 +36,7 @@ def _score(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
             runtime,
             status="finished",
             step=step,
-            metrics=numbers(scores),
+            metrics=only_numbers(scores),
             weights_sha256=model.save_weights(None),
             memory=memory.read(),
         )

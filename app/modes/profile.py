@@ -110,7 +110,7 @@ def _advice(bound: str, config: Config, runtime: Runtime, splits: Splits, has_im
             "decoding the data once beforehand, or serving whole batches with get_batch()"
         )
     if bound == "communication":
-        is_sharded = runtime.placement.strategy == "fsdp"
+        is_sharded = runtime.shards_weights
         overrides = "strategy=ddp" if is_sharded else "strategy=none devices=1 nodes=1"
         return (
             f"is communication between the ranks; try {overrides}, or a larger "

@@ -80,9 +80,8 @@ def _examine(
         if step > loaders.total_steps:
             raise Refusal(f"replay.step={step}, but the run has {loaders.total_steps} steps.")
         model = WrappedModel(loaders, runtime, job.folder)
-        examiner = Examiner(step, model, loaders, anomaly)
-        with open_trainer(job, start, model, loaders, stop, examiner) as trainer:
-            return examiner.examine(trainer)
+        with open_trainer(job, start, model, loaders, stop) as trainer:
+            return Examiner(trainer, step, anomaly).examine()
 
 
 def _report(job: Job, examined: RunFolder, scratch: RunFolder, found: Findings) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class Logs:
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         """Log numbers to both logs, and text and matplotlib figures to TensorBoard only."""
-        if scalars := numbers(values):
+        if scalars := only_numbers(values):
             line = json.dumps({"step": step} | finite_or_none(scalars)) + "\n"
             self._metrics_file.write(line.encode())
         self.write_to_tensorboard(step, values)
@@ -76,7 +76,9 @@ class Logs:
             elif hasattr(value, "savefig"):
                 self._tensorboard.add_figure(name, value, step)
         # One event for all numbers, since each event costs a tenth of a millisecond to write.
-        if scalars := [Summary.Value(tag=n, simple_value=v) for n, v in numbers(values).items()]:
+        if scalars := [
+            Summary.Value(tag=n, simple_value=v) for n, v in only_numbers(values).items()
+        ]:
             self._events.add_summary(Summary(value=scalars), step)
 
     def flush(self) -> dict[str, int]:
@@ -121,7 +123,7 @@ def training_losses(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: v for name, v in values.items() if re.fullmatch(r"train/[^/]+/loss", name)}
 
 
-def numbers(values: dict[str, Any]) -> dict[str, float]:
+def only_numbers(values: dict[str, Any]) -> dict[str, float]:
     """Pick out the values that are numbers, and leave out text and figures."""
     return {name: value for name, value in values.items() if isinstance(value, int | float)}
 

@@ -28,7 +28,7 @@ class Audit:
     """
 
     def __init__(self, inventory: Inventory, check_optimizers: Callable[[], None]) -> None:
-        """`check_optimizers` is called once, when the optimizers have made their state."""
+        """Watch the inventory. Call `check_optimizers` once, when the optimizers have state."""
         self._inventory, self._runtime = inventory, inventory.runtime
         self._check_optimizers = check_optimizers
         self._frozen = {n: p for n, p in inventory.parameters.items() if not p.requires_grad}
@@ -82,7 +82,7 @@ class Audit:
         if is_audited(self._steps):
             self._check()
 
-    def before_scoring_or_saving(self) -> None:
+    def check_state(self) -> None:
         """Check everything, before the weights are scored or saved."""
         self._check()
         if broken := [path for path in self._not_finite() if path not in self._not_finite_at_start]:
@@ -131,7 +131,7 @@ class Audit:
         self, before: Fingerprints, before_later_passes: Fingerprints, after: Fingerprints
     ) -> None:
         """Note the parameters that a forward pass changes, such as a momentum copy."""
-        self._inventory.written_parameters |= {entry.path for entry in changed(before, after)}
+        self._inventory.changed_by_forward |= {entry.path for entry in changed(before, after)}
         by_later_passes = {entry.path for entry in changed(before_later_passes, after)}
         # Each pass renormalises the rows that it looks up, which one pass would do as well.
         by_later_passes -= set(max_norm_embeddings(self._inventory.module))

@@ -28,6 +28,8 @@ _NORMS_WITHOUT_STATISTICS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 class Kind(Flag):
+    """The kinds of state that a model or a task can have."""
+
     # A checkpoint holds these.
     PARAMETER = auto()
     NORM_STATISTIC = auto()  # a buffer of a norm layer
@@ -46,6 +48,8 @@ ATTRIBUTES = Kind.TASK_ATTRIBUTE | Kind.MODEL_ATTRIBUTE
 
 
 class Entry(NamedTuple):
+    """One piece of state of the model or the task."""
+
     path: str  # such as "model.layers.0.weight" or "task.queue"
     kind: Kind
 
@@ -54,6 +58,8 @@ Fingerprints = dict[Entry, object]
 
 
 class Snapshot(NamedTuple):
+    """Copies of some of the state, from which `Inventory.restore` puts it back."""
+
     parameters: dict[str, Tensor]  # this rank's part of each
     buffers: BufferSnapshot | None
     attributes: dict[Entry, Any]
@@ -81,7 +87,7 @@ class Inventory:
         # Keep the parameters here, since under FSDP the module at times holds gathered copies.
         self.parameters = dict(module.named_parameters())
         # The parameters that a forward pass is known to change. The audit adds what it sees.
-        self.written_parameters = set(max_norm_embeddings(module))
+        self.changed_by_forward = set(max_norm_embeddings(module))
         self._attribute_owners: dict[str, Any] = {}
         if has_hooks:
             self._attribute_owners = {"task": task} | dict(list(module.named_modules())[1:])

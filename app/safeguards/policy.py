@@ -30,6 +30,8 @@ class Change(Enum):
 
 
 class Action(Enum):
+    """What a run can do about a change of state."""
+
     KEEP = auto()
     ROLL_BACK = auto()  # with a notice, if the rule has a message
     WARN = auto()
@@ -37,6 +39,8 @@ class Action(Enum):
 
 
 class Rule(NamedTuple):
+    """One cell of the policy table."""
+
     action: Action
     message: str = ""  # a format string, which is given the entry's `path`
 
@@ -171,7 +175,7 @@ def _likely_to_change(inventory: Inventory) -> set[str]:
     mergers = [m for m in inventory.module.modules() if type(m).train is not nn.Module.train]
     merged = {parameter for module in mergers for parameter in module.parameters(recurse=False)}
     names = {name for name, parameter in inventory.parameters.items() if parameter in merged}
-    return names | inventory.written_parameters
+    return names | inventory.changed_by_forward
 
 
 def _kinds_rolled_back(change: Change) -> Kind:

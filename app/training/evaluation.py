@@ -14,7 +14,7 @@ from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
 from app.core.system.memory import PassOutOfMemory, catch_out_of_memory
 from app.errors import Refusal
-from app.runs.logs import loggable, numbers
+from app.runs.logs import loggable, only_numbers
 from app.safeguards.inventory import Fingerprints, Kind
 from app.safeguards.policy import Change, enforce
 from app.training.data.data_loaders import DataLoaders
@@ -35,11 +35,11 @@ def evaluate(model: WrappedModel, loaders: DataLoaders, split: str, step: int) -
     It is a collective. The result is empty if the data has no such split. If a pass runs out of
     memory, the split is scored again in smaller batches where that is allowed.
     """
-    while loaders.sets_of(split):
+    while loaders.dataset_names(split):
         try:
             with scoring(model, loaders, split, step) as hook_scores:
                 scores: dict[str, Any] = {}
-                for key in loaders.sets_of(split):
+                for key in loaders.dataset_names(split):
                     scores |= _score_set(model, loaders, key)
             return scores | hook_scores
         except PassOutOfMemory as error:
@@ -164,5 +164,5 @@ def _score_whole_split(
     seed_all(derive(seed, "score", split), model.runtime.device)
     # Every rank calls it, or a torchmetrics metric that syncs would wait for ever.
     scores = loggable(score_split(outputs), "the task's score_split")
-    scores |= ranks.broadcast(numbers(scores))
+    scores |= ranks.broadcast(only_numbers(scores))
     return {f"{split}/{name}": value for name, value in scores.items()}

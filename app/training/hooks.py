@@ -8,7 +8,7 @@ import torch
 from app.core.distributed.base import Runtime
 from app.core.optional_methods import TRAINING_HOOKS, optional_method, parameters_of
 from app.core.seeding import derive, seed_all
-from app.runs.logs import loggable, numbers
+from app.runs.logs import loggable, only_numbers
 from app.training.model.task_module import TaskModule
 from app.training.progress import Progress
 
@@ -56,7 +56,7 @@ class Hooks:
             seed_all(derive(self._seed, name, progress.step), self._runtime.device)
             returned = method(self._module.model, progress)
         if isinstance(returned, Mapping) and not name.endswith("_training"):
-            self._metrics |= numbers(loggable(returned, f"the task's {name}"))
+            self._metrics |= only_numbers(loggable(returned, f"the task's {name}"))
 
     def state_dict(self) -> int | None:
         return self._begun_step

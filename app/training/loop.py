@@ -11,13 +11,14 @@ from typing import Any
 from app.config.schema import Config
 from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.loading.bad_samples import BadSample
+from app.core.stop_sync import StopSync
 from app.core.system.memory import PassOutOfMemory
 from app.errors import Refusal, suggest
 from app.launch import slurm_job
 from app.launch.stopping import ValidationInterrupted
-from app.runs.logs import numbers
+from app.runs.logs import only_numbers
 from app.runs.monitoring.metrics import StepMetrics, require_finite
-from app.runs.monitoring.observer import Observer
+from app.runs.monitoring.observer import Observers
 from app.runs.monitoring.recorder import Recorder
 from app.training.checkpoint_timer import CheckpointTimer
 from app.training.data.data_loaders import DataLoaders
@@ -27,7 +28,6 @@ from app.training.optim.updates import Optimizers
 from app.training.progress import progress_at
 from app.training.state import TrainState
 from app.training.step import TrainStep
-from app.training.stop_sync import StopSync
 
 # A step is checked for NaN only once this many later steps are queued, so the GPU never idles.
 _GPU_LAG = 2
@@ -48,7 +48,7 @@ class Trainer:
     checkpoint_timer: CheckpointTimer
     stop_sync: StopSync  # tells all ranks at once of a signal, or that a checkpoint is overdue
     recorder: Recorder  # writes the logs and result.json
-    observer: Observer  # passes each event on to the stopwatch, the progress bar and callbacks
+    observer: Observers  # passes each event on to the stopwatch, the progress bar and callbacks
     unchecked_steps: deque[StepMetrics] = field(default_factory=deque)
 
     def fit(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Trainer:
             self.score_final_weights()
             return self.finish("finished")
         except ValidationInterrupted:  # a signal came during scoring, which is repeated on resume
-            return self.finish("interrupted", self.stop_sync.stop.signal)
+            return self.finish("interrupted", self.loaders.stop.signal)
         except BadSample:  # all ranks raise it, with the weights of the last complete step
             if self.state.step > first_step:
                 self.check_and_log_steps()
@@ -78,7 +78,7 @@ class Trainer:
         """Train to the run's end or to step `until`. Return the signal that came first, or 0."""
         state = self.state
 
-        def is_at_end() -> bool:
+        def is_done_or_paused() -> bool:
             return self.is_done() or (until is not None and state.step >= until)
 
         self.train_step.audit.start(state.step)
@@ -86,31 +86,35 @@ class Trainer:
         if state.is_validating:  # the run was stopped in the middle of a validation
             self.validate()
 
-        while not is_at_end():
+        while not is_done_or_paused():
             step_metrics = self.take_step()
             self.report_step(step_metrics)
 
-            signal, is_overdue, _ = self.stop_sync.flags()
+            flags = self.stop_sync.flags()
             should_validate = self.is_validation_due()
-            should_save = self.is_checkpoint_due(bool(is_overdue))
-            if should_validate or should_save or signal or is_at_end():
+            should_save = self.is_checkpoint_due(bool(flags.is_checkpoint_overdue))
+            if should_validate or should_save or flags.signal or is_done_or_paused():
                 # On a GPU the check for NaN lags a few steps. Catch up before scoring or saving.
                 self.check_and_log_steps()
                 state.metrics = step_metrics.means()
             if should_validate:
                 self.validate()
-            if is_at_end():
+            if is_done_or_paused():
                 break
-            if signal:
-                return signal
+            if flags.signal:
+                return flags.signal
             if should_save:
-                # A timed save blocks, so that it takes as long as the save after a signal would.
-                self.save_checkpoint(in_background=not self.checkpoint_timer.wants_a_timed_save)
+                # The save that is measured must block, as the save after SLURM's warning will.
+                self.save_checkpoint(in_background=not self.checkpoint_timer.should_measure_a_save)
             self.checkpointer.raise_if_failed()
         return 0
 
     def take_step(self) -> StepMetrics:
-        """Run the next step. If it runs out of memory, run it again in smaller micro-batches."""
+        """Run the next step.
+
+        If it runs out of memory and `micro_batch_size` is `auto`, run it again in smaller
+        micro-batches.
+        """
         state, loaders = self.state, self.loaders
         while True:
             self.observer.on_phase("data")
@@ -151,10 +155,14 @@ class Trainer:
         return self.state.step >= (self.config.train.stop_at or math.inf)
 
     def is_checkpoint_due(self, is_overdue: bool) -> bool:
+        """Tell whether to save now. Without `train.checkpoint_every`, the clock decides.
+
+        `is_overdue` says whether five minutes have passed since the last checkpoint.
+        """
         settings, step = self.config.train, self.state.step
         is_due = step % settings.checkpoint_every == 0 if settings.checkpoint_every else is_overdue
         is_kept = settings.keep_every is not None and step % settings.keep_every == 0
-        return is_due or is_kept or self.checkpoint_timer.wants_a_timed_save
+        return is_due or is_kept or self.checkpoint_timer.should_measure_a_save
 
     def is_validation_due(self) -> bool:
         every, step = self.config.train.validate_every, self.state.step
@@ -163,12 +171,12 @@ class Trainer:
     def score(self, split: str) -> dict[str, Any]:
         """Score the current weights on a split, and add the scores to the state's metrics."""
         self.observer.on_phase("evaluation")
-        self.train_step.audit.before_scoring_or_saving()
+        self.train_step.audit.check_state()
         scores = evaluate(self.model, self.loaders, split, self.state.step)
         if split == "val":
-            for key in self.loaders.sets_of(split):
+            for key in self.loaders.dataset_names(split):
                 require_finite(scores.get(f"{key}/loss", 0), "validation loss", self.state.step)
-        self.state.add_scores(split, numbers(scores))
+        self.state.add_scores(split, only_numbers(scores))
         return scores
 
     def validate(self) -> None:
@@ -214,19 +222,22 @@ class Trainer:
         if state.best_step == state.step:
             state.best_metrics = state.scores("val") | state.scores("test")
         for split in ("val", "test"):
-            is_missing = self.loaders.sets_of(split) and not state.scores(split, of_best=True)
+            is_missing = self.loaders.dataset_names(split) and not state.scores(split, of_best=True)
             if state.best_step and is_missing:
                 with self.model.with_best_weights(self.recorder.folder.best):
                     scores = evaluate(self.model, self.loaders, split, state.best_step)
-                state.best_metrics |= numbers(scores)
+                state.best_metrics |= only_numbers(scores)
 
     def save_checkpoint(self, fast_exit: bool = False, in_background: bool = False) -> None:
         self.observer.on_phase("checkpoint")
         step, began = self.state.step, time.monotonic()
-        self.train_step.audit.before_scoring_or_saving()
-        fields = {"step": step, "best": self.state.best_so_far(), **self.recorder.log_gauges(step)}
+        self.train_step.audit.check_state()
+        fields = {"step": step, "best": self.state.best_so_far()}
+        fields |= self.recorder.log_speed_and_memory(step)
         on_commit = partial(self.recorder.note_checkpoint, self.loaders.effective_config(), fields)
-        self.checkpointer.save(step, self.recorder.log_sizes(), on_commit, fast_exit, in_background)
+        self.checkpointer.save(
+            step, self.recorder.flush_logs(), on_commit, fast_exit, in_background
+        )
         self.checkpoint_timer.note_checkpoint(time.monotonic() - began)
 
     def save_last_weights(self, **result_fields: Any) -> dict[str, Any]:
@@ -234,7 +245,7 @@ class Trainer:
         return self.recorder.update_result(
             self.loaders.effective_config(),
             weights_sha256=self.model.save_weights(self.recorder.folder.weights),
-            changed_by_forward=sorted(self.model.inventory.written_parameters),
+            changed_by_forward=sorted(self.model.inventory.changed_by_forward),
             **result_fields,
         )
 

@@ -1,8 +1,10 @@
 """One optimizer step, on the gradient of the loss over the whole global batch.
 
 Each rank runs a forward and a backward pass for each of its micro-batches. Their gradients are
-added up, over the passes and over the ranks, and then every rank makes the same update. With
-`train.updates`, all that happens once for each of them.
+added up, over the passes and over the ranks, and then every rank changes its weights alike.
+
+That whole sequence is called an update. A step usually has one. A GAN has two on the same batch,
+one for each optimizer that `train.updates` names.
 """
 
 from collections.abc import Iterator
@@ -17,6 +19,7 @@ from app.core.gradients.clipping import clip_gradients, gradient_norm
 from app.core.gradients.loss_weights import LossWeights
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import LocalBatch
+from app.core.stop_sync import StopSync
 from app.core.system.memory import PassOutOfMemory, catch_out_of_memory
 from app.runs.monitoring.metrics import StepMetrics, UpdateMetrics
 from app.runs.monitoring.observer import Observer
@@ -29,7 +32,6 @@ from app.training.model.batch_loss import BatchLoss
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers, Update
 from app.training.progress import Progress
-from app.training.stop_sync import StopSync
 
 
 class TrainStep:
@@ -45,10 +47,11 @@ class TrainStep:
     ) -> None:
         config, runtime = loaders.config, model.runtime
         self.loaders, self.model, self.optimizers = loaders, model, optimizers
-        self.runtime, self.stop_sync, self.observer = runtime, stop_sync, observer
+        self.runtime, self.observer = runtime, observer
         self.clip_norm = config.train.clip_norm
         self.scaler = runtime.precision.scaler  # it does nothing except in fp16
         self.hooks = Hooks(model.module, runtime, config.seed)
+        # The audit compares the model's state before and after some passes, for the safeguards.
         self.audit = Audit(model.inventory, optimizers.check_storable)
         self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, runtime)
         # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
@@ -60,6 +63,7 @@ class TrainStep:
                 model.buffers,
                 self.loss_weights,
                 [each.optimizer for each in update.optimizers],
+                stop_sync,
                 may_be_undone=bool(loaders.auto_sizes or config.train.max_bad_steps),
             )
             for update in optimizers.updates
@@ -71,18 +75,18 @@ class TrainStep:
     def __call__(self, batch: LocalBatch, progress: Progress) -> StepMetrics:
         """Make the step's updates, with the task's hooks around them."""
         if not self.reads_batch_once:
-            batch = self.loaders.train.hold(batch)
+            batch = self.loaders.train.load_all_inputs(batch)
         self.optimizers.set_lr(progress)
         self.hooks.before_step(progress)
 
-        updates = []
+        update_metrics = []
         for update in self.optimizers.updates_at(progress.step):
             self.model.module.progress = (
                 replace(progress, update=update.name) if update.name else progress
             )
             with update.others_frozen():
-                updates.append(self.run_update(update, batch, progress.step))
-        if any(update.grad_norm is not None for update in updates):
+                update_metrics.append(self.run_update(update, batch, progress.step))
+        if any(metrics.grad_norm is not None for metrics in update_metrics):
             self.scaler.update()
 
         hook_metrics = self.hooks.after_step(progress)
@@ -92,7 +96,7 @@ class TrainStep:
             step=progress.step + 1,
             samples=batch.global_size,
             lrs=self.optimizers.lrs(),
-            updates=updates,
+            updates=update_metrics,
             hook_metrics=hook_metrics,
             ends_epoch=progress.ends_epoch,
             runtime=self.runtime,
@@ -109,11 +113,13 @@ class TrainStep:
         observer, accumulator = self.observer, self.accumulators[update]
         metrics = UpdateMetrics(update.name, update.every)
 
-        # Run a forward and a backward pass for each of this rank's micro-batches.
+        # Run a forward and a backward pass for each of this rank's micro-batches. A rank with
+        # fewer than the others gets one more as padding, whose gradient is zero.
         accumulator.begin(batch)
         with self.undone_on_failure(accumulator, batch):
             forward = self.model.forward
             if self.model.batch_loss:
+                # A loss over the whole batch needs all outputs first. This runs those passes.
                 forward = BatchLoss(self.model, batch, self.audit.after_forward).forward
             for micro_batch, inputs in accumulator.micro_batches():
                 self.audit.before_forward()
@@ -123,27 +129,24 @@ class TrainStep:
                 metrics.passes += output.metrics
                 if not self.model.batch_loss:
                     self.audit.after_forward()
-                if accumulator.is_last_pass:
-                    self.stop_sync.send()  # its flags travel during the backward pass
 
                 observer.on_phase("backward")
                 accumulator.backward(output.loss, output.weight)
                 if not accumulator.is_last_pass:
                     observer.on_phase("data")
-            self.stop_sync.raise_bad_sample()
         self.audit.after_last_backward()
         observer.after_last_backward()
 
         # Reduce the gradient over the ranks.
         observer.on_phase("communication")
-        has_gradient = accumulator.reduce()  # False if no sample of the batch counts
+        has_gradient = accumulator.reduce()  # False if all loss weights of the batch are 0
 
         # Unscale, measure and clip the gradient. `skip` may be a GPU tensor, to avoid a sync.
         observer.on_phase("optimizer")
         skip: bool | Tensor = True
         if has_gradient:
+            accumulator.unscale()
             observer.before_update()
-            self.scaler.unscale_(update)  # type: ignore[arg-type]
             metrics.grad_norm = gradient_norm(accumulator.parameters, self.runtime)
             skip = self.bad_steps.should_skip(step, update, metrics.grad_norm)
             if self.clip_norm is not None:
@@ -178,8 +181,8 @@ class TrainStep:
     ) -> Iterator[None]:
         """Undo the passes so far if one runs out of memory, or a sample cannot be read."""
         inventory, snapshot = self.model.inventory, None
-        if inventory.written_parameters:
-            snapshot = inventory.snapshot(Kind.PARAMETER, inventory.written_parameters)
+        if inventory.changed_by_forward:
+            snapshot = inventory.snapshot(Kind.PARAMETER, inventory.changed_by_forward)
         try:
             with catch_out_of_memory(
                 "micro_batch_size", batch.largest_micro_batch, self.reads_batch_once

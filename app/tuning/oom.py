@@ -23,7 +23,7 @@ def explain_oom(
     On a GPU, also write a memory snapshot to the run folder.
     """
     config, ranks = job.config, runtime.ranks.size
-    is_sharded = runtime.placement.strategy == "fsdp"
+    is_sharded = runtime.shards_weights
     where, options = "outside a forward or backward pass", []
     if isinstance(error, PassOutOfMemory) and loaders:
         key, is_training = error.key, error.key == "micro_batch_size"

@@ -37,7 +37,7 @@ class PhaseMarker(Observer):
     def on_phase(self, name: str) -> None:
         self._range.close()
         if not self.is_tracing:
-            self.runtime.synchronize()
+            self.runtime.wait_for_device()
             if name == "forward":
                 # Without this, waiting for another rank's data would count as communication.
                 self.runtime.ranks.barrier()

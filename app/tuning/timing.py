@@ -19,8 +19,8 @@ from app.core.distributed.ranks import Ranks
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import LocalBatch, split_batch, with_sample_seeds
 from app.core.loading.forking import call_in_fork
+from app.core.stop_sync import StopSync
 from app.core.system.memory import release_memory
-from app.launch.stopping import Stop
 from app.runs.monitoring.metrics import StepMetrics
 from app.runs.monitoring.observer import Observer, Observers
 from app.runs.monitoring.stopwatch import Stopwatch, Timing
@@ -31,7 +31,6 @@ from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers
 from app.training.progress import Progress
 from app.training.step import TrainStep
-from app.training.stop_sync import StopSync
 
 
 class StepTimer:
@@ -139,7 +138,7 @@ class StepTimer:
     def _train_step(self) -> TrainStep:
         model, config = self.model, self.config
         optimizers = Optimizers(config, self._length, model.module, model.runtime)
-        stop_sync = StopSync(model.runtime.ranks, self.loaders, Stop())
+        stop_sync = StopSync(model.runtime.ranks)
         train_step = TrainStep(self.loaders, model, optimizers, stop_sync, self._observer)
         train_step.hooks.call("before_training", Progress(0, self._length.steps, epoch=0))
         return train_step

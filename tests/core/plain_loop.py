@@ -3,6 +3,7 @@
 python -m tests.core.plain_loop FOLDER LAST_STEP STRATEGY RANK RANKS
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from app.core.checkpoint import folders, weights
 from app.core.checkpoint.checkpointer import Checkpointer
+from app.core.checkpoint.optimizer_state import optimizer_parts
 from app.core.checkpoint.stored import Checkpoint
 from app.core.checkpoint.writing import Destination
 from app.core.distributed.allocation import Allocation
@@ -25,9 +27,20 @@ from app.core.loading.loader import Loader
 from app.core.loading.order.epochs import ListedEpochs
 from app.core.loading.readers.reader import Reader
 from app.core.loading.train_loader import TrainLoader
-from app.core.seeding import seed_all
 
 BATCH_SIZE, STEPS = 14, 7
+
+
+class Points(torch.utils.data.TensorDataset):
+    def __getitem__(self, index):
+        if str(index) == os.environ.get("UNREADABLE"):
+            raise OSError("this file is damaged")
+        return super().__getitem__(index)
+
+
+def build_optimizer(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
 
 def build(is_noisy):
@@ -35,7 +48,7 @@ def build(is_noisy):
     torch.manual_seed(0)
     noise = [nn.BatchNorm1d(8), nn.Dropout(0.2)] if is_noisy else []
     model = nn.Sequential(nn.Linear(4, 8), *noise, nn.Tanh(), nn.Linear(8, 3))
-    return model, torch.utils.data.TensorDataset(torch.randn(40, 4), torch.randint(3, (40,)))
+    return model, Points(torch.randn(40, 4), torch.randint(3, (40,)))
 
 
 def train(folder, runtime, last_step=STEPS, is_noisy=True):
@@ -43,14 +56,19 @@ def train(folder, runtime, last_step=STEPS, is_noisy=True):
     module, dataset = build(is_noisy)
     buffers = BufferSync(module, runtime.ranks)
     model = runtime.setup(module)
-    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    optimizer, scheduler = build_optimizer(module)
     loss_weights = LossWeights(runtime.ranks)
     accumulator = GradientAccumulator(runtime, module.parameters(), buffers, loss_weights)
     epochs = ListedEpochs(dataset, BATCH_SIZE, seed=0, notices=runtime.notices, shuffle=is_noisy)
     loader = Loader(Reader(dataset, collate=None), runtime.device)
     batches = TrainLoader(epochs, loader, runtime, 0, STEPS, micro_batch_size=lambda _: 5)
 
-    parts = {"model": weights.ModuleState(module, runtime), "loss_weights": loss_weights}
+    parts = {
+        "model": weights.ModuleState(module, runtime),
+        **optimizer_parts(optimizer, dict(module.named_parameters()), runtime),
+        "scheduler": scheduler,
+        "loss_weights": loss_weights,
+    }
     first_step = 0
     for newest in folders.newest_first(folder)[:1]:
         Checkpoint(newest, runtime).load(parts)
@@ -60,10 +78,12 @@ def train(folder, runtime, last_step=STEPS, is_noisy=True):
         optimizer.zero_grad()
         accumulator.begin(batches.batch(step))
         for micro_batch, (inputs, labels) in accumulator.micro_batches():
-            seed_all(micro_batch.seed, runtime.device)
-            accumulator.backward(cross_entropy(model(inputs), labels))
+            with runtime.seeded_autocast(micro_batch.seed):
+                loss = cross_entropy(model(inputs), labels)
+            accumulator.backward(loss)
         if accumulator.reduce():
             runtime.step_optimizer(optimizer)
+        scheduler.step()
     Checkpointer(parts, Destination(folder), runtime).save(last_step)
 
 

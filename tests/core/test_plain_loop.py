@@ -27,12 +27,13 @@ def test_micro_batches_train_as_whole_batches_do(tmp_path, exact):
     plain_loop.train(tmp_path, runtime, is_noisy=False)
 
     model, dataset = plain_loop.build(is_noisy=False)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer, scheduler = plain_loop.build_optimizer(model)
     batches = list(torch.utils.data.DataLoader(dataset, plain_loop.BATCH_SIZE)) * 3
     for inputs, labels in batches[: plain_loop.STEPS]:
         optimizer.zero_grad()
         cross_entropy(model(inputs), labels).backward()
         optimizer.step()
+        scheduler.step()
     torch.testing.assert_close(last_weights(tmp_path), dict(model.state_dict()))
 
 
@@ -57,3 +58,15 @@ def test_two_ranks_stop_under_ddp_and_continue_under_fsdp_with_the_bits_of_one(p
     assert (project.path / "two/step-00000007/shard-1.pt").exists()
     one, two = (last_weights(project.path / name) for name in ("one", "two"))
     torch.testing.assert_close(two, one, atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_sample_that_one_rank_cannot_read_stops_both(project):
+    ranks = [
+        project.start(f"{project.path} 3 ddp {rank} 2", PLAIN_LOOP, env={"UNREADABLE": "20"})
+        for rank in (0, 1)
+    ]
+    for process in ranks:
+        output = finish(process, status=1)
+        assert "sample 20 of data.train cannot be read" in output
+        assert "this file is damaged" in output

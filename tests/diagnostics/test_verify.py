@@ -101,11 +101,11 @@ from app.safeguards import audit, inventory
 from app.training import bad_steps
 from app.training.data import splits
 from app.training.model import building
-from app.training.optim import state
+from app.core.checkpoint import optimizer_state
 
 off = os.environ["OFF"]
 if off == "optimizer state":
-    state.ExtraOptimizerState.state_dict = lambda self: {}
+    optimizer_state.ExtraOptimizerState.state_dict = lambda self: {}
 if off == "own handles":
     splits.call_in_fork = lambda read: read()
     workers.reopen_inherited_files = list
@@ -116,7 +116,7 @@ if off == "undoing validation":
 if off == "extra state":
     buffers.has_extra_state = lambda module: False
 if off in ("audit", "finite"):
-    for method in ("after_last_backward", "after_step", "before_scoring_or_saving"):
+    for method in ("after_last_backward", "after_step", "check_state"):
         setattr(audit.Audit, method, lambda *_: None)
 if off == "finite":
     bad_steps.BadSteps.should_skip = lambda *_: False

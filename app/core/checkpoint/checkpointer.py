@@ -32,6 +32,8 @@ Files = dict[str, dict[str, Any]]
 
 
 class Checkpointer:
+    """Saves the state of named parts, such as a model and its optimizer, as one checkpoint."""
+
     def __init__(
         self,
         parts: Mapping[str, Stateful],
@@ -39,7 +41,11 @@ class Checkpointer:
         runtime: Runtime,
         loaded: Path | None = None,
     ) -> None:
-        """`loaded` is the destination's checkpoint that the parts were just restored from."""
+        """Prepare to save `parts` into the destination's folder.
+
+        If the parts were just restored from a checkpoint in that folder, give its path as `loaded`.
+        Later checkpoints then link to its file of frozen weights, instead of writing them again.
+        """
         self._parts, self._destination, self._runtime = parts, destination, runtime
         self._writer, self._frozen = Writer(destination, runtime.notices), FrozenWeights(runtime)
         self._thread: threading.Thread | None = None
@@ -183,7 +189,10 @@ def _tensors_on_gpu(state: dict[str, Any], entries: dict[str, Any]) -> dict[str,
 
 
 def _copied_to_host(files: Files) -> Files:
-    """Return a deep copy of the files' contents in host memory. Tied weights stay one tensor."""
+    """Copy all that is about to be saved into CPU memory, so that training can go on meanwhile.
+
+    A tensor that appears under several names, such as a tied weight, is copied only once.
+    """
     copies: dict[object, Tensor] = {}
     memo = {}
     for tensor in tensors_in(files):

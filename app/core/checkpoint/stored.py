@@ -26,6 +26,8 @@ BEST, BEST_WITHOUT_FROZEN = "best.pt", "best-trained.pt"
 
 
 class Stateful(Protocol):
+    """Anything whose state a checkpoint can hold."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
@@ -36,6 +38,8 @@ def prefix_of(name: str) -> str:
 
 
 class Checkpoint:
+    """One stored checkpoint, from which the parts of a run can be loaded."""
+
     def __init__(self, path: Path, runtime: Runtime | None = None) -> None:
         """Open a checkpoint. With a runtime that shards, each rank reads only its own rows."""
         self._path, self._runtime = path, runtime

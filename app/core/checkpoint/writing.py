@@ -45,6 +45,8 @@ class Draft:
 
 
 class Writer:
+    """Writes the files of a checkpoint, and commits it once all ranks have written theirs."""
+
     def __init__(self, destination: Destination, notices: Notices) -> None:
         self._destination, self._notices = destination, notices
         # The latest best.pt is known by its inode and modification time. Its checksum, or its

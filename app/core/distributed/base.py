@@ -14,6 +14,7 @@ from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.precision import Precision
 from app.core.distributed.ranks import Ranks
 from app.core.notices import Notices
+from app.core.seeding import seed_all
 
 
 def rows_of_shard(count: int, shard: int, shards: int) -> range:
@@ -37,6 +38,8 @@ class Runtime:
     interleaves_micro_batches = False
     # Whether optimizers work on ordinary tensors, which most of torch's fused kernels need.
     updates_plain_tensors = True
+    # Whether each rank holds only a part of the weights between passes.
+    shards_weights = False
 
     def __init__(self, placement: Placement, ranks: Ranks, options: RuntimeOptions) -> None:
         self.placement, self.ranks, self.options = placement, ranks, options
@@ -73,7 +76,11 @@ class Runtime:
         return Runtime
 
     def setup(self, module: nn.Module) -> nn.Module:
-        """Put a module on the device under the strategy, and return the wrapper to call."""
+        """Put a module on the device under the strategy, and return the wrapper to call.
+
+        A runtime serves one module at a time, so a second call replaces the first. Put several
+        models into one module, such as an `nn.ModuleDict`.
+        """
         module.to(self.device)
         if self.options.channels_last:
             # Module.to(memory_format=...) would raise on the weights of a 3-D convolution.
@@ -81,6 +88,11 @@ class Runtime:
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.to(memory_format=torch.channels_last)
         return module
+
+    def seeded_autocast(self, seed: int) -> AbstractContextManager[object]:
+        """Seed all generators, and return the autocast context for a forward pass."""
+        seed_all(seed, self.device)
+        return self.precision.autocast()
 
     # Gradients
 
@@ -138,10 +150,14 @@ class Runtime:
         else:
             check()
 
-    def synchronize(self) -> None:
-        """Wait until the device has done all that it was given, and run what was deferred."""
+    def wait_for_device(self) -> None:
+        """Wait until the device has done all that it was given."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
+
+    def synchronize(self) -> None:
+        """Wait for the device, and then run the functions that were deferred."""
+        self.wait_for_device()
         checks, self._deferred = self._deferred, []
         for check in checks:
             check()

@@ -39,6 +39,8 @@ _SINGLE_RANK_ENV = {
 
 
 class ProcessGroup(Ranks):
+    """Implements the collectives for several ranks, with torch.distributed."""
+
     _has_failed = False  # in this process's last job
     _group: dist.ProcessGroup | None = None  # for `gather` and `broadcast`; None is the default
 

@@ -15,6 +15,7 @@ from app.core.gradients.clipping import scale_gradients
 from app.core.gradients.exact_sum import ExactSum
 from app.core.gradients.loss_weights import LossWeights
 from app.core.loading.batches import LocalBatch, MicroBatch
+from app.core.stop_sync import StopSync
 
 
 class GradientAccumulator:
@@ -24,10 +25,14 @@ class GradientAccumulator:
 
         accumulator.begin(batch)
         for micro_batch, (inputs, labels) in accumulator.micro_batches():
-            seed_all(micro_batch.seed, runtime.device)
-            accumulator.backward(cross_entropy(model(inputs), labels))
+            with runtime.seeded_autocast(micro_batch.seed):
+                loss = cross_entropy(model(inputs), labels)
+            accumulator.backward(loss)
         if accumulator.reduce():
-            optimizer.step()
+            accumulator.unscale()
+            runtime.step_optimizer(optimizer)
+
+    In fp16, the loop must also skip a gradient that is not finite, and update the GradScaler.
     """
 
     def __init__(
@@ -37,16 +42,21 @@ class GradientAccumulator:
         buffers: BufferSync,
         loss_weights: LossWeights | None,
         optimizers: Iterable[Optimizer] = (),
+        stop_sync: StopSync | None = None,
         may_be_undone: bool = False,
     ) -> None:
         """Accumulate the gradients of `parameters`, which the `optimizers` will use.
 
         With `loss_weights`, each loss is a mean over its micro-batch. Without, the losses are added
-        up. `may_be_undone` must be set if `undo_buffer_writes` will be called.
+        up. `may_be_undone` must be set if `undo_buffer_writes` will be called. Give a `stop_sync`
+        if the loop wants to read its flags.
         """
         self.parameters = list(parameters)
         self._runtime, self._buffers, self._loss_weights = runtime, buffers, loss_weights
-        self._may_be_undone = may_be_undone
+        self._stop_sync, self._may_be_undone = stop_sync or StopSync(runtime.ranks), may_be_undone
+        # `GradScaler.unscale_` reads only this attribute of an optimizer. It treats all gradients
+        # as it does the first, so scalars, which FSDP does not shard, go last.
+        self.param_groups = [{"params": sorted(self.parameters, key=lambda p: p.ndim == 0)}]
         # By default, autograd adds up a rank's passes, and the strategy averages over the ranks.
         self._exact_sum: ExactSum | None = None
         if runtime.needs_tree_sum:
@@ -65,12 +75,16 @@ class GradientAccumulator:
             self._loss_weights.begin(batch)
 
     def micro_batches(self) -> Iterator[tuple[MicroBatch, Any]]:
-        """Yield each micro-batch with its inputs. Call `backward` once for each."""
+        """Yield each micro-batch with its inputs. Call `backward` once for each.
+
+        If any rank could not read a sample, all ranks raise `BadSample` after the last one.
+        """
         for number, (micro_batch, inputs) in enumerate(self._batch, 1):
             self._micro_batch, self._is_first_pass = micro_batch, number == 1
             self.is_last_pass = number == len(self._batch.micro_batches)
             with self._runtime.no_sync(self._exact_sum is not None or not self.is_last_pass):
                 yield micro_batch, inputs
+        self._stop_sync.raise_if_bad_sample()
 
     def backward(self, loss: Tensor, weight: float | None = None) -> None:
         """Add the gradient of the current micro-batch's loss.
@@ -78,6 +92,8 @@ class GradientAccumulator:
         `weight` is what the loss is a mean over, such as a count of tokens. By default it is the
         number of samples. Where losses are added up, it is a factor for this one.
         """
+        if self.is_last_pass:
+            self._stop_sync.send(self._batch.bad_samples)
         factor = self._factor_for(weight)
         if factor != 1:
             loss = loss.float() * factor
@@ -95,8 +111,7 @@ class GradientAccumulator:
     def reduce(self) -> bool:
         """Complete the gradient over the ranks, and give all of them rank 0's buffers.
 
-        In fp16 it is still multiplied by the GradScaler's scale. The result is False if no sample
-        of the batch counts, and there must then be no update.
+        The result is False if all loss weights of the batch are 0. Then do not step the optimizer.
         """
         self._buffers.broadcast()
         if self._exact_sum:
@@ -111,6 +126,10 @@ class GradientAccumulator:
         if correction != 1:
             scale_gradients(self.parameters, correction, self._runtime)
         return True
+
+    def unscale(self) -> None:
+        """Divide the reduced gradient by the GradScaler's scale. It does nothing except in fp16."""
+        self._runtime.precision.scaler.unscale_(self)  # type: ignore[arg-type]
 
     def undo_buffer_writes(self, when: bool | Tensor = True) -> None:
         """Put the buffers back as they were at `begin`. `when` may be a flag on the GPU."""

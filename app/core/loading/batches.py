@@ -5,7 +5,7 @@ The split depends only on the samples' positions in the batch, never on their co
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from app.core.distributed.ranks import Ranks
+from app.core.loading.bad_samples import BadSample
 from app.core.nested import map_tensors
 from app.core.seeding import derive, generator
 
@@ -67,6 +68,8 @@ class LocalBatch:
     global_micro_batches: int
     seed: int  # for code that runs once on the whole global batch
     inputs: Iterable[Any] = ()  # a `Loader` fills this in, and reads them as they are taken
+    # The errors of inputs that could not be read, which the other ranks do not know of yet.
+    bad_samples: list[BadSample] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[tuple[MicroBatch, Any]]:
         return zip(self.micro_batches, self.inputs, strict=True)

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from app.core.distributed.base import Runtime
@@ -37,8 +38,9 @@ class TrainLoader:
         reads_across_epochs: bool = True,
         dry_run_ranks: int = 1,
     ) -> None:
-        """`micro_batch_size` maps the size of a global batch to the largest micro-batch size.
+        """Load the batches that `epochs` chooses, through `loader`.
 
+        `micro_batch_size` maps the size of a global batch to the largest micro-batch size.
         With `reads_across_epochs`, workers read on into the next epoch, so that it does not begin
         with a wait. They must then be persistent, and serve nothing else in between.
         With `dry_run_ranks`, each batch is cut down to the share of one among that many ranks.
@@ -47,7 +49,6 @@ class TrainLoader:
         self._seed, self._total_steps, self._micro_batch_size = seed, total_steps, micro_batch_size
         self._reads_across_epochs, self._dry_run_ranks = reads_across_epochs, dry_run_ranks
         self._readable: MicroBatch | None = None  # one that was read without an error
-        self.failure: BadSample | None = None  # an error that the other ranks do not know of yet
         self.restart()
 
     def restart(self) -> None:
@@ -61,14 +62,15 @@ class TrainLoader:
             self._stream = self._batches_from(step)
         self._next_step = step + 1
         batch = next(self._stream)
-        batch.inputs = map(self._inputs_or_substitute, batch.micro_batches, batch.inputs)
+        checked = partial(self._inputs_or_substitute, batch.bad_samples)
+        batch.inputs = map(checked, batch.micro_batches, batch.inputs)
         return batch
 
-    def hold(self, batch: LocalBatch) -> LocalBatch:
+    def load_all_inputs(self, batch: LocalBatch) -> LocalBatch:
         """Read all inputs of a batch, so that it can be run several times. It is a collective."""
         inputs = HeldInputs(list(batch.inputs))
-        if self._runtime.ranks.all_reduce_max([self.failure is not None])[0]:
-            self._runtime.ranks.raise_first(self.failure)
+        if self._runtime.ranks.all_reduce_max([len(batch.bad_samples)])[0]:
+            self._runtime.ranks.raise_first(batch.bad_samples[0] if batch.bad_samples else None)
         return replace(batch, inputs=inputs)
 
     def split(self, samples: GlobalBatch, micro_batch_size: int, step: int) -> LocalBatch:
@@ -99,17 +101,20 @@ class TrainLoader:
             samples = samples[: math.ceil(len(samples) / self._dry_run_ranks)]
         return self.split(samples, self._micro_batch_size(len(samples)), step)
 
-    def _inputs_or_substitute(self, micro_batch: MicroBatch, inputs: Any) -> Any:
+    def _inputs_or_substitute(
+        self, bad_samples: list[BadSample], micro_batch: MicroBatch, inputs: Any
+    ) -> Any:
         """Return the inputs, or those of an earlier micro-batch if they could not be read.
 
         A rank with a bad sample can then finish its passes, so that all ranks can save together.
+        Its error is added to `bad_samples`.
         """
         if not isinstance(inputs, BadSample):
             self._readable = self._readable or micro_batch
             return inputs
         if self._runtime.ranks.size == 1 or self._readable is None:
             raise inputs
-        self.failure = self.failure or inputs
+        bad_samples.append(inputs)
         substitute = self._loader.read_in_process(self._readable)
         if isinstance(substitute, BadSample):
             raise Failure(describe(inputs))  # the other ranks do not know, so the run cannot save

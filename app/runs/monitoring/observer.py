@@ -11,7 +11,7 @@ class Observer:
     """The base class of all that watches training. Override the methods that you need.
 
     All but `on_log` are called on every rank. An observer only watches: it changes no state of the
-    run, and does not end it.
+    run, and does not end it. The user's callbacks are the one exception: an error of theirs does.
     """
 
     # Whether `on_step` reads the step's values. On a GPU, each step then waits for them.
@@ -34,7 +34,7 @@ class Observer:
         """Called after an update's last backward pass, before the weights change."""
 
     def before_update(self) -> None:
-        """Called when `.grad` holds an update's gradient, before it is unscaled and clipped."""
+        """Called when `.grad` holds an update's gradient, before it is clipped."""
 
     def on_step(self, metrics: StepMetrics) -> None:
         """Called after each step."""

@@ -43,7 +43,7 @@ class Recorder:
         """Log a training step, if it is due."""
         step = metrics.step
         if step >= self._gauges.next_step:
-            self.log_gauges(step)
+            self.log_speed_and_memory(step)
         # An update that is not made at every step is logged the last time that it is made before
         # logging is due.
         until_due = min(-step % self._job.config.train.log_every, self._total_steps - step)
@@ -58,7 +58,7 @@ class Recorder:
             self._logs.write(step, values)
             self._listener.on_log(step, values)
 
-    def log_gauges(self, step: int) -> dict[str, Any]:
+    def log_speed_and_memory(self, step: int) -> dict[str, Any]:
         """Log the speed and the memory, and return their fields for result.json.
 
         They go to TensorBoard only: metrics.jsonl has only what a repeat of the run would log too.
@@ -71,7 +71,7 @@ class Recorder:
         self._gauged_step = step
         return result_fields
 
-    def log_sizes(self) -> dict[str, int]:
+    def flush_logs(self) -> dict[str, int]:
         """Flush the logs and return their sizes, to which a continued run cuts them back."""
         return self._logs.flush() if self._logs else {}
 

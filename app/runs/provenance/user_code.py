@@ -46,9 +46,10 @@ def named_modules(config: Config) -> set[str]:
 
 
 def note_job(job: Job) -> frozenset[str]:
-    """Register the names that a job imports, and return them.
+    """Return the names of the modules that a job's config refers to, and remember them.
 
-    From now on, their modules do not count as something that another job imported while it ran.
+    One process may run several jobs of a sweep. `sources_of` uses the remembered names to keep one
+    job's modules out of the code that is stored with another.
     """
     names = frozenset(named_modules(job.config) | set(job.definitions.modules))
     _found_by_running.setdefault(names, set())

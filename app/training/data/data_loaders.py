@@ -46,12 +46,13 @@ class DataLoaders:
         auto_sizes: Iterable[str] = (),
         stop: Stop | None = None,
     ) -> None:
-        """`auto_sizes` are the keys of `dataloader` whose sizes `auto` has found.
+        """Build a loader for each split.
 
+        `auto_sizes` are the keys of `dataloader` whose sizes `auto` has found.
         A signal in `stop` cuts a long evaluation short.
         """
         self.splits, self._runtime, self.auto_sizes = splits, runtime, list(auto_sizes)
-        self._stop = stop or Stop()
+        self.stop = stop or Stop()
         self.by_split: dict[str, Loader] = {}
         self._batch_device = runtime.device
         self.configure(config)
@@ -143,7 +144,7 @@ class DataLoaders:
             self._runtime.notices.add(*cache_notices(self.splits.readers))
         return batch
 
-    def sets_of(self, split: str) -> list[str]:
+    def dataset_names(self, split: str) -> list[str]:
         """Return the keys of the sets to run for a split: none, the split, or its named sets."""
         if self.config.debug.overfit and self.config.mode != "predict":
             return ["val"] if split == "val" and split not in self.splits.unscored else []
@@ -274,11 +275,11 @@ class DataLoaders:
         runtime, failure = self._runtime, inputs if isinstance(inputs, BadSample) else None
         heartbeat()
         has_failed, signal = runtime.ranks.all_reduce_max(
-            [failure is not None, self._stop.overdue_signal()]
+            [failure is not None, self.stop.overdue_signal()]
         )
         if has_failed:
             runtime.ranks.raise_first(failure)
         if signal:
-            self._stop.signal = signal
+            self.stop.signal = signal
             raise ValidationInterrupted
         return inputs

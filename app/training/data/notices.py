@@ -9,14 +9,14 @@ from app.training.data.data_loaders import DataLoaders
 from app.training.data.splits import Splits
 
 
-def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
+def shard_notices(splits: Splits, config: Config, runtime: Runtime) -> Iterator[str]:
     """Yield notices about shard settings that have no effect or make reading slow."""
     settings, defaults = config.dataloader, Loading()
     if not config.trains():
         return
     if settings.shuffle == "shards":
-        # Under exact FSDP, the ranks take the micro-batches in turn.
-        interleaved = config.exact and config.strategy.name == "fsdp" and ranks > 1
+        ranks = runtime.ranks.size
+        interleaved = runtime.interleaves_micro_batches and ranks > 1
         count = config.micro_batches(ranks) if interleaved else ranks
         what = "micro-batches" if interleaved else "ranks"
         if settings.streams % count:
@@ -45,7 +45,7 @@ def shard_notices(splits: Splits, config: Config, ranks: int) -> Iterator[str]:
 def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
     config, ranks, splits = loaders.config, runtime.ranks.size, loaders.splits
     yield from splits.notices
-    yield from shard_notices(splits, config, ranks)
+    yield from shard_notices(splits, config, runtime)
     for key, reader in splits.readers.items():
         if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
             yield f"data.{key} is an IterableDataset, so each rank reads all of it, without workers"

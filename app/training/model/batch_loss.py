@@ -19,6 +19,7 @@ from app.core.fingerprints import is_audited
 from app.core.gradients.autograd import make_backward_reach_only
 from app.core.loading.batches import LocalBatch, MicroBatch
 from app.core.means import PassMetrics
+from app.core.seeding import seed_all
 from app.errors import Refusal
 from app.training.model.task_module import Rows, TaskOutput, checked_rows, scalars_of
 from app.training.model.wrapped import WrappedModel
@@ -78,7 +79,7 @@ class BatchLoss:
         ends = [tensor.grad_fn for tensor in joined.values() if tensor.grad_fn]
         outputs = {} if module.training else dict(joined)
 
-        self._model.seed(self._batch.seed)
+        seed_all(self._model.seed_for_update(self._batch.seed), self._runtime.device)
         returned = module.call_batch_loss(joined)
         loss, weight, scalars, _ = module.read_returned(returned, "the task's batch_loss")
         if weight is not None:

@@ -71,7 +71,7 @@ def _run_setup(loaders: DataLoaders, runtime: Runtime, folder: Path | None) -> R
         epochs=length.epochs,
         steps_per_epoch=loaders.steps_per_epoch,
         data=loaders.splits.built,
-        sets={split: loaders.sets_of(split) for split in ("val", "test", "predict")},
+        sets={split: loaders.dataset_names(split) for split in ("val", "test", "predict")},
         leave_out=loaders.splits.unscored.add,
         keep_batches_on_host=loaders.keep_batches_on_host,
         folder=folder,

@@ -29,6 +29,8 @@ Rows = dict[str, Tensor]  # a task's `outputs`, with a row for each sample
 
 
 class TaskOutput(NamedTuple):
+    """What the task has returned for one micro-batch, in a checked form."""
+
     loss: Tensor
     weight: float | None  # what the loss is a mean over, if the task has said so
     metrics: list[PassMetrics]  # empty if the pass has a weight of 0
@@ -52,7 +54,7 @@ class TaskModule(nn.Module):
         self._takes_progress = takes_progress(_function_of(task), after=2)
         batch_loss = optional_method(task, "batch_loss")
         self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
-        self._run = _run
+        self._call = _call
 
     def saves_task_state(self) -> bool:
         """Tell whether the task is no module, but has `state_dict` and `load_state_dict`."""
@@ -65,7 +67,7 @@ class TaskModule(nn.Module):
         """Compile the task with `torch.compile`, or only the model if the task takes `progress`."""
         # Without dynamic=False, torch switches to other kernels once it has seen a second shape,
         # so the bits of a step would depend on the steps before it.
-        compiled = torch.compile(_run, dynamic=False)
+        compiled = torch.compile(_call, dynamic=False)
         if self._takes_progress:  # its numbers would become constants of the compiled code
             notices.add("the task takes `progress`, so only its calls of the model are compiled")
             # Module.compile() would not do: it skips torch's own classes, such as Sequential.
@@ -75,7 +77,7 @@ class TaskModule(nn.Module):
                         partial(compiled, module.forward), module.forward
                     )
         else:
-            self._run = compiled
+            self._call = compiled
 
     def notices(self) -> Iterator[str]:
         """Yield notices about parts of the task that may not be used as their author expects."""
@@ -103,7 +105,7 @@ class TaskModule(nn.Module):
     def call_task(self, batch: Any, micro_batch: MicroBatch | None = None) -> Any:
         if self._takes_progress:
             return self.task(self.model, batch, self.progress_of(micro_batch))
-        return self._run(self.task, self.model, batch)
+        return self._call(self.task, self.model, batch)
 
     def call_batch_loss(self, outputs: Rows) -> Any:
         task: Any = self.task
@@ -180,7 +182,7 @@ def _function_of(task: Callable[..., Any]) -> Callable[..., Any]:
     return task
 
 
-def _run(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """Call the function. Compiling this wrapper compiles whatever is passed to it."""
     return function(*arguments, **keywords)
 

@@ -15,7 +15,7 @@ from app.core.distributed.base import Runtime
 from app.core.gradients.buffers import BufferSync
 from app.core.loading.batches import MicroBatch
 from app.core.optional_methods import optional_method
-from app.core.seeding import derive, seed_all
+from app.core.seeding import derive
 from app.safeguards.inventory import BUFFERS, Inventory, Kind
 from app.safeguards.policy import undoing_evaluation
 from app.training.data.data_loaders import DataLoaders
@@ -71,21 +71,19 @@ class WrappedModel:
 
     def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
         """Run the task on one micro-batch, seeded and under autocast."""
-        self.seed(micro_batch.seed)
-        with self.runtime.precision.autocast():
+        with self.runtime.seeded_autocast(self.seed_for_update(micro_batch.seed)):
             output: TaskOutput = self._wrapped(partial(self.module.run_task, inputs, micro_batch))
         return output
 
     def call(self, seed: int, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run any other function that uses the weights, as a forward pass of the strategy."""
-        self.seed(seed)
-        with self.runtime.precision.autocast():
+        with self.runtime.seeded_autocast(self.seed_for_update(seed)):
             return self._wrapped(partial(function, *arguments))
 
-    def seed(self, seed: int) -> None:
-        """Seed all generators. Each named update of a step gets random numbers of its own."""
+    def seed_for_update(self, seed: int) -> int:
+        """Return the seed to use now. Each of `train.updates` gets random numbers of its own."""
         update = self.module.progress.update
-        seed_all(seed if update is None else derive(seed, update), self.runtime.device)
+        return seed if update is None else derive(seed, update)
 
     @contextmanager
     def eval_mode(self, averaged: bool = True) -> Iterator[None]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from app.config.optimizers import OptimizerEntry
+from app.core.checkpoint.optimizer_state import optimizer_parts
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.optimizers import is_fused, is_torch_optimizer
@@ -17,7 +18,6 @@ from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.model.task_module import TaskModule
 from app.training.optim.schedules import FactorSchedule, TorchSchedule
-from app.training.optim.state import ExtraOptimizerState, StateByParameter
 
 
 class ScheduledOptimizer:
@@ -33,7 +33,10 @@ class ScheduledOptimizer:
         entry: OptimizerEntry | None = None,
         make: Callable[..., Any] | None = None,
     ) -> None:
-        """`entry` is its config and `make` has built it. A task's own optimizer has neither."""
+        """Wrap an optimizer that `make` has built from the config's `entry`.
+
+        An optimizer that the task has built itself has neither.
+        """
         self.optimizer, self.schedule = optimizer, schedule
         self.name, self.every = (entry.name, entry.every) if entry else (None, 1)
         self.needs_closure = _needs_closure(optimizer, make or type(optimizer))
@@ -44,7 +47,7 @@ class ScheduledOptimizer:
         }
         self.is_fused = is_fused(optimizer)
         runtime.check_optimizer(optimizer, self.needs_closure, make)
-        self._own_state = ExtraOptimizerState(optimizer, self.schedule.groups, runtime)
+        self._parts = optimizer_parts(optimizer, self.parameters, runtime, schedule.groups)
         self.is_schedule_free = all(optional_method(optimizer, name) for name in ("train", "eval"))
         if self.is_schedule_free:
             self.optimizer.train()
@@ -67,7 +70,7 @@ class ScheduledOptimizer:
             self.optimizer.found_inf = skip.float()
         self._seed_for(step)
         self._runtime.step_optimizer(self.optimizer)
-        self.schedule.groups.keep_adapted_lr()
+        self._keep_adapted_lr()
 
     def step_with_closure(self, step: int, loss: Tensor, recompute: Callable[[], Tensor]) -> None:
         """Step an optimizer that needs a closure. `recompute` computes the loss and gradient anew.
@@ -87,7 +90,7 @@ class ScheduledOptimizer:
                 "using the gradients of earlier steps. Freeze it from the first step on, or use "
                 "another optimizer."
             )
-        self.schedule.groups.keep_adapted_lr()
+        self._keep_adapted_lr()
 
     @contextmanager
     def eval_mode(self) -> Iterator[None]:
@@ -105,15 +108,15 @@ class ScheduledOptimizer:
 
     def stateful_parts(self) -> dict[str, Stateful]:
         """Return the parts that a checkpoint holds, in the order in which they must be loaded."""
-        parts: dict[str, Stateful] = {
-            "optimizer_own": self._own_state,
-            "optimizer": StateByParameter(self._own_state, self.parameters, self._runtime),
-            "optimizer_groups": self.schedule.groups,
-        }
+        parts = dict(self._parts)
         if isinstance(self.schedule, TorchSchedule):
             parts["scheduler"] = self.schedule
         prefix = "" if self.name is None else f"optimizers.{self.name}."
         return {prefix + name: part for name, part in parts.items()}
+
+    def _keep_adapted_lr(self) -> None:
+        if isinstance(self.schedule, FactorSchedule):
+            self.schedule.groups.keep_adapted_lr()
 
     def _seed_for(self, step: int) -> None:
         # An optimizer from outside torch may draw random numbers, which all ranks must share.

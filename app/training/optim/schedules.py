@@ -10,10 +10,11 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 from app.config.environment_values import digest
 from app.config.schema import leaves
+from app.core.checkpoint.optimizer_state import GroupSettings
 from app.core.notices import Notices
 from app.errors import Refusal, suggest
 from app.training.data.data_loaders import Length
-from app.training.optim.state import GroupSettings
+from app.training.optim.scaled_lr import ScaledGroupSettings
 from app.training.progress import Progress
 
 OBJECTIVE = "<the objective>"  # as a `monitor`, it stands for the run's objective
@@ -31,7 +32,7 @@ class FactorSchedule:
         notices: Notices,
     ) -> None:
         self._factor, self._total_steps, self._notices = factor, length.steps, notices
-        self.groups = GroupSettings(optimizer)
+        self.groups = ScaledGroupSettings(optimizer)
 
     def set_lr(self, progress: Progress) -> None:
         factor = float(self._factor(progress.step, self._total_steps))

@@ -20,7 +20,6 @@ from app.training.data.data_loaders import Length
 from app.training.model.task_module import TaskModule
 from app.training.optim.building import build_optimizers
 from app.training.optim.optimizer import ScheduledOptimizer
-from app.training.optim.parameters import with_scalars_last
 from app.training.optim.schedules import TorchSchedule
 from app.training.progress import Progress
 
@@ -37,8 +36,6 @@ class Update:
     def __post_init__(self) -> None:
         self.every = min(optimizer.every for optimizer in self.optimizers)
         self.needs_closure = any(optimizer.needs_closure for optimizer in self.optimizers)
-        # `GradScaler.unscale_` reads only this attribute, so an update can pass for an optimizer.
-        self.param_groups = [{"params": with_scalars_last(self.parameters.values())}]
 
     def optimizers_at(self, step: int) -> list[ScheduledOptimizer]:
         """Return those of its optimizers that are due at this step."""

@@ -42,6 +42,7 @@ class ShardedRuntime(Runtime):
 
     needs_backward_after_forward = True
     updates_plain_tensors = False
+    shards_weights = True
 
     def __init__(self, placement: Placement, ranks: Ranks, options: RuntimeOptions) -> None:
         super().__init__(placement, ranks, options)

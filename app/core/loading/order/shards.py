@@ -46,6 +46,8 @@ def shard_sizes_of(dataset: Sized) -> Numbers:
 
 
 class ShardEpochs(EqualEpochs):
+    """Shuffles each epoch so that only a few shards are read at a time."""
+
     def __init__(
         self,
         dataset: Sized,

@@ -13,55 +13,56 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.nested import is_plain, map_tensors, tensors_in
 from app.core.optimizers import is_torch_optimizer, optimizers_within
 
 
+def optimizer_parts(
+    optimizer: Optimizer,
+    parameters: dict[str, nn.Parameter],
+    runtime: Runtime,
+    groups: "GroupSettings | None" = None,
+) -> dict[str, Stateful]:
+    """Return the parts that checkpoint an optimizer, in the order in which they must be loaded.
+
+    Call it before the first step, with the optimizer's parameters by name. Unlike the optimizer's
+    own `state_dict`, these parts can be loaded under any strategy.
+    """
+    groups = groups or GroupSettings(optimizer)
+    extra = ExtraOptimizerState(optimizer, groups, runtime)
+    return {
+        "optimizer_own": extra,
+        "optimizer": StateByParameter(extra, parameters, runtime),
+        "optimizer_groups": groups,
+    }
+
+
 class GroupSettings:
-    """The settings of each parameter group, such as `lr` and `betas`."""
+    """Saves the settings of each parameter group, such as `lr`, that training has changed."""
 
     def __init__(self, optimizer: Optimizer, left_out: tuple[str, ...] = ()) -> None:
         """Note the configured settings. Those in `left_out` are set and saved by a scheduler."""
         self._optimizer, self._left_out = optimizer, left_out
         self._configured = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
-        self._base_lrs = [settings.get("lr") for settings in self._configured]
-        self.has_group_without_lr = any(lr is None for lr in self._base_lrs)
-        self._factor = 1.0
-
-    def scale_lr(self, factor: float) -> None:
-        self._factor = factor
-        for group, base in zip(self._optimizer.param_groups, self._base_lrs, strict=True):
-            if base is not None:
-                group["lr"] = base * factor
-
-    def keep_adapted_lr(self) -> None:
-        """Adopt an `lr` that the optimizer changed in its step, or the schedule would undo it."""
-        if not is_torch_optimizer(self._optimizer) and self._factor:
-            for number, group in enumerate(self._optimizer.param_groups):
-                base = self._base_lrs[number]
-                if base is not None and group["lr"] != base * self._factor:
-                    self._base_lrs[number] = group["lr"] / self._factor
 
     def reset(self) -> None:
         for group, configured in zip(self._optimizer.param_groups, self._configured, strict=True):
             group.update(copy.deepcopy(configured))
 
     def state_dict(self) -> list[dict[str, Any]]:
-        """Return the settings that the optimizer has changed. The rest come from the config."""
-        groups = zip(self._optimizer.param_groups, self._configured, self._base_lrs, strict=True)
-        changes = [
-            _changed(_settings(group) | ({} if base is None else {"lr": base}), configured)
-            for group, configured, base in groups
-        ]
+        """Return the settings that have changed. The rest come from the config."""
+        pairs = zip(self.current_settings(), self._configured, strict=True)
+        changes = [_changed(current, configured) for current, configured in pairs]
         return [{k: v for k, v in each.items() if k not in self._left_out} for each in changes]
 
     def load_state_dict(self, state: list[dict[str, Any]]) -> None:
-        groups = zip(self._optimizer.param_groups, state, strict=False)
-        for number, (group, changed) in enumerate(groups):
+        for group, changed in zip(self._optimizer.param_groups, state, strict=False):
             group.update(copy.deepcopy(changed))
-            if "lr" in changed and self._base_lrs[number] is not None:
-                self._base_lrs[number] = group["lr"]
+
+    def current_settings(self) -> list[dict[str, Any]]:
+        return [_settings(group) for group in self._optimizer.param_groups]
 
 
 class ExtraOptimizerState:
