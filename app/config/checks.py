@@ -17,6 +17,7 @@ _CHOICES = {
     "dataloader.shuffle": ["samples", "none", "shards"],
     "code": ["current", "stored"],
     "goal": ["min", "max"],
+    "safeguards": ["error", "warn", "off"],
     "accelerator": ["auto", "cpu", "gpu"],
     "strategy.name": ["none", "auto", "ddp", "fsdp"],
     "precision.name": ["32-true", "tf32", "16-mixed", "bf16-mixed"],

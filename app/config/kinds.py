@@ -35,6 +35,7 @@ _KEYS_BY_KIND = {
         "resume",
         "code",
         "imports",
+        "safeguards",
         "strategy",
         "accelerator",
         "devices",

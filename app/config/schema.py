@@ -120,6 +120,7 @@ class Config:
     init_skip: list[str] = field(default_factory=list)
     seed: int = 0
     exact: bool = False
+    safeguards: str = "error"
     objective: str = "val/loss"
     goal: str | None = None
     imports: list[str] = field(default_factory=list)
@@ -197,6 +198,7 @@ class Config:
             exact=self.exact,
             channels_last=self.channels_last,
             trains=self.trains(),
+            safeguards=self.safeguards,
             blocks=self.strategy.blocks,
             replicas=self.strategy.replicas,
             low_precision=self.strategy.low_precision,
@@ -214,6 +216,8 @@ def config_from_dict(tree: dict[str, Any]) -> Config:
         # OmegaConf does not convert the value of a union, and ${oc.env:...} gives a string.
         if isinstance(value := getattr(config.dataloader, key), str) and value.isdecimal():
             setattr(config.dataloader, key, int(value))
+    if str(config.safeguards) == "False":  # YAML reads a bare `off` as a boolean
+        config.safeguards = "off"
     return config
 
 

@@ -63,6 +63,7 @@ def begin_run(job: Job, runtime: Runtime, config: Config, data: DataOrigin, **fi
         job,
         run_environment,
         execution=settings,
+        safeguards=config.safeguards,
         notices=runtime.notices.texts,
         data_sizes=data.sizes,
         attempts=[*folder.result().get("attempts", []), attempt | hashes],

@@ -56,7 +56,7 @@ class Runtime:
         # Whether the model stays in the host's memory as it was built.
         self.keeps_model_on_host = self.device.type == "cpu"
         self._deferred: list[Callable[[], object]] = []
-        self.notices = Notices()
+        self.notices = Notices(options.safeguards)
         self.notices.add(*placement.notices)
         self.precision = Precision(options.precision, self.device, self.notices)
 

@@ -30,6 +30,7 @@ class RuntimeOptions:
     exact: bool = False  # whether gradients must have the same bits on any number of ranks
     channels_last: bool = False
     trains: bool = True  # False if the run only evaluates
+    safeguards: str = "error"  # or warn or off
     # The rest are for FSDP only.
     blocks: list[str] | None = None  # the classes that it gathers one at a time; None finds them
     replicas: int = 1  # groups of ranks, each of which holds a sharded copy of the model
