@@ -15,6 +15,7 @@ from app.runs.logs import only_numbers
 from app.runs.monitoring.gauges import MemoryGauge
 from app.runs.results import begin_run, update_result
 from app.training.evaluation import evaluate
+from app.training.mean_check import MeanCheck
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
@@ -30,7 +31,10 @@ def _score(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         model, step = open_stored_model(job, loaders, runtime)
         begin_run(job, runtime, loaders.config, loaders.splits.origin, objective=config.objective)
         with watched(job, runtime.ranks):
-            scores = evaluate(model, loaders, "val", step) | evaluate(model, loaders, "test", step)
+            mean_check, scores = MeanCheck(model, loaders), {}
+            for split in ("val", "test"):
+                mean_check.before_scoring(split)
+                scores |= evaluate(model, loaders, split, step)
         return update_result(
             job,
             runtime,

@@ -8,17 +8,18 @@ taken as the step goes, and comparing them is deferred until then.
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from app.core.fingerprints import Fingerprint, changed, changed_in_both, is_audited
+from app.core.loading.batches import MicroBatch
+from app.core.nested import map_tensors
 from app.errors import Failure
+from app.safeguards.carried import CarriedState, RunPass
 from app.safeguards.inventory import Entry, Fingerprints, Inventory, Kind, max_norm_embeddings
 from app.safeguards.policy import Change, enforce
-
-# A cache that has grown is no state, so only tensors of the same shape are compared.
-_ByShape = dict[tuple[Entry, torch.Size], Fingerprint]
 
 
 class Audit:
@@ -27,10 +28,20 @@ class Audit:
     Every rank must make the same calls. The steps are not audited until `start` is called.
     """
 
-    def __init__(self, inventory: Inventory, check_optimizers: Callable[[], None]) -> None:
-        """Watch the inventory. Call `check_optimizers` once, when the optimizers have state."""
-        self._inventory, self._runtime = inventory, inventory.runtime
-        self._check_optimizers = check_optimizers
+    def __init__(
+        self,
+        inventory: Inventory,
+        carried: CarriedState,
+        optimizers: list[Any],
+        trial_loss: Callable[[MicroBatch, Any], Tensor | None],
+    ) -> None:
+        """Watch the inventory, in a run that has these `optimizers`.
+
+        `trial_loss` runs a micro-batch again, and returns its loss.
+        """
+        self._inventory, self._runtime, self._carried = inventory, inventory.runtime, carried
+        self._optimizers, self._trial_loss = optimizers, trial_loss
+        self._run_pass: RunPass | None = None  # runs the latest audited micro-batch again
         self._frozen = {n: p for n, p in inventory.parameters.items() if not p.requires_grad}
         self._shapes = inventory.shapes()
         self._is_on = False
@@ -40,21 +51,27 @@ class Audit:
         # An audited step puts the parameters' fingerprints here, before its first two passes.
         self._before_passes: list[Fingerprints] = []
         self._written_buffers: list[Entry] = []
-        self._unsaved_tensors: _ByShape = {}
+        self._unsaved_parameters: Fingerprints = {}
         self._unsaved_attributes: Fingerprints = {}
 
     def start(self, step: int) -> None:
         """Begin to audit, once the state has been loaded from any checkpoint."""
-        self._is_on, self._step = True, step
+        self._is_on, self._step = self._runtime.notices.safeguards_are_on, step
         self._frozen_at_last_check = self._inventory.fingerprints(Kind.PARAMETER, self._frozen)
         self._buffers_at_last_check = self._inventory.fingerprints(Kind.BUFFER)
         self._not_finite_at_start = set(self._not_finite())
 
-    def before_forward(self) -> None:
+    def before_forward(self, micro_batch: MicroBatch, inputs: Any) -> None:
         self._passes += 1
         if self._is_on and self._passes <= 2 and is_audited(self._steps + 1):
             self._before_passes.append(self._inventory.fingerprints(Kind.PARAMETER))
             self._buffers_before_pass = self._inventory.fingerprints(Kind.BUFFER)
+            if self._passes == 1:
+                self._loose_before_passes = self._inventory.fingerprints(Kind.LOOSE)
+                # The task may change its inputs in place.
+                self._run_pass = partial(
+                    self._trial_loss, micro_batch, map_tensors(torch.clone, inputs)
+                )
 
     def after_forward(self) -> None:
         """Note the buffers that the task's call has written. Any `batch_loss` comes after this."""
@@ -73,18 +90,23 @@ class Audit:
             # A constraint, such as a clamp, changes nothing when a second pass applies it again.
             before_first, before_second, *_ = [*self._before_passes, now]
             self._runtime.defer(partial(self._note_parameters, before_first, before_second, now))
+            loose = self._inventory.fingerprints(Kind.LOOSE)
+            self._runtime.defer(
+                partial(self._carried.note_writes, self._loose_before_passes, loose)
+            )
             self._before_passes = []
 
     def after_step(self, step: int) -> None:
         self._step, self._steps = step, self._steps + 1
-        if self._steps == 2:
-            self._check_optimizers()
-        if is_audited(self._steps):
+        if self._is_on and is_audited(self._steps):
             self._check()
 
     def check_state(self) -> None:
         """Check everything, before the weights are scored or saved."""
-        self._check()
+        if self._is_on:
+            self._check()
+        else:
+            self._runtime.synchronize()
         if broken := [path for path in self._not_finite() if path not in self._not_finite_at_start]:
             raise Failure(
                 f"error: {broken[0]} is not finite after step {self._step}, so nothing more is "
@@ -103,12 +125,15 @@ class Audit:
         self._look_for_unsaved_state()
         if is_distributed:
             self._runtime.defer(partial(self._compare_ranks, self._replicated_state()))
+        loose = inventory.fingerprints(Kind.LOOSE)
         self._runtime.synchronize()
+        if self._run_pass:
+            self._carried.check(loose, self._run_pass, self._most_passes > 1)
         if self._most_passes > 1 or is_distributed:
             self._enforce(Change.IN_LATER_PASS, self._written_buffers)
         self._written_buffers = []
 
-    def _enforce(self, change: Change, entries: Iterable[Entry], **details: object) -> None:
+    def _enforce(self, change: Change, entries: Iterable[Entry], **details: Any) -> None:
         enforce(change, entries, self._runtime.notices, **details)
 
     def _look_for_writes_since_last_check(self) -> None:
@@ -140,26 +165,24 @@ class Audit:
 
     def _look_for_unsaved_state(self) -> None:
         """Apply the policy to state that changes in training, but that no checkpoint holds."""
-        inventory, tensors = self._inventory, {}
-        kinds = Kind.UNSAVED_OPTIMIZER | Kind.UNSAVED_PARAMETER | Kind.UNSAVED_BUFFER
-        for entry, value in inventory.values(kinds).items():
-            if entry.kind is Kind.UNSAVED_OPTIMIZER:
-                trained = [name for name, p in inventory.parameters.items() if p in value.state]
+        inventory = self._inventory
+        for entry, optimizer in inventory.values(Kind.UNSAVED_OPTIMIZER).items():
+            # A wrapper such as Lookahead shares its groups with the optimizer within.
+            if not any(optimizer.param_groups is own.param_groups for own in self._optimizers):
+                trained = [n for n, p in inventory.parameters.items() if p in optimizer.state]
                 for_parameter = f" for {trained[0]}" if trained else ""
                 self._enforce(Change.IN_TRAINING, [entry], for_parameter=for_parameter)
-            else:
-                tensors[entry] = value
-        by_shape = {(entry, tensor.shape): Fingerprint(tensor) for entry, tensor in tensors.items()}
+        unregistered = inventory.values(Kind.UNSAVED_PARAMETER)
+        parameters: Fingerprints = {entry: Fingerprint(p) for entry, p in unregistered.items()}
         attributes = inventory.fingerprints(Kind.UNSAVED_ATTRIBUTE)
-        self._runtime.defer(partial(self._compare_unsaved_state, by_shape, attributes))
-        unregistered = [entry for entry in tensors if entry.kind is Kind.UNSAVED_PARAMETER]
-        with_gradient = [entry for entry in unregistered if tensors[entry].grad is not None]
+        self._runtime.defer(partial(self._compare_unsaved_state, parameters, attributes))
+        with_gradient = [entry for entry, p in unregistered.items() if p.grad is not None]
         self._enforce(Change.GOT_GRADIENT, with_gradient[:1])
 
-    def _compare_unsaved_state(self, tensors: _ByShape, attributes: Fingerprints) -> None:
-        entries = [entry for entry, _ in changed_in_both(self._unsaved_tensors, tensors)]
+    def _compare_unsaved_state(self, parameters: Fingerprints, attributes: Fingerprints) -> None:
+        entries = changed_in_both(self._unsaved_parameters, parameters)
         entries += changed(self._unsaved_attributes or attributes, attributes)
-        self._unsaved_tensors |= tensors
+        self._unsaved_parameters |= parameters
         self._unsaved_attributes = attributes
         self._enforce(Change.IN_TRAINING, entries)
 

@@ -9,6 +9,7 @@ import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import Flag, auto
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from app.core.checkpoint.weights import self_sizing_buffers
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import Fingerprint
 from app.core.gradients.buffers import BufferSnapshot, BufferSync, has_extra_state
-from app.core.nested import attributes_of, is_plain, tensors_in
+from app.core.nested import attributes_of, is_plain, map_tensors, tensors_in
+from app.safeguards.attribute_copies import AttributeCopy, contents_of, fingerprint_of
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 
 # In a module, any other object is taken for its config, or for a library's own bookkeeping.
@@ -34,13 +36,14 @@ class Kind(Flag):
     PARAMETER = auto()
     NORM_STATISTIC = auto()  # a buffer of a norm layer
     BUFFER = auto()  # any other persistent buffer, or a module's extra state
-    TASK_ATTRIBUTE = auto()  # a tensor or a plain value, if the task has hooks that may change it
+    TASK_ATTRIBUTE = auto()  # a tensor or a plain value that is carried, or that hooks may change
     MODEL_ATTRIBUTE = auto()  # the same, on one of the model's modules
     # No checkpoint holds these.
     UNSAVED_PARAMETER = auto()  # one in a plain attribute, which no module of the run registers
-    UNSAVED_BUFFER = auto()  # a buffer with persistent=False
     UNSAVED_ATTRIBUTE = auto()  # an object such as a deque or a generator
     UNSAVED_OPTIMIZER = auto()  # an optimizer that the user's code has made for itself
+    # Loose state is all outside the `state_dict`: any attribute, or a buffer with persistent=False.
+    LOOSE = auto()
 
 
 BUFFERS = Kind.BUFFER | Kind.NORM_STATISTIC
@@ -63,6 +66,7 @@ class Snapshot(NamedTuple):
     parameters: dict[str, Tensor]  # this rank's part of each
     buffers: BufferSnapshot | None
     attributes: dict[Entry, Any]
+    loose: dict[str, AttributeCopy] | None
 
 
 class Inventory:
@@ -79,8 +83,8 @@ class Inventory:
     ) -> None:
         """List the state of a module that is set up on its runtime, and of its task.
 
-        Plain attributes count as state only if the task `has_hooks`. Hooks run alike on every rank,
-        so what they leave in attributes can be saved by one rank for all.
+        If the task `has_hooks`, checkpoints hold all plain attributes. Hooks run alike on every
+        rank, so what they leave there can be saved by one rank for all.
         """
         self.module, self.runtime, self.has_hooks = module, runtime, has_hooks
         self._task, self._buffers = task, buffers
@@ -88,11 +92,17 @@ class Inventory:
         self.parameters = dict(module.named_parameters())
         # The parameters that a forward pass is known to change. The audit adds what it sees.
         self.changed_by_forward = set(max_norm_embeddings(module))
-        self._attribute_owners: dict[str, Any] = {}
-        if has_hooks:
-            self._attribute_owners = {"task": task} | dict(list(module.named_modules())[1:])
-            if task_saves_itself:
-                del self._attribute_owners["task"]
+        # The paths of loose state that has changed, and of that which carried.py has found to
+        # change the loss or to count passes.
+        self.changed_loose: set[str] = set()
+        self.carried: set[str] = set()
+        self.counters: set[str] = set()
+        self._owners: dict[str, Any] = {"task": task} | dict(list(module.named_modules())[1:])
+        self._task_saves_itself = task_saves_itself
+
+    def saves_itself(self, path: str) -> bool:
+        """Tell whether this is an attribute of a task that has its own `state_dict`."""
+        return self._task_saves_itself and path.startswith("task.")
 
     def values(self, kinds: Kind) -> dict[Entry, Any]:
         """Return all state of these kinds as it is now."""
@@ -101,9 +111,8 @@ class Inventory:
             found += [(path, Kind.PARAMETER, p) for path, p in self.parameters.items()]
         if kinds & BUFFERS:
             found += self._list_saved_buffers()
-        if Kind.UNSAVED_BUFFER in kinds:
-            saved, buffers = self.module.state_dict().keys(), self.module.named_buffers()
-            found += [(path, Kind.UNSAVED_BUFFER, b) for path, b in buffers if path not in saved]
+        if Kind.LOOSE in kinds:
+            found += [(path, Kind.LOOSE, value) for path, value in self._loose().items()]
         if kinds & (ATTRIBUTES | Kind.UNSAVED_ATTRIBUTE):
             found += self._list_attributes()
         if kinds & (Kind.UNSAVED_PARAMETER | Kind.UNSAVED_OPTIMIZER):
@@ -113,11 +122,15 @@ class Inventory:
     def fingerprints(self, kinds: Kind, paths: Iterable[str] | None = None) -> Fingerprints:
         """Return a fingerprint of this rank's part of each entry, or only of those at `paths`."""
         wanted = None if paths is None else set(paths)
-        return {
+        found: Fingerprints = {
             entry: self._fingerprint(entry, value)
-            for entry, value in self.values(kinds).items()
+            for entry, value in self.values(kinds & ~Kind.LOOSE).items()
             if wanted is None or entry.path in wanted
         }
+        if Kind.LOOSE in kinds:
+            for path, contents in self._contents(self._loose(wanted)).items():
+                found[Entry(path, Kind.LOOSE)] = fingerprint_of(contents)
+        return found
 
     def shapes(self) -> dict[Entry, torch.Size]:
         """Return the shape of each parameter and buffer that a checkpoint would hold now."""
@@ -134,9 +147,32 @@ class Inventory:
             {name: self._local(name).to(device, copy=True) for name in names},
             self._buffers.snapshot() if kinds & BUFFERS else None,
             copy.deepcopy(self.values(kinds & ATTRIBUTES)) if kinds & ATTRIBUTES else {},
+            self.copy_loose() if Kind.LOOSE in kinds else None,
         )
 
+    def copy_loose(self, paths: set[str] | None = None) -> dict[str, AttributeCopy]:
+        """Copy all loose state, or only that at `paths`."""
+        values = self._loose(paths)
+        contents = self._contents(values)
+        return {
+            path: AttributeCopy(value, contents.get(path, []), path in self.changed_loose)
+            for path, value in values.items()
+        }
+
+    def restore_loose(self, copies: dict[str, AttributeCopy], paths: Iterable[str]) -> None:
+        """Put the loose state at `paths` back. What had no value when it was copied is removed."""
+        now = self._loose()
+        for path in paths:
+            if path in copies:
+                copies[path].restore_contents()
+                if path not in now or now[path] is not copies[path].value:
+                    self._assign(path, copies[path].value)
+            elif path in now:
+                self._remove(path)
+
     def restore(self, snapshot: Snapshot) -> None:
+        if snapshot.loose is not None:
+            self.restore_loose(snapshot.loose, snapshot.loose | self._loose())
         self.assign_attributes({entry.path: v for entry, v in snapshot.attributes.items()})
         for name, value in snapshot.parameters.items():
             self._local(name).copy_(value)
@@ -148,10 +184,38 @@ class Inventory:
             return
         now = {e.path: each for e, each in self.fingerprints(ATTRIBUTES, values).items()}
         for path, value in values.items():
-            owner, _, name = path.rpartition(".")
-            is_other = Fingerprint(value, in_full=True) != now.get(path)
-            if is_other and owner in self._attribute_owners:
-                vars(self._attribute_owners[owner])[name] = value
+            if Fingerprint(value, in_full=True) != now.get(path):
+                self._assign(path, value)
+
+    def _assign(self, path: str, value: Any) -> None:
+        prefix, _, name = path.rpartition(".")
+        owner = self._owners.get(prefix)
+        if _is_buffer(owner, name):
+            setattr(owner, name, value)
+        elif owner is not None:
+            _attributes(owner)[name] = value
+
+    def _remove(self, path: str) -> None:
+        prefix, _, name = path.rpartition(".")
+        if _is_buffer(self._owners[prefix], name):
+            setattr(self._owners[prefix], name, None)
+        else:
+            del _attributes(self._owners[prefix])[name]
+
+    def _loose(self, paths: set[str] | None = None) -> dict[str, Any]:
+        """Return the attributes and the buffers that are not persistent, or those at `paths`."""
+        found = {}
+        for prefix, owner in self._owners.items():
+            held = dict(owner.keywords) if isinstance(owner, partial) else own_attributes(owner)
+            if isinstance(owner, nn.Module):
+                # nn.Module has no public list of its non-persistent buffers.
+                unsaved = sorted(owner._non_persistent_buffers_set)
+                held |= {name: getattr(owner, name, None) for name in unsaved}
+            found |= {f"{prefix}.{name}": value for name, value in held.items()}
+        return found if paths is None else {path: found[path] for path in found if path in paths}
+
+    def _contents(self, loose: dict[str, Any]) -> dict[str, list[Any]]:
+        return contents_of(loose, list(self._owners.values()))
 
     def _local(self, name: str) -> Tensor:
         return self.runtime.to_local(self.parameters[name].detach())
@@ -170,16 +234,24 @@ class Inventory:
             yield path, Kind.NORM_STATISTIC if is_statistic else Kind.BUFFER, value
 
     def _list_attributes(self) -> Iterator[tuple[str, Kind, Any]]:
-        for prefix, owner in self._attribute_owners.items():
-            is_of_task = prefix.partition(".")[0] == "task"
+        found_by_trial = self.carried | self.counters
+        if not (self.has_hooks or found_by_trial):
+            return
+        for path, value in self._loose(None if self.has_hooks else found_by_trial).items():
+            prefix, _, name = path.rpartition(".")
+            is_of_task = path.startswith("task.")
             saved_kind = Kind.TASK_ATTRIBUTE if is_of_task else Kind.MODEL_ATTRIBUTE
-            for name, value in own_attributes(owner).items():
-                value = value.item() if isinstance(value, np.generic) else value
+            value = value.item() if isinstance(value, np.generic) else value
+            if path in found_by_trial:
                 if is_plain(value):
-                    if not _is_left_over_from_pass(value):
-                        yield f"{prefix}.{name}", saved_kind, value
-                elif is_of_task or isinstance(value, _LIKELY_STATE):
-                    yield f"{prefix}.{name}", Kind.UNSAVED_ATTRIBUTE, value
+                    yield path, saved_kind, map_tensors(Tensor.detach, value)
+            elif self.saves_itself(path) or _is_buffer(self._owners[prefix], name):
+                continue
+            elif is_plain(value):
+                if not _is_left_over_from_pass(value):
+                    yield path, saved_kind, value
+            elif is_of_task or isinstance(value, _LIKELY_STATE):
+                yield path, Kind.UNSAVED_ATTRIBUTE, value
 
     def _list_unregistered(self) -> Iterator[tuple[str, Kind, Any]]:
         """List the parameters and optimizers in plain attributes, unknown to the run."""
@@ -199,6 +271,15 @@ class Inventory:
                             yield inner_path, Kind.UNSAVED_PARAMETER, parameter
                 elif is_plain_task and isinstance(value, nn.Parameter) and value not in parameters:
                     yield path, Kind.UNSAVED_PARAMETER, value
+
+
+def _attributes(owner: object) -> dict[str, Any]:
+    """Return the dict in which the owner keeps its attributes, or a `partial` its keywords."""
+    return owner.keywords if isinstance(owner, partial) else vars(owner)
+
+
+def _is_buffer(owner: object, name: str) -> bool:
+    return isinstance(owner, nn.Module) and name in owner._non_persistent_buffers_set
 
 
 def is_norm(layer: nn.Module) -> bool:

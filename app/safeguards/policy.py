@@ -9,10 +9,13 @@ from torch import nn
 
 from app.core.fingerprints import changed
 from app.core.notices import Notices
-from app.errors import Refusal
-from app.safeguards.inventory import Entry, Inventory, Kind
+from app.core.system.machine import free_bytes
+from app.core.system.memory import free_gpu_bytes
+from app.errors import join_names
+from app.safeguards.inventory import Entry, Inventory, Kind, Snapshot
 
-_CHEAP_TO_COPY_BYTES = 2**28
+# A copy of the parameters may take these shares of the free memory. The rest is for the passes.
+_SHARE_OF_GPU, _SHARE_OF_HOST = 0.25, 0.5
 
 
 class Change(Enum):
@@ -27,6 +30,7 @@ class Change(Enum):
     REPLACED = auto()  # it has been replaced by another object
     UNFROZEN = auto()  # it was built frozen, and has become trainable
     GOT_GRADIENT = auto()  # a backward pass has given it a gradient
+    LOST = auto()  # the run continues from a checkpoint that could not hold it
 
 
 class Action(Enum):
@@ -35,6 +39,7 @@ class Action(Enum):
     KEEP = auto()
     ROLL_BACK = auto()  # with a notice, if the rule has a message
     WARN = auto()
+    STOP_IF_EXACT = auto()  # and warn otherwise
     STOP = auto()
 
 
@@ -62,6 +67,11 @@ _RESHAPED = Rule(
     "kept equal on all ranks, or resumed. Create it with its final shape in __init__ or, if it is "
     "a cache, make it a buffer with persistent=False.",
 )
+_NOT_SAVED = Rule(
+    Action.WARN,
+    "{path} changes during training, and no checkpoint holds it; for a resume to repeat this run, "
+    "make it a tensor, a number or a list of them",
+)
 
 # Any change that is not listed is kept, and nothing is said.
 POLICY = {
@@ -84,16 +94,7 @@ POLICY = {
         "{path} changes during training, and no checkpoint would hold it. Make the task an "
         "nn.Module, and create that part in its __init__.",
     ),
-    (Change.IN_TRAINING, Kind.UNSAVED_BUFFER): Rule(
-        Action.WARN,
-        "{path} changes during training, but has persistent=False: it is not saved, and each rank "
-        "has its own",
-    ),
-    (Change.IN_TRAINING, Kind.UNSAVED_ATTRIBUTE): Rule(
-        Action.WARN,
-        "{path} changes during training, and no checkpoint holds it; for a resume to repeat this "
-        "run, make it a tensor, a number or a list of them",
-    ),
+    (Change.IN_TRAINING, Kind.UNSAVED_ATTRIBUTE): _NOT_SAVED,
     (Change.IN_TRAINING, Kind.UNSAVED_OPTIMIZER): Rule(
         Action.STOP,
         "{path} is an optimizer{for_parameter}, whose state no checkpoint would hold. Make it an "
@@ -113,8 +114,9 @@ POLICY = {
     (Change.IN_EVALUATION, Kind.TASK_ATTRIBUTE): Rule(Action.ROLL_BACK),
     (Change.AFTER_EVALUATION, Kind.PARAMETER): Rule(
         Action.STOP,
-        "the parameter {path} changes in eval mode, so the result would depend on how often the "
-        "run validates. Change it in the task's after_step(model, progress).",
+        "the parameter {path} changes in eval mode, and there is too little free memory to undo "
+        "that, so the result would depend on how often the run validates. Change it in the "
+        "task's after_step(model, progress).",
     ),
     (Change.RESHAPED, Kind.PARAMETER): _RESHAPED,
     (Change.RESHAPED, Kind.BUFFER): _RESHAPED,
@@ -134,40 +136,93 @@ POLICY = {
         "{path} gets a gradient, but is not trained, since no nn.Module of the run has it; make "
         "the task an nn.Module that holds it, or freeze it",
     ),
+    # The rules for loose state apply only to that which a trial has shown to change the loss.
+    (Change.IN_TRAINING, Kind.LOOSE): _NOT_SAVED,
+    (Change.IN_LATER_PASS, Kind.LOOSE): Rule(
+        Action.STOP_IF_EXACT,
+        "{path} changes the loss, and each micro-batch changes it for the next, so the result "
+        "depends on the number of micro-batches. Keep it in a buffer, which changes once a step, "
+        "or set it in the task's before_step(model, progress).",
+    ),
+    (Change.BETWEEN_RANKS, Kind.LOOSE): Rule(
+        Action.STOP_IF_EXACT,
+        "{path} changes the loss, and each rank has its own, so the result depends on the number "
+        "of ranks and the run cannot be continued. Keep it in a buffer, or use strategy=none.",
+    ),
+    (Change.IN_EVALUATION, Kind.LOOSE): Rule(
+        Action.ROLL_BACK,
+        "what scoring writes to {path} is undone afterwards, so that the weights do not depend on "
+        "how often the run validates",
+    ),
+    (Change.LOST, Kind.LOOSE): Rule(
+        Action.STOP,
+        "{path} changes the loss, and the checkpoint could not hold it, so the run would not "
+        "continue to the same weights. To continue all the same, add safeguards=warn.",
+    ),
 }
 
 
-def enforce(change: Change, entries: Iterable[Entry], notices: Notices, **details: object) -> None:
-    """Stop the run or add a notice for each entry that has changed, as its rule says."""
+def enforce(
+    change: Change,
+    entries: Iterable[Entry],
+    notices: Notices,
+    is_exact: bool = False,
+    **details: object,
+) -> None:
+    """Stop the run or add a notice for the entries that have changed, once for each rule."""
+    paths_by_rule: dict[Rule, list[str]] = {}
     for entry in entries:
         rule = POLICY.get((change, entry.kind), Rule(Action.KEEP))
-        message = rule.message.format(path=entry.path, **details)
-        if rule.action is Action.STOP:
-            raise Refusal(message)
-        if message:
-            notices.add(message)
+        paths_by_rule.setdefault(rule, []).append(entry.path)
+    for rule, (path, *others) in paths_by_rule.items():
+        if rule.action is Action.STOP or (rule.action is Action.STOP_IF_EXACT and is_exact):
+            notices.stop(rule.message.format(path=path, **details), kind=rule)
+        elif rule.message:
+            message = rule.message.format(path=path, **details)
+            if others:
+                message = f"{message.removesuffix('.')}. The same holds for {join_names(others)}"
+            notices.warn(message, kind=rule)
 
 
 @contextmanager
 def undoing_evaluation(inventory: Inventory) -> Iterator[None]:
     """After the block, restore all state that the policy does not let an evaluation change.
 
-    Of a large model, only the parameters that are likely to change are copied. If another one does
-    change, a run that trains is stopped.
+    If there is no room for a copy of all parameters, and one without a copy changes, a run that
+    trains is stopped.
     """
-    runtime, parameters = inventory.runtime, inventory.parameters
-    is_small = sum(runtime.to_local(p).nbytes for p in parameters.values()) < _CHEAP_TO_COPY_BYTES
-    is_checked = not is_small and runtime.options.trains
-    before = inventory.fingerprints(Kind.PARAMETER) if is_checked else {}
-    copied = parameters if is_small else _likely_to_change(inventory)
-    snapshot = inventory.snapshot(_kinds_rolled_back(Change.IN_EVALUATION), copied)
+    runtime, carried = inventory.runtime, set(inventory.carried)
+    snapshot = snapshot_all(inventory, _kinds_rolled_back(Change.IN_EVALUATION) & ~Kind.LOOSE)
+    is_checked = runtime.options.trains and runtime.notices.safeguards_are_on
+    not_copied = inventory.parameters.keys() - snapshot.parameters.keys() if is_checked else set()
+    before = inventory.fingerprints(Kind.PARAMETER, not_copied)
+    carried_before = inventory.fingerprints(Kind.LOOSE, carried) if carried else {}
+    copies = inventory.copy_loose(carried) if carried else {}
     try:
         yield
+        if carried and is_checked:
+            written = changed(carried_before, inventory.fingerprints(Kind.LOOSE, carried))
+            enforce(Change.IN_EVALUATION, written, runtime.notices)
     finally:
+        if carried:
+            inventory.restore_loose(copies, carried)
         inventory.restore(snapshot)
-    if is_checked:
-        after = inventory.fingerprints(Kind.PARAMETER)
-        enforce(Change.AFTER_EVALUATION, changed(before, after), runtime.notices)
+    after = inventory.fingerprints(Kind.PARAMETER, not_copied)
+    enforce(Change.AFTER_EVALUATION, changed(before, after), runtime.notices)
+
+
+def snapshot_all(inventory: Inventory, kinds: Kind) -> Snapshot:
+    """Copy the state of these kinds, and all parameters to wherever there is room for them.
+
+    If there is none, only the parameters that are likely to change are copied.
+    """
+    runtime, parameters, kinds = inventory.runtime, inventory.parameters, kinds | Kind.PARAMETER
+    size = sum(runtime.to_local(parameter).nbytes for parameter in parameters.values())
+    if runtime.device.type == "cuda" and size < _SHARE_OF_GPU * free_gpu_bytes():
+        return inventory.snapshot(kinds, parameters)
+    fits_on_host = size * runtime.placement.ranks_per_node < _SHARE_OF_HOST * free_bytes()
+    copied = parameters if fits_on_host else _likely_to_change(inventory)
+    return inventory.snapshot(kinds, copied, on_host=True)
 
 
 def _likely_to_change(inventory: Inventory) -> set[str]:

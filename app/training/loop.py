@@ -23,6 +23,7 @@ from app.runs.monitoring.recorder import Recorder
 from app.training.checkpoint_timer import CheckpointTimer
 from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import evaluate
+from app.training.mean_check import MeanCheck
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers
 from app.training.progress import progress_at
@@ -51,9 +52,12 @@ class Trainer:
     observer: Observers  # passes each event on to the stopwatch, the progress bar and callbacks
     unchecked_steps: deque[StepMetrics] = field(default_factory=deque)
 
+    def __post_init__(self) -> None:
+        self.first_step = self.state.step
+        self.mean_check = MeanCheck(self.model, self.loaders)
+
     def fit(self) -> dict[str, Any]:
         """Train from `state.step` to the end or until a signal, and return the run's result."""
-        first_step = self.state.step
         try:
             if signal := self.train(until=self.config.train.stop_at):
                 return self.finish("interrupted", signal)
@@ -64,7 +68,7 @@ class Trainer:
         except ValidationInterrupted:  # a signal came during scoring, which is repeated on resume
             return self.finish("interrupted", self.loaders.stop.signal)
         except BadSample:  # all ranks raise it, with the weights of the last complete step
-            if self.state.step > first_step:
+            if self.state.step > self.first_step:
                 self.check_and_log_steps()
                 self.save_checkpoint()
                 self.save_last_weights()
@@ -126,6 +130,9 @@ class Trainer:
                 loaders.shrink_or_raise(error)
         state.step += 1
         state.metrics = {}  # they belonged to the previous weights
+        if state.step == self.first_step + 2:  # the optimizers have state by now
+            self.optimizers.check_storable()
+        self.mean_check.after_step(batch)
         self.train_step.audit.after_step(state.step)
         return metrics
 
@@ -171,6 +178,7 @@ class Trainer:
     def score(self, split: str) -> dict[str, Any]:
         """Score the current weights on a split, and add the scores to the state's metrics."""
         self.observer.on_phase("evaluation")
+        self.mean_check.before_scoring(split)
         self.train_step.audit.check_state()
         scores = evaluate(self.model, self.loaders, split, self.state.step)
         if split == "val":

@@ -52,7 +52,12 @@ class TrainStep:
         self.scaler = runtime.precision.scaler  # it does nothing except in fp16
         self.hooks = Hooks(model.module, runtime, config.seed)
         # The audit compares the model's state before and after some passes, for the safeguards.
-        self.audit = Audit(model.inventory, optimizers.check_storable)
+        self.audit = Audit(
+            model.inventory,
+            model.carried,
+            [each.optimizer for each in optimizers.all],
+            partial(model.trial_loss, [update.name for update in optimizers.updates]),
+        )
         self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, runtime)
         # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
         self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks)
@@ -122,7 +127,7 @@ class TrainStep:
                 # A loss over the whole batch needs all outputs first. This runs those passes.
                 forward = BatchLoss(self.model, batch, self.audit.after_forward).forward
             for micro_batch, inputs in accumulator.micro_batches():
-                self.audit.before_forward()
+                self.audit.before_forward(micro_batch, inputs)
                 observer.before_forward(inputs, micro_batch.is_padding)
                 observer.on_phase("forward")
                 output = forward(micro_batch, inputs)

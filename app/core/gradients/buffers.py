@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from app.core.checkpoint.weights import self_sizing_buffers
 from app.core.distributed.ranks import Ranks
 from app.errors import Refusal
 
@@ -43,12 +44,13 @@ def has_extra_state(owner: object) -> bool:
 class BufferSync:
     """Saves, restores and broadcasts a module's buffers and extra states around its passes.
 
-    Buffers with `persistent=False` are left alone, since they are taken for constants and caches.
+    Buffers with `persistent=False` are left alone, like plain attributes.
     """
 
     def __init__(self, module: nn.Module, ranks: Ranks) -> None:
         self._ranks = ranks
         self.owners = saved_buffers(module)
+        self._self_sizing = self_sizing_buffers(module) & self.owners.keys()
         self._with_extra_state = {n: m for n, m in module.named_modules() if has_extra_state(m)}
         self._at_begin: BufferSnapshot | None = None
         self._after_first_pass: BufferSnapshot | None = None
@@ -70,7 +72,7 @@ class BufferSync:
         """Undo all writes since `begin`. `when` may be a flag on the GPU, which is not awaited."""
         if self._at_begin is None:
             return
-        if isinstance(when, Tensor) and not self._with_extra_state:
+        if isinstance(when, Tensor) and not (self._with_extra_state or self._self_sizing):
             for tensor, at_begin in zip(self._tensors(), self._at_begin.tensors, strict=True):
                 tensor.copy_(torch.where(when, at_begin, tensor))
         elif when:
@@ -78,6 +80,11 @@ class BufferSync:
 
     def broadcast(self) -> None:
         """Give every rank the buffers and extra states of rank 0."""
+        if self._self_sizing and self._ranks.size > 1:  # a rank may have undone its only pass
+            tensors = dict(zip(self.owners, self._tensors(), strict=True))
+            shapes = self._ranks.broadcast({p: tensors[p].shape for p in self._self_sizing})
+            for path, shape in shapes.items():
+                tensors[path].resize_(shape)
         if self.owners:
             self._ranks.broadcast_into(self._tensors())
         if self._with_extra_state and self._ranks.size > 1:
@@ -99,7 +106,9 @@ class BufferSync:
         if snapshot is None:
             return
         for path, tensor, held in zip(self.owners, self._tensors(), snapshot.tensors, strict=True):
-            if getattr(tensor, "shape", None) != held.shape:
+            if path in self._self_sizing:
+                tensor.resize_(held.shape)
+            elif getattr(tensor, "shape", None) != held.shape:
                 raise Refusal(
                     f"the forward pass changes the shape of the buffer {path}, which then cannot "
                     "be restored. Keep its shape or, if it is a cache, give it persistent=False."

@@ -56,6 +56,13 @@ def held_bytes(pids: list[int], alone: bool = False) -> int:
     return total
 
 
+def free_gpu_bytes() -> int:
+    """Return how much more torch could allocate on the current GPU, its cache included."""
+    free, total = torch.cuda.mem_get_info()
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction())
+    return min(free + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated()
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # On a CPU, and in some of CUDA's libraries, torch raises a plain RuntimeError.
     symptoms = ["DefaultCPUAllocator", "bad_alloc", "CUDA error: out of memory", "_ALLOC_FAILED"]

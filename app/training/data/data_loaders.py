@@ -54,7 +54,7 @@ class DataLoaders:
         self.splits, self._runtime, self.auto_sizes = splits, runtime, list(auto_sizes)
         self.stop = stop or Stop()
         self.by_split: dict[str, Loader] = {}
-        self._batch_device = runtime.device
+        self.batch_device = runtime.device
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -73,7 +73,7 @@ class DataLoaders:
 
     def keep_batches_on_host(self) -> None:
         """Leave it to the task to move batches to the device. Call it before any batch is read."""
-        self._batch_device = torch.device("cpu")
+        self.batch_device = torch.device("cpu")
         self._make_loaders()
 
     def _make_loaders(self) -> None:
@@ -81,7 +81,7 @@ class DataLoaders:
         self.by_split = {
             name: Loader(
                 reader,
-                self._batch_device,
+                self.batch_device,
                 settings.workers,
                 settings.pin_memory,
                 settings.prefetch_factor,

@@ -17,7 +17,12 @@ from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.layers import refuse_narrow_strided_convs
-from app.training.model.modes import enter_train_mode, in_eval_mode_on_purpose, note_frozen_norms
+from app.training.model.modes import (
+    enter_train_mode,
+    in_eval_mode_on_purpose,
+    note_dropout_left_off,
+    note_frozen_norms,
+)
 from app.training.model.task_module import TaskModule
 from app.training.progress import RunSetup
 
@@ -48,8 +53,9 @@ def build_module(
     built_in_eval_mode = {n: each for n, each in module.named_modules() if not each.training}
     if getattr(task, "keeps_modes", False):
         module.kept_in_eval_mode = list(built_in_eval_mode.values())
-    if config.trains():
+    elif config.trains():
         note_frozen_norms(built_in_eval_mode, module.kept_in_eval_mode, runtime.notices)
+        note_dropout_left_off(built_in_eval_mode, module.kept_in_eval_mode, runtime.notices)
     if any(map(nn.parameter.is_lazy, itertools.chain(module.parameters(), module.buffers()))):
         example = map_tensors(Tensor.cpu, splits.example())  # the model is still on the CPU
         seed_all(derive(config.seed, "lazy modules"), device)

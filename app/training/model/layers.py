@@ -1,7 +1,11 @@
 """Checks for layers that a run must refuse or warn about."""
 
+import math
+
 from torch import nn
 
+from app.config.schema import Config
+from app.core.distributed.base import Runtime
 from app.core.notices import Notices
 from app.errors import Refusal
 from app.safeguards.inventory import max_norm_embeddings
@@ -10,27 +14,36 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
-def refuse_max_norm_embeddings(module: nn.Module) -> None:
+def refuse_max_norm_embeddings(module: nn.Module, notices: Notices) -> None:
     if names := max_norm_embeddings(module):
-        raise Refusal(
+        notices.stop(
             f"{names[0]} has max_norm, so each rank would shrink the rows that it looks up, "
             "and the ranks would drift apart. Normalise the rows after the lookup, or use "
             "strategy=none."
         )
 
 
-def note_batch_dependent_layers(module: nn.Module, notices: Notices) -> None:
-    """Add a notice if batch norm or dropout makes the result depend on the micro-batch size."""
+def note_batch_dependent_layers(module: nn.Module, config: Config, runtime: Runtime) -> None:
+    """Add a notice if batch norm sees only a part of the batch, or the ranks change the result."""
     training = [layer for layer in module.modules() if layer.training]
-    found = []
-    if any(isinstance(layer, _BATCH_NORMS) for layer in training):
-        found.append("batch norm")
-    if any(map(_has_dropout, training)):
+    has_batch_norm = any(isinstance(layer, _BATCH_NORMS) for layer in training)
+    batch_size, pieces = config.dataloader.batch_size, config.micro_batches(runtime.ranks.size)
+    if pieces == 1:
+        return
+    sees = f"batch norm sees {math.ceil(batch_size / pieces)} of a batch's {batch_size} samples"
+    found = ["batch norm"] if has_batch_norm else []
+    if any(map(has_dropout, training)):
         found.append("dropout")
-    if found:
-        notices.add(
-            f"with {' and '.join(found)}, the result depends on the number of devices; to avoid "
-            "that, set dataloader.micro_batch_size or exact=true"
+    if found and not config.pins_micro_batch():
+        runtime.notices.warn(
+            f"with {' and '.join(found)}, the result depends on the number of devices"
+            + (f" ({sees})" if has_batch_norm else "")
+            + "; to avoid that, set dataloader.micro_batch_size or exact=true"
+        )
+    elif has_batch_norm and config.exact:
+        runtime.notices.warn(
+            f"under exact=true, {sees} at a time; if that is too few, raise "
+            "dataloader.micro_batch_size"
         )
 
 
@@ -48,7 +61,7 @@ def refuse_narrow_strided_convs(model: nn.Module) -> None:
             )
 
 
-def _has_dropout(layer: nn.Module) -> bool:
+def has_dropout(layer: nn.Module) -> bool:
     if isinstance(layer, nn.RNNBase | nn.MultiheadAttention):
         return layer.dropout > 0
     return isinstance(layer, _DROPOUTS) and layer.p > 0

@@ -131,6 +131,8 @@ class TaskModule(nn.Module):
         self, returned: Any, source: str
     ) -> tuple[Tensor, float | None, dict[str, Any], Rows]:
         """Check what a task has returned, and return its loss, weight, scalars and outputs."""
+        if isinstance(returned, Tensor):
+            returned = {"loss": returned}
         needs_loss = self.training or not self.has_after_split
         if not isinstance(returned, Mapping) or ("loss" not in returned and needs_loss):
             found = list(returned) if isinstance(returned, Mapping) else type(returned).__name__
@@ -141,7 +143,7 @@ class TaskModule(nn.Module):
                 )
             raise Refusal(
                 f"{source} returned no `loss` (it returned {found}). "
-                'Return a dict such as {"loss": loss}.'
+                'Return the loss, or a dict such as {"loss": loss}.'
             )
         outputs = {}
         if "outputs" in returned and self._takes_outputs:

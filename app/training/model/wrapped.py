@@ -1,21 +1,25 @@
 """The model and its task, built from the config and set up on this rank."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from app.core.checkpoint import weights
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.gradients.buffers import BufferSync
 from app.core.loading.batches import MicroBatch
+from app.core.nested import map_tensors, tensors_in
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive
+from app.safeguards.carried import CarriedState
 from app.safeguards.inventory import BUFFERS, Inventory, Kind
 from app.safeguards.policy import undoing_evaluation
 from app.training.data.data_loaders import DataLoaders
@@ -40,7 +44,7 @@ class WrappedModel:
         self.module, self.learned_sizes = build_module(loaders, runtime, folder)
         module = self.module
         if config.trains() and not runtime.keeps_forward_writes:
-            refuse_max_norm_embeddings(module)
+            refuse_max_norm_embeddings(module, runtime.notices)
         self.buffers = BufferSync(module, runtime.ranks)
         module.needs_real_backward = runtime.needs_backward_after_forward
         if config.strategy.recompute and config.trains():
@@ -58,6 +62,7 @@ class WrappedModel:
             has_hooks=module.has_hooks,
             task_saves_itself=module.saves_task_state(),
         )
+        self.carried = CarriedState(self.inventory)
         self.ema = EMA(config.train.ema, module.model, runtime)
         self._flags = ChangedFlags(module)
         self._attributes = ChangedAttributes(self.inventory)
@@ -66,8 +71,8 @@ class WrappedModel:
         # A schedule-free optimizer uses this to swap in the weights that are scored.
         self.optimizer_eval_mode: Callable[[], AbstractContextManager[None]] = nullcontext
         runtime.precision.work_around_autocast(module)
-        if runtime.ranks.size > 1 and not config.pins_micro_batch() and config.mode == "train":
-            note_batch_dependent_layers(module, runtime.notices)
+        if config.mode == "train":
+            note_batch_dependent_layers(module, loaders.effective_config(), runtime)
 
     def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
         """Run the task on one micro-batch, seeded and under autocast."""
@@ -79,6 +84,54 @@ class WrappedModel:
         """Run any other function that uses the weights, as a forward pass of the strategy."""
         with self.runtime.seeded_autocast(self.seed_for_update(seed)):
             return self._wrapped(partial(function, *arguments))
+
+    def trial_pass(
+        self,
+        micro_batch: MicroBatch,
+        inputs: Any,
+        context: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> Any:
+        """Run the task for a safeguard, as on padding, and return its result without a graph.
+
+        The result is None if the task raises an error, since a trial may give it what no step
+        would. The caller must undo what the pass writes.
+        """
+        padding, results = replace(micro_batch, is_padding=True), []
+
+        def run() -> None:
+            with suppress(Exception), context():
+                returned = self.module.call_task(map_tensors(torch.clone, inputs), padding)
+                results.append(map_tensors(Tensor.detach, returned))
+
+        # Compiling for a trial would take time, and could change the kernels of later steps.
+        eager = torch.compiler.set_stance("force_eager")
+        with self.runtime.no_sync(True), eager, warnings.catch_warnings(action="ignore"):
+            self.call(micro_batch.seed, run)
+        self.runtime.reshard()
+        for parameter in self.inventory.parameters.values():
+            parameter.grad = None  # the task may have run a backward pass of its own
+        return results[0] if results else None
+
+    def trial_loss(
+        self, updates: list[str | None], micro_batch: MicroBatch, inputs: Any
+    ) -> Tensor | None:
+        """Run a training pass again for each update, and return their losses, or None on an error.
+
+        For a task with `batch_loss`, the sum of its outputs stands for the loss.
+        """
+        progress, losses = self.module.progress, []
+        for update in updates:
+            self.module.progress = replace(progress, split="train", update=update)
+            with torch.set_grad_enabled(not self.runtime.needs_backward_after_forward):
+                returned = self.trial_pass(micro_batch, inputs)
+            if isinstance(returned, Mapping) and "loss" in returned:
+                returned = returned["loss"]
+            sums = [
+                tensor.double().sum().to(self.runtime.device) for tensor in tensors_in(returned)
+            ]
+            losses += [torch.stack(sums).sum()] if sums else []
+        self.module.progress = progress
+        return torch.stack(losses) if len(losses) == len(updates) else None
 
     def seed_for_update(self, seed: int) -> int:
         """Return the seed to use now. Each of `train.updates` gets random numbers of its own."""
@@ -140,6 +193,7 @@ class WrappedModel:
         """Mark the flags and attributes that have changed so far as always to be saved."""
         self._flags.note_changes_at_start()
         self._attributes.note_changes_at_start()
+        self.carried.mark_start()
 
     def stateful_parts(self) -> dict[str, Stateful]:
         """Return the parts of the model and the task that a checkpoint holds, by name."""
@@ -147,7 +201,8 @@ class WrappedModel:
         parts: dict[str, Stateful] = {
             name: weights.ModuleState(module, self.runtime) for name, module in modules
         }
-        parts |= {"average": self.ema, "flags": self._flags, "attributes": self._attributes}
+        parts |= {"average": self.ema, "flags": self._flags}
+        parts |= {"carried": self.carried, "attributes": self._attributes}
         task: Any = self.module.task
         return parts | ({"task_state": task} if self.module.saves_task_state() else {})
 
