@@ -10,6 +10,8 @@ from types import FrameType
 # A traceback that stays within these packages says nothing about the user's code.
 _NOT_THE_USERS = {"app", "contextlib", "hydra", "importlib", "lightning", "omegaconf", "torch"}
 
+_MOST_NAMES = 6
+
 _UNUSABLE_PATH_ERRNOS = (
     errno.EACCES,
     errno.EPERM,
@@ -88,6 +90,15 @@ def refusing_unwritable() -> Iterator[None]:
             f"cannot write to {shown}: {'a file is in the way' if is_file else error.strerror}. "
             "Choose another name, or another place with hydra.run.dir=PATH."
         ) from None
+
+
+def join_names(names: Iterable[str]) -> str:
+    """Join the distinct names with commas for a message, and cut a long list short."""
+    names = list(dict.fromkeys(names))
+    text = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        text += f" and {len(names) - _MOST_NAMES} more"
+    return text
 
 
 def suggest(typed: str, valid: Iterable[str]) -> str:

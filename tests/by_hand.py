@@ -10,7 +10,8 @@ from tests.lab import parts
 def by_hand(model="Plain", task="classify", optimizer="sgd", clip=None, decay=True, skip=()):
     """The last weights, and the gradient's norm by step."""
     torch.manual_seed(0)
-    model, task, data = getattr(parts, model)(), getattr(parts, task), parts.points()
+    model = getattr(parts, model) if isinstance(model, str) else model
+    model, task, data = model(), getattr(parts, task), parts.points()
     optimizer = getattr(parts, optimizer)(model.parameters())
     peaks, norms = [group["lr"] for group in optimizer.param_groups], {}
     getattr(optimizer, "train", list)()

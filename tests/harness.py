@@ -114,6 +114,14 @@ class Project:
     def result(self, name):
         return result_of(self.folder(name))
 
+    def notices(self, name):
+        """A run's notices, without the one that names the checkpoint from which it continued."""
+        return [
+            n
+            for n in self.result(name)["notices"]
+            if not n.startswith(("continuing from", "exact=true implies"))
+        ]
+
     def sha(self, name):
         sha = self.result(name)["weights_sha256"]
         assert len(sha) == 64

@@ -4,9 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from app.errors import Refusal
+from app.errors import Refusal, join_names
 from app.reports.runs import Run
-from app.runs.provenance.origin import join_names
 
 # A sweeper sets this key for each job that it drops. It only says how far the job got, and so
 # never counts as swept.

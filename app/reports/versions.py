@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from app.config.kinds import is_under
+from app.errors import join_names
 from app.reports.runs import Run
 from app.runs.provenance.data_files import edited_files
-from app.runs.provenance.origin import differing, join_names
+from app.runs.provenance.origin import differing
 
 
 def code_and_data_differences(

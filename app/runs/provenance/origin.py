@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,6 @@ from app.core.system.files import write_json
 from app.runs.folder import read_json
 
 NOT_READ = "not read"  # stands in for the digest of a split whose samples could not be read
-_MOST_NAMES = 6
 
 
 @dataclass
@@ -120,15 +119,6 @@ def versions_in(result: dict[str, Any], key: str) -> tuple[str, ...]:
 def differing(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     """Return the keys that both dicts have, but with different values."""
     return [name for name in before if name in after and before[name] != after[name]]
-
-
-def join_names(names: Iterable[str]) -> str:
-    """Join the distinct names with commas for a message, and cut a long list short."""
-    names = list(dict.fromkeys(names))
-    text = ", ".join(names[:_MOST_NAMES])
-    if len(names) > _MOST_NAMES:
-        text += f" and {len(names) - _MOST_NAMES} more"
-    return text
 
 
 def _sha256(content: dict[str, Any]) -> str:

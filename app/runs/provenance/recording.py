@@ -13,11 +13,12 @@ from app import terminal
 from app.config.definitions import Definitions
 from app.config.job import Job
 from app.core.notices import Notices
+from app.errors import join_names
 from app.runs.folder import RunFolder
 from app.runs.provenance import code_copies
 from app.runs.provenance.code_copies import TOO_LARGE, Sources, module_at, snapshot
 from app.runs.provenance.data_files import edited_files
-from app.runs.provenance.origin import DataOrigin, Origin, differing, join_names
+from app.runs.provenance.origin import DataOrigin, Origin, differing
 from app.runs.provenance.stored_code import stored_file
 from app.runs.provenance.user_code import Modules, sources_of
 from app.runs.resume_paths import run_holding

@@ -18,9 +18,9 @@ from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.core.loading.readers.iterable import MAX_COUNTED_SAMPLES, IterableReader
 from app.core.loading.readers.reader import Reader
 from app.core.seeding import derive, generator_states, seed_host
-from app.errors import Refusal
+from app.errors import Refusal, join_names
 from app.runs.provenance.data_files import noting_opened_files
-from app.runs.provenance.origin import DataOrigin, join_names
+from app.runs.provenance.origin import DataOrigin
 from app.training.data.parts import DataParts
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from app.core.distributed.ranks import Ranks
 from app.core.fingerprints import digest
 from app.core.nested import map_tensors, tensors_in
 from app.core.seeding import derive, seed_host
-from app.errors import Refusal
+from app.errors import Refusal, join_names
 from app.launch.imports import import_modules, require_definitions
 from app.runs.folder import RunFolder
-from app.runs.provenance.origin import Origin, join_names
+from app.runs.provenance.origin import Origin
 from app.runs.replaying import attempt_at, require_same_size
 from app.training.data.data_loaders import DataLoaders
 from app.training.data.probe import probe
