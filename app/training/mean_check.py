@@ -22,7 +22,7 @@ from app.core.loading.forking import try_in_fork
 from app.core.loading.readers.reader import Reader
 from app.core.nested import map_tensors, tensors_in, to_device
 from app.core.seeding import derive
-from app.safeguards.inventory import Kind
+from app.safeguards.inventory import Fingerprints, Kind
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.wrapped import WrappedModel
 
@@ -53,8 +53,9 @@ class MeanCheck:
     def after_step(self, batch: LocalBatch) -> None:
         """Try the samples of a step's first micro-batch, in the first steps that were cut."""
         if batch.global_micro_batches > 1 and self._tried_steps < _TRIED_STEPS:
+            samples, start = batch.micro_batches[0].samples, 2 * self._tried_steps
             self._tried_steps += 1
-            self._try("train", batch.micro_batches[0].samples)
+            self._try("train", samples if len(samples) > 1 else slice(start, start + 2))
 
     def before_scoring(self, split: str) -> None:
         """Try each of a split's sets once, if it is scored in parts of the run's batches."""
@@ -65,15 +66,13 @@ class MeanCheck:
         for key in self._loaders.dataset_names(split):
             if key not in self._tried_sets:
                 self._tried_sets.add(key)
-                self._try(key, max(2, size))
+                self._try(key, slice(max(2, size)))
 
-    def _try(self, key: str, samples: Samples | int) -> None:
-        """Try these samples of a set, or this many of its first ones."""
+    def _try(self, key: str, samples: Samples | slice) -> None:
+        """Try these samples of a set, or those at these indices."""
         if self._is_settled:
             return
         ranks, splits = self._runtime.ranks, self._loaders.splits
-        if isinstance(samples, Samples) and len(samples) < 2:
-            samples = 2
         cut = None
         if ranks.is_main:
             read = partial(_read, splits.readers[key], samples)
@@ -94,11 +93,13 @@ class MeanCheck:
         # In eval mode, neither dropout nor batch norm makes a sample's loss depend on its batch.
         with model.eval_mode(averaged=False):
             attributes = model.inventory.snapshot(Kind.LOOSE, [])
+            buffers = [model.inventory.fingerprints(Kind.BUFFER)]
             module.progress = replace(progress, split=key)
             for inputs, draw in passes:
                 micro_batch = MicroBatch(cut.samples, 0, derive(seed, "mean check", draw), True)
                 on_device = to_device(inputs, self._loaders.batch_device)
                 returned = model.trial_pass(micro_batch, on_device, precision.applied)
+                buffers.append(model.inventory.fingerprints(Kind.BUFFER))
                 model.buffers.roll_back()
                 returned = returned if isinstance(returned, Mapping) else {"loss": returned}
                 self._is_settled |= "weight" in returned
@@ -109,9 +110,16 @@ class MeanCheck:
             module.progress = progress
             model.inventory.restore(attributes)
         if len(losses) == len(passes):
-            self._runtime.defer(partial(self._compare, losses, cut.sizes, precision.rounding))
+            self._runtime.defer(
+                partial(self._compare, losses, cut.sizes, precision.rounding, buffers)
+            )
 
-    def _compare(self, losses: list[Tensor], sizes: list[int], rounding: float) -> None:
+    def _compare(
+        self, losses: list[Tensor], sizes: list[int], rounding: float, buffers: list[Fingerprints]
+    ) -> None:
+        # A layer that adapts to each batch, as in quantization-aware training, has its own notice.
+        if any(each != buffers[0] for each in buffers):
+            return
         wholes, parts = (
             [each.item() for each in losses[:_DRAWS]],
             [each.item() for each in losses[_DRAWS:]],
@@ -138,10 +146,10 @@ class MeanCheck:
             )
 
 
-def _read(reader: Reader, samples: Samples | int) -> _Cut | None:
+def _read(reader: Reader, samples: Samples | slice) -> _Cut | None:
     """Collate the samples as a whole and in two parts. Return None if that cannot be done."""
-    if isinstance(samples, int):
-        samples = reader.first_samples(samples)
+    if isinstance(samples, slice):
+        samples = reader.first_samples(samples.stop)[samples]
     count = len(samples)
     if count < 2:
         return None

@@ -66,7 +66,7 @@ def test_on_several_ranks(project, strategy):
     run = f"experiment=parts strategy={strategy} name=s"
     targets = ",".join(f"idioms.{model}" for model in models)
     project.run(f"-m {run} model._target_={targets} train.stop_at=4")
-    output = project.run(f"-m {run} model._target_={targets}", status=2)
+    output = project.run(f"-m {run} model._target_={targets}", status=1)
     assert "model.mean changes the loss, and the checkpoint could not hold it" in output
     for model in models[:3]:
         job = f"s/model._target_-idioms.{model}"
