@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -60,11 +61,16 @@ _HINTS = {
 }
 
 
-class Refusal(Exception):
+class _Reworded(Exception):
+    def __str__(self) -> str:
+        return _without_hydras_names(super().__str__())
+
+
+class Refusal(_Reworded):
     """The input is bad. The message names the cause and the fix, and has no traceback."""
 
 
-class Failure(Exception):
+class Failure(_Reworded):
     """An error whose message is ready to print, such as a traceback from another process."""
 
 
@@ -156,7 +162,15 @@ def describe(error: BaseException) -> str:
         start = start.tb_next
     lines = traceback.format_exception(type(error), error, start or error.__traceback__)
     lines += [f"hint: {hint}" for symptom, hint in _HINTS.items() if symptom in str(error)]
-    return "".join(lines).rstrip()
+    return _without_hydras_names("".join(lines).rstrip())
+
+
+def _without_hydras_names(text: str) -> str:
+    """Replace the name of the private subclass of `partial` that Hydra makes for `_partial_`.
+
+    Python and torch put that name into their own messages too.
+    """
+    return re.sub(r"(hydra\.[\w.]*)?_DeferredTarget", "functools.partial", text)
 
 
 def _is_user_frame(frame: FrameType) -> bool:

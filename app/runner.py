@@ -119,6 +119,7 @@ class Runner:
             in_sweep=in_sweep,
             isolated=self.isolate_jobs,
             config_dirs=self.command.config_dirs,
+            config_files=_chosen_files(self.command, settings),
             definitions=read_definitions(values),
             code_store=(workdir / command_dir if in_sweep else folder) / STORE,
             stored_code=code,
@@ -141,6 +142,14 @@ class Runner:
             raise self.verdict
         if (unfinished := self.finished.count(False)) and not is_follower():
             raise Failure(f"error: {unfinished} of {len(self.finished)} jobs did not finish.")
+
+
+def _chosen_files(command: Command, settings: HydraConf) -> list[Path]:
+    """Return the paths that the job's primary config and options may have in the user's folders."""
+    options = unresolved(settings.runtime.choices).items()  # type: ignore[arg-type]
+    names = [f"{group.partition('@')[0]}/{option}" for group, option in options if option]
+    files = [f"{name.removesuffix('.yaml')}.yaml" for name in [command.config_name, *names]]
+    return [folder / file for folder in command.config_dirs for file in files]
 
 
 def _refuse_what_needs_a_sweep(settings: HydraConf) -> None:

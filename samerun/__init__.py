@@ -13,16 +13,11 @@ Example:
         print(f"The run failed: {error}")
 """
 
-import importlib.util
+import runpy
 from pathlib import Path
 
 # `app` is a common name, so a module of the user's may come first on the import path.
-_found = importlib.util.find_spec("app")
-if _found is None or not Path(_found.origin or "").with_name("assembly.py").exists():
-    raise ImportError(
-        f"samerun's code is in a package called `app`, and {_found and _found.origin} hides it. "
-        "Rename that module or package."
-    )
+runpy.run_path(str(Path(__file__).parents[1] / "app/config/own_package.py"))["claim_name"]()
 
 from app.errors import Failure, Refusal  # noqa: E402
 from samerun.running import run, sweep  # noqa: E402

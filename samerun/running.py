@@ -44,6 +44,8 @@ def sweep(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> lis
 def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) -> list[Run]:
     """Run a command, restore the caller's process, and return the command's runs."""
     # Imported here, so that `import samerun` and `load` need neither Hydra nor torch.
+    from hydra.core.plugins import Plugins
+
     from app.cli import compose_and_run
     from app.launch.streams import surviving_closed_output
     from samerun.overrides import command_with
@@ -56,6 +58,8 @@ def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) 
         words += ["--config-dir", os.fspath(config_dir)]
     # Without these, Hydra would replace the caller's logging handlers.
     words += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+    # Plugins register their configs once, on import. Within the block, that would be undone.
+    Plugins.instance()
     try:
         with leaving_no_trace() as undo, surviving_closed_output():
             runner = compose_and_run(command_with(words, keys, undo))

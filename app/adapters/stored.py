@@ -8,6 +8,7 @@ from typing import Any
 
 from app.adapters.overridden import is_overridden
 from app.adapters.trainer import TrainerStandIn
+from app.core.checkpoint.weights import match_names
 
 
 class _TrainerWithLazyData(TrainerStandIn):
@@ -32,7 +33,8 @@ def setup_stored_module(
     `result` is the stored run's result, `names` are the names of its stored tensors, and `data`
     builds its data.
     """
-    if is_overridden(module, "train_dataloader") and names == module.state_dict().keys():
+    own = module.state_dict().keys()
+    if is_overridden(module, "train_dataloader") and match_names(names, own).keys() == own:
         return  # no layer is missing, so its setup would only load data
     steps, steps_per_epoch = result["total_steps"], result["steps_per_epoch"]
     module.trainer = trainer = _TrainerWithLazyData(data)

@@ -1,9 +1,11 @@
 """Builds objects from their configs. The user's classes and the built-in ones all go through it."""
 
+from pathlib import Path
 from typing import Any
 
 from hydra.utils import instantiate
 
+from app.config.own_package import describe_clash, users_app_in
 from app.errors import Failure, Refusal, causes, describe, in_users_code
 
 LEFTOVER_KEYS = (
@@ -44,6 +46,11 @@ def build_error(key: str, error: Exception) -> Exception:
     for cause in chain:
         if isinstance(cause, Refusal):
             return cause
+        is_from_app = isinstance(cause, ImportError) and str(cause.name).split(".")[0] == "app"
+        if is_from_app and (theirs := users_app_in(Path.cwd())):
+            return Refusal(
+                f"cannot build {key}: {str(cause).rstrip('.')}. {describe_clash(theirs)}"
+            )
     for cause in chain:
         if in_users_code(cause) or isinstance(cause, SyntaxError):
             return Failure(describe(cause))

@@ -84,6 +84,7 @@ def check_config(config: Config) -> None:
             )
     require_target("task", config.task)
     require_target("model", config.model)
+    _check_built(config)
     check_optimizers(config)
     if config.init_skip and config.init is None:
         raise Refusal("init_skip has no effect without weights to start from. Add init=PATH.")
@@ -106,6 +107,18 @@ def requested_ranks(config: Config) -> int | None:
     if config.devices == "auto":
         return None
     return len(config.devices) if isinstance(config.devices, list) else int(config.devices)
+
+
+def _check_built(config: Config) -> None:
+    """Refuse `_partial_` where the run needs an object, and would not call a function."""
+    nodes = {"model": config.model, "data": config.data}
+    if not has_target(config.data):
+        nodes |= {f"data.{split}": config.data.get(split) for split in ("train", "val", "test")}
+    for key, node in nodes.items():
+        if has_target(node) and node.get("_partial_"):
+            raise Refusal(
+                f"{key} has `_partial_: true`, so it would never be built. Leave that out."
+            )
 
 
 def _check_auto(config: Config) -> None:

@@ -9,6 +9,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
@@ -23,6 +24,7 @@ class Definitions:
 
     source: str = ""  # includes what they use in the script, but not the rest of the script
     modules: tuple[str, ...] = ()  # the names of the imported modules that they use
+    script: Path | None = None  # the file that defines them; a notebook has none
 
 
 def names_in_main(tree: dict[str, Any]) -> list[str]:
@@ -52,7 +54,12 @@ def read_definitions(tree: dict[str, Any]) -> Definitions:
             waiting += [base.__name__ for base in getattr(value, "__bases__", ())]
         elif _is_plain_data(value):
             texts[name] = f"{name} = {value!r}\n"
-    return Definitions("\n".join(texts[name] for name in sorted(texts)), tuple(sorted(modules)))
+        elif name in names_in_main(tree):  # an object that is built already, such as a sampler
+            waiting.append(type(value).__name__)
+            modules.add(type(value).__module__)
+    source = "\n".join(texts[name] for name in sorted(texts))
+    script = Path(main["__file__"]) if source and main.get("__file__") else None
+    return Definitions(source, tuple(sorted(modules)), script)
 
 
 def _is_plain_data(value: Any) -> bool:

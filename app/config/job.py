@@ -37,6 +37,7 @@ class Job:
     # Whether the job gets a process of its own even under strategy=none.
     isolated: bool
     config_dirs: list[Path]  # the user's config folders
+    config_files: list[Path]  # the files in those folders that the job has chosen
     definitions: Definitions
     code_store: Path  # where copies of the code are kept; a sweep's jobs share one
     stored_code: Path | None  # the copy that the job runs, instead of the current files

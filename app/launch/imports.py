@@ -100,7 +100,7 @@ def import_modules(names: Iterable[str], workdir: Path) -> None:
         except Exception as error:
             raise build_error("imports", error) from None
         finally:
-            # Ranks inherit sys.path, and there a user's app.py would shadow the package `app`.
+            # Ranks inherit sys.path, and there the user's files could hide a library.
             sys.path.remove(str(workdir))
 
 

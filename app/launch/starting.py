@@ -22,6 +22,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import psutil
 
 from app.config.job import Job
+from app.config.own_package import ForNewProcess
 from app.config.schema import Config
 from app.core.distributed.allocation import Allocation, allocation
 from app.core.distributed.placement import Placement
@@ -108,7 +109,7 @@ def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> Ba
     if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
         # joblib's workers have their own start method, which a rank would inherit and not know.
         multiprocessing.set_start_method("spawn", force=True)
-    process: BaseProcess = context.Process(target=target, args=arguments, name=name)
+    process: BaseProcess = context.Process(target=ForNewProcess(target), args=arguments, name=name)
     _start_resource_tracker()
     with signals.signals_held(), _without_main_script():
         process.start()
@@ -284,7 +285,7 @@ def _run_in_this_process(
     try:
         with numerics(config, placement):
             runtime = make_runtime(placement, ranks, options)
-            if config.cudnn_mode() != config.cudnn.name:
+            if placement.gpus and config.cudnn_mode() != config.cudnn.name:
                 runtime.notices.add("exact=true implies cudnn=deterministic")
             stop.act_at_once()  # a signal interrupts the work until there is something to save
             return work(runtime, stop)

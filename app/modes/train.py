@@ -16,7 +16,12 @@ from app.launch.starting import launch
 from app.launch.stopping import Stop
 from app.runs.continuing import Start, find_start
 from app.runs.folder import RunFolder
-from app.runs.provenance.recording import changed_since
+from app.runs.provenance.recording import (
+    changed_initial_weights,
+    changed_since,
+    describe_stale_start,
+)
+from app.runs.summary import advise_on_workers
 
 if TYPE_CHECKING:
     from app.core.distributed.base import Runtime
@@ -40,6 +45,8 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
                 f"this run was made with {changes}; to train with the current files, choose "
                 "another name"
             )
+        if file := changed_initial_weights(job):
+            terminal.notice(describe_stale_start(file))
     return ranks.broadcast(folder.result())
 
 
@@ -79,10 +86,14 @@ def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, 
             job = replace(job, config=replace(job.config, train=pausing))
         with open_trainer(job, start, model, loaders, stop) as trainer:
             try:
-                return trainer.fit()
+                result = trainer.fit()
             except NotFinite as error:
                 command = _replay_command(job, error.step)
                 raise Failure(f"{error}\nTo examine that step: {command}") from None
+        # An IterableDataset is read without workers.
+        if runtime.ranks.is_main and not loaders.splits.is_iterable:
+            advise_on_workers(result, job, loaders.epochs.batch_size)
+    return result
 
 
 def _replay_command(job: Job, step: int) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from app import terminal
 from app.config.kinds import Change, KeyKind, changes
 from app.config.schema import Config, flatten
+from app.core.checkpoint.integrity import refuse_if_damaged
 from app.errors import Refusal
 from app.reports.runs import read_run
 from app.reports.versions import code_and_data_differences
@@ -65,6 +66,9 @@ def _run_at(path: Path) -> RunFolder:
     run = RunFolder(path)
     if not (run.has_begun() and run.result()):
         raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
+    for file in filter(Path.exists, (run.weights, run.best)):
+        refuse_if_damaged(file)
+        run.check_weights(file)
     return run
 
 

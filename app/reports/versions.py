@@ -37,6 +37,9 @@ def code_and_data_differences(
     if "data" in alike:
         has_same_seed = a.settings["seed"] == b.settings["seed"]
         found["data"] = a.origin.data.changes_to(b.origin.data, has_same_seed)
+    init, starts = a.settings.get("init"), {a.origin.init, b.origin.init} - {None}
+    if init == b.settings.get("init") and len(starts) > 1:
+        found["data"].append(f"the weights in init={init}")
     for what, names in found.items():
         mixed = [run.label for run in (a, b) if len(getattr(run, what)) > 1]
         is_same_mix = getattr(a, what) == getattr(b, what) if what in alike else len(mixed) == 2

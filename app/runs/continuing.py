@@ -54,7 +54,7 @@ def find_start(job: Job, checksums: Checksums = checkpoint_folders.checksums) ->
     folder = RunFolder(job.folder)
     if is_finished(job):
         return None
-    if not _has_saved(folder):
+    if not has_saved(folder):
         notice = "this run stopped before its first checkpoint, and starts again"
         return _first_start(job, [notice] if holds_work(folder) else [], checksums)
     checkpoint, notices = checkpoint_folders.newest_intact(folder.checkpoints, checksums)
@@ -66,7 +66,7 @@ def find_start(job: Job, checksums: Checksums = checkpoint_folders.checksums) ->
     return Start(checkpoint, in_place=True, changes=changed, notices=notices)
 
 
-def _has_saved(folder: RunFolder) -> bool:
+def has_saved(folder: RunFolder) -> bool:
     """Return whether the run has ever saved a checkpoint, even if that is gone by now."""
     return bool(
         checkpoint_folders.newest_first(folder.checkpoints) or folder.result().get("checkpoint")
@@ -78,7 +78,7 @@ def holds_work(folder: RunFolder) -> bool:
 
     A run that failed before either leaves its folder free for a corrected command.
     """
-    return _has_saved(folder) or (folder.has_begun() and any(read_metrics(folder.path)))
+    return has_saved(folder) or (folder.has_begun() and any(read_metrics(folder.path)))
 
 
 def _first_start(job: Job, notices: list[str], checksums: Checksums) -> Start:

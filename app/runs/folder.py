@@ -14,6 +14,7 @@ import yaml
 from app.config.job import Job
 from app.config.schema import Config, config_from_dict, config_to_dict
 from app.core.checkpoint.folders import FORMAT, check_format
+from app.core.checkpoint.integrity import fingerprint
 from app.core.system.files import write_json, write_text
 from app.errors import Refusal
 
@@ -98,11 +99,15 @@ class RunFolder:
         write_json(self.path / "job.json", self.job_info() | fields)
 
     def begin(self, job: Job, environment: dict[str, Any], **result: Any) -> None:
-        """Write the configs and the environment, and mark the result as running."""
+        """Write the configs and the environment, and mark the result as running.
+
+        The fingerprints of the weights files are dropped until the attempt ends, since it may be
+        killed just after it has written one of the files.
+        """
         self.write_configs(job)
         write_json(self.path / "environment.json", environment)
         fresh = {"status": "running", "error": None, "signal": None, "started": time.time()}
-        self.update_result(**fresh, overrides=job.overrides, **result)
+        self.update_result(**fresh, overrides=job.overrides, weights_files={}, **result)
 
     def update_result(self, **fields: Any) -> dict[str, Any]:
         """Merge `fields` into result.json, and return its new content.
@@ -114,6 +119,20 @@ class RunFolder:
             result["attempts"][-1]["last_step"] = fields["step"]
         write_json(self.path / "result.json", result)
         return result
+
+    def weights_fingerprints(self) -> dict[str, str]:
+        """Return the fingerprints of weights.pt and best.pt as they are now, by file name."""
+        return {file.name: fingerprint(file) for file in (self.weights, self.best) if file.exists()}
+
+    def check_weights(self, file: Path) -> None:
+        """Refuse a file in this folder if it differs from the one that the run ended with."""
+        if not (file in (self.weights, self.best) and self.has_begun()):
+            return
+        if self.result().get("weights_files", {}).get(file.name) not in (None, fingerprint(file)):
+            raise Refusal(
+                f"{file} is not the file that its run wrote: it is damaged, or was replaced. "
+                "Restore it from a copy. To use it as it is, rename it and give it as init=PATH."
+            )
 
     def write_configs(self, job: Job) -> None:
         """Write portable.yaml, by which runs are compared, and config.yaml, for people to read."""

@@ -11,6 +11,7 @@ from app.errors import Refusal
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
 from app.runs.provenance.origin import lasting_attempts
+from app.runs.provenance.recording import changed_initial_weights
 from app.runs.resume_paths import checkpoint_at, initial_weights, run_holding, stored_config
 
 
@@ -71,6 +72,8 @@ def reasons_to_differ(job: Job, run: RunFolder, replayed: dict[str, Any]) -> Ite
     for change in changes(run.config(), job.portable):
         if change.kind is not KeyKind.EXECUTION:
             yield f"you have changed {change.key}"
+    if replayed["first_step"] == 0 and (file := changed_initial_weights(job, run.path)):
+        yield f"{file} has changed since the run started from it"
     for attempt in lasting_attempts(run.result()):
         if attempt["first_step"] >= step:
             continue

@@ -50,11 +50,17 @@ def run_holding(path: Path) -> Path:
     return path.parent if path.is_file() else path
 
 
-def initial_weights(init: str) -> Path:
-    """Return the weights file that `init=` names, either directly or by its run folder."""
+def weights_file(init: str) -> Path:
+    """Return the path of the file that `init=` names, either directly or by its run folder."""
     path = Path(init).expanduser()
-    file = RunFolder(path).weights if path.is_dir() else path
+    return RunFolder(path).weights if path.is_dir() else path
+
+
+def initial_weights(init: str) -> Path:
+    """Return the file that `init=` names. Refuse one that is missing, or not as its run left it."""
+    path, file = Path(init).expanduser(), weights_file(init)
     if not file.is_file():
         problem = "holds no weights.pt" if path.is_dir() else "does not exist"
         raise Refusal(f"init={path} {problem}. Name a weights file, or a run that has stored one.")
+    RunFolder(file.parent).check_weights(file)
     return file

@@ -7,6 +7,9 @@ from typing import Any
 from app import terminal
 from app.config.job import Job
 
+# A shorter wait for data is not worth the time that it takes to measure and start workers.
+_LEAST_SECONDS_WAITED = 10
+
 
 def objective_of(result: dict[str, Any]) -> float | None:
     """Return the value of the run's objective metric, or None if it has none."""
@@ -34,17 +37,24 @@ def summarize(result: dict[str, Any], job: Job) -> None:
         if scores and best["step"] != result["step"]:
             terminal.say(f"    best.pt: {scores}")
     terminal.say(f"  {terminal.short_path(job.folder)}")
-    waited = result["speed"].get("data_wait_fraction") or 0
-    if waited > 0.5 and job.config.mode == "train":
-        was_measured = job.config.dataloader.num_workers == "auto"
-        advice = "mode=profile" if was_measured else "dataloader.num_workers=auto"
-        terminal.notice(f"{waited:.0%} of the training time went to waiting for data; try {advice}")
     if result["status"] == "interrupted":
         terminal.say(f"To continue: {job.continue_command}")
     if result["status"] == "paused" and not job.rung:
         command, was_typed = re.subn(r" train\.stop_at=\d+(?!\S)", "", job.continue_command)
         how = "" if was_typed else ", raise train.stop_at or leave it out"
         terminal.say(f"To continue{how}: {command}")
+
+
+def advise_on_workers(result: dict[str, Any], job: Job, batch_size: int) -> None:
+    """Print a notice if the attempt that has just ended was long, and mostly waited for data."""
+    waited = result["speed"].get("data_wait_fraction") or 0
+    if waited <= 0.5:
+        return
+    samples = batch_size * (result["step"] - result["attempts"][-1]["first_step"])
+    if waited * samples / result["speed"]["samples_per_second"] >= _LEAST_SECONDS_WAITED:
+        was_measured = job.config.dataloader.num_workers == "auto"
+        advice = "mode=profile" if was_measured else "dataloader.num_workers=auto"
+        terminal.notice(f"{waited:.0%} of the training time went to waiting for data; try {advice}")
 
 
 def _format_finite(metrics: dict[str, float | None]) -> str:

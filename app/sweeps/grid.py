@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobStatus
 
 from app.errors import Refusal
+from app.sweeps.batch_script import check_script_text
 from app.sweeps.planning import checked_jobs, frozen_code, run_all
 
 MAX_JOBS = 1000
@@ -25,6 +26,8 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
         return
     sweeper.validate_batch_is_legal(jobs)
     is_queued = type(sweeper.launcher).__name__ == "SlurmLauncher"  # Hydra's submitit plugin
+    if is_queued:
+        check_script_text(sweeper.launcher.params)
     with frozen_code(sweeper.task_function, checked_jobs(sweeper, jobs) if is_queued else []):
         returns = sweeper.launcher.launch(jobs, initial_job_idx=0)
     for returned in returns:

@@ -23,7 +23,7 @@ from app.runs.continuing import holds_work, is_finished
 from app.runs.folder import RunFolder
 from app.runs.provenance.code_copies import TOO_LARGE, Sources
 from app.runs.provenance.origin import Origin
-from app.runs.provenance.recording import changed_since, keep_code
+from app.runs.provenance.recording import changed_initial_weights, changed_since, keep_code
 from app.runs.provenance.stored_code import import_from
 from app.runs.provenance.user_code import named_modules, note_job, sources_of
 from app.runs.summary import objective_of
@@ -112,11 +112,17 @@ def plan_sweep(
 
 
 def _warn_of_stale_jobs(planned: list[PlannedJob]) -> None:
-    """Print a notice about stored jobs whose code or data has changed since they ran."""
+    """Print a notice about stored jobs whose code, data or initial weights have changed."""
     if is_follower():
         return
     stale: Counter[tuple[bool, str]] = Counter()
     known: dict[str, str | None] = {}  # most jobs were made from the same files
+    other_starts = Counter(filter(None, (changed_initial_weights(entry.job) for entry in planned)))
+    for file, count in other_starts.items():
+        terminal.notice(
+            f"{file} has changed since {counted(count, 'job')} started from it; to start from the "
+            "current weights, use another name"
+        )
     for entry in planned:
         job = entry.job
         if (entry.was_finished or not job.stored_code) and (origin := Origin.read(job.folder)):
@@ -164,7 +170,8 @@ def frozen_code(runner: Runner, entries: list[PlannedJob]) -> Iterator[None]:
     for job in distinct:
         sources |= sources_of(job, has_run=True)
     if distinct:
-        runner.submitted_code = keep_code(distinct[0], sources)
+        configs = [file for job in jobs for file in job.config_files]
+        runner.submitted_code = keep_code(replace(distinct[0], config_files=configs), sources)
         if runner.submitted_code is None:
             terminal.notice(f"{TOO_LARGE}, so your edits will affect jobs that are still queued")
     try:
@@ -185,7 +192,7 @@ def check_targets(entries: list[PlannedJob]) -> None:
         import_from(job.stored_code)
         with suppress(Failure):
             import_targets(job.config, job.workdir)
-        sys.path[:] = import_path  # ranks inherit it, and a user's app.py would shadow this package
+        sys.path[:] = import_path  # ranks inherit it, and the user's files could hide a library
 
 
 def run_all(launcher: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> list[PlannedJob]:

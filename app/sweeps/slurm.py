@@ -18,12 +18,14 @@ from submitit.core.utils import FailedJobError
 
 from app import terminal
 from app.config.kinds import experiment_of
+from app.config.own_package import ForNewProcess
 from app.errors import Refusal
 from app.launch.imports import refuse_definitions
 from app.launch.slurm_job import GPUS_ASKED
 from app.runner import Runner, exit_with
 from app.runs.attempt import is_locked, locked
 from app.sweeps import cluster
+from app.sweeps.batch_script import check_script_text
 from app.sweeps.planning import (
     PlannedJob,
     Sweep,
@@ -53,6 +55,7 @@ _RESOURCE_OPTION = re.compile(
 @contextmanager
 def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Sweep]:
     """Plan the jobs, and yield a `Sweep` that runs them on SLURM."""
+    check_script_text(launcher.params)
     cluster.require_slurm()
     runner: Runner = launcher.task_function
     settings = launcher.params
@@ -108,6 +111,10 @@ class _Task(submitit.helpers.Checkpointable):
         self._has_own_cpus = bool(
             launcher.params["cpus_per_task"] or launcher.params["cpus_per_gpu"]
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Have the node find samerun's `app`, also when submitit pickles this again to requeue."""
+        return ForNewProcess(object.__new__), (_Task,), vars(self)
 
     def __call__(self) -> None:
         Singleton.set_state(self._hydra_state)

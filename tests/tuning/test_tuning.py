@@ -49,7 +49,7 @@ def test_the_fewest_workers_that_come_close(monkeypatch):
 def test_workers_that_wait_pass_the_core_count_and_change_no_bit(project):
     run = "experiment=slow data.train.wait=0.02 dataloader.batch_size=4 data.train.noise=0"
     output = project.run(f"{run} name=none")
-    assert output.count("try dataloader.num_workers=auto") == 1
+    assert "try" not in output  # a run of a second gets no advice
     project.run(f"{run} name=auto dataloader.num_workers=auto")
     assert project.result("auto")["execution"]["num_workers"] > min(4, os.cpu_count())
     assert project.sha("auto") == project.sha("none")

@@ -22,11 +22,12 @@ _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime) -> None:
     """Load a weights file into the model, except for names that match a pattern in `skip`."""
     built = model.state_dict(keep_vars=True)
-    stored, source = _read(path, list(built))
+    in_file, source = _read(path, list(built))
+    stored = {own: in_file[name] for own, name in weights.match_names(in_file, built).items()}
     for pattern in skip:
-        if not any(fnmatchcase(name, pattern) for name in [*built, *stored]):
+        if not any(_matches(name, pattern) for name in [*built, *stored]):
             raise unmatched_pattern("init_skip", pattern, built)
-    skipped = [n for n in built | stored if any(fnmatchcase(n, pattern) for pattern in skip)]
+    skipped = [n for n in built | stored if any(_matches(n, pattern) for pattern in skip)]
     loaded = {name: value for name, value in stored.items() if name not in skipped}
     # A file may hold a tied tensor under only one of its names.
     by_identity = {id(built[name]): name for name in loaded if isinstance(built.get(name), Tensor)}
@@ -49,6 +50,11 @@ def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime
     runtime.notices.add("; ".join(clauses))
 
 
+def _matches(name: str, pattern: str) -> bool:
+    plain = weights.uncompiled_name
+    return fnmatchcase(name, pattern) or fnmatchcase(plain(name), plain(pattern))
+
+
 def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
     """Return the file's tensors by name, and a description of their source for the notice.
 
@@ -67,11 +73,13 @@ def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
     stored = content[keys[0]]
     # A LightningModule holds the model in an attribute, whose name comes first in each key.
     # Choose the prefix under which the file has most of the model's names.
+    plain = {key: weights.uncompiled_name(key) for key in stored}
+    names, in_file = list(map(weights.uncompiled_name, names)), set(plain.values())
     prefixes: set[str] = set()
     for name in names[:3]:
-        prefixes.update(key.removesuffix(name) for key in stored if key.endswith(f".{name}"))
+        prefixes.update(key.removesuffix(name) for key in in_file if key.endswith(f".{name}"))
     counts = {
-        each: sum(each + name in stored for name in names) for each in ["", *sorted(prefixes)]
+        each: sum(each + name in in_file for name in names) for each in ["", *sorted(prefixes)]
     }
     prefix = max(counts, key=counts.__getitem__)
     rivals = [each for each in counts if each != prefix and counts[each] == counts[prefix]]
@@ -81,8 +89,10 @@ def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
             "mean with torch.save(part.state_dict(), PATH)."
         )
     # If a key outside that attribute has the same name as one within it, the one within wins.
-    outside = {key: value for key, value in stored.items() if not key.startswith(prefix)}
-    within = {key.removeprefix(prefix): v for key, v in stored.items() if key.startswith(prefix)}
+    outside = {name: stored[key] for key, name in plain.items() if not name.startswith(prefix)}
+    within = {
+        n.removeprefix(prefix): stored[key] for key, n in plain.items() if n.startswith(prefix)
+    }
     under_prefix = f", under {prefix}*" if prefix else ""
     return outside | within, f"{path} (its {keys[0]}{under_prefix})"
 

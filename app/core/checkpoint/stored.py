@@ -43,7 +43,8 @@ class Checkpoint:
     def __init__(self, path: Path, runtime: Runtime | None = None) -> None:
         """Open a checkpoint. With a runtime that shards, each rank reads only its own rows."""
         self._path, self._runtime = path, runtime
-        self._file = functools.cache(lambda name: weights.read(path / f"{name}.pt"))
+        # A checkpoint is verified once, by its manifest, so that no rank has to read all of it.
+        self._file = functools.cache(lambda name: weights.read(path / f"{name}.pt", verify=False))
         self._state = state = self._file("state")
         # "shapes" maps each key in the frozen files to its shape, or to None if it is not sharded.
         self.frozen: dict[str, Any] = state.get("frozen", {"shapes": {}, "shards": 0})

@@ -3,14 +3,16 @@
 import hashlib
 import io
 import pickle
+import re
 import zipfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from app.core.checkpoint.integrity import refuse_if_damaged
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import tensor_bytes
 from app.core.nested import back_to_gpu, map_tensors, which_are_on_gpu
@@ -44,10 +46,15 @@ def write(path: Path, content: dict[str, Any]) -> None:
         torch.save(content, file)
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Load a file without running code from it. A tensor's bytes are read only when it is used."""
+def read(path: Path, verify: bool = True) -> dict[str, Any]:
+    """Load a file without running code from it, and refuse it if it is damaged.
+
+    Without `verify`, damage may go unseen, and a tensor's bytes are read only when it is used.
+    """
     try:
         is_mappable = zipfile.is_zipfile(path)  # files from before torch 1.6 are not
+        if is_mappable and verify:
+            refuse_if_damaged(path)
         content: dict[str, Any] = torch.load(path, "cpu", weights_only=True, mmap=is_mappable)
     except pickle.UnpicklingError:
         if not is_mappable:  # torch 2.14 loads the old format safely, and 2.16 does not
@@ -90,6 +97,22 @@ def refuse_code_in(file: Path | io.BytesIO, owner: str) -> None:
             f"the state of {owner} holds {unsafe[0]}, which could not be loaded without running "
             "code. Keep only tensors and plain Python values in that state."
         )
+
+
+def uncompiled_name(name: str) -> str:
+    """Remove the `_orig_mod.` that `torch.compile` puts into the names of a module's tensors."""
+    return re.sub(r"(?<![^.])_orig_mod\.", "", name)
+
+
+def match_names(stored: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    """Map the module's `own` name of each stored entry to its stored name.
+
+    The two differ if a part was compiled only when it was saved, or is only now. An entry that the
+    module lacks keeps its name.
+    """
+    stored, own = dict.fromkeys(stored), dict.fromkeys(own)
+    missing = {uncompiled_name(name): name for name in own if name not in stored}
+    return {n if n in own else missing.pop(uncompiled_name(n), n): n for n in stored}
 
 
 def is_extra_state(key: str) -> bool:
@@ -135,15 +158,16 @@ class ModuleState:
         """
         own = self.state_dict()  # updated in place, to keep the modules' versions in `_metadata`
         wanted = {name: value for name, value in own.items() if name not in left_as_built}
-        if unmatched := wanted.keys() ^ state.keys():
+        stored_names = match_names(state, wanted)
+        if unmatched := wanted.keys() ^ stored_names.keys():
             name = min(unmatched)
-            side = "file" if name in state else "model"
+            side = "file" if name in stored_names else "model"
             raise Refusal(
                 f"the stored weights are of another model: only the {side} has {name}. {fix}"
             )
         self_sizing = self_sizing_buffers(self._module)
         for name, target in wanted.items():
-            own[name] = stored = state[name]
+            own[name] = stored = state[stored_names[name]]
             if is_extra_state(name):  # a weights file has all its tensors on the CPU
                 own[name] = back_to_gpu(stored, which_are_on_gpu(target), self._runtime.device)
             if isinstance(target, Tensor):

@@ -78,6 +78,8 @@ class Recorder:
     def update_result(self, config: Config, **fields: Any) -> dict[str, Any]:
         """Update result.json and return it. `config` must have the batch sizes now in use."""
         settings = execution(config, self._runtime)
+        if "weights_sha256" in fields and self._runtime.ranks.is_main:  # the attempt is ending
+            fields["weights_files"] = self.folder.weights_fingerprints()
         return update_result(self._job, self._runtime, execution=settings, **fields)
 
     def note_checkpoint(self, config: Config, fields: dict[str, Any], name: str) -> None:

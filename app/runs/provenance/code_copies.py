@@ -9,12 +9,13 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from app.errors import Refusal
+from app.runs.provenance.exposure import ignored_by_git, read_only_mode
 from app.runs.resume_paths import run_holding
 
 MOST_FILES, MOST_BYTES = 1000, 10 * 2**20
@@ -31,6 +32,7 @@ class Source:
 
     original: Path
     content: bytes
+    read_from: Path | None = None  # the file that the content is from, if that is not `original`
 
 
 Sources = dict[str, Source]  # by their path within a copy, such as "models/net.py"
@@ -47,11 +49,14 @@ def fits(sources: Sources) -> bool:
     return len(sources) <= MOST_FILES and size <= MOST_BYTES
 
 
-def snapshot(modules: Sources, config_dirs: list[Path]) -> Sources | None:
+def snapshot(
+    modules: Sources, config_dirs: list[Path], used_configs: Collection[Path] = ()
+) -> Sources | None:
     """Return the modules, the user's configs, and the Python files beside the modules.
 
     The last are included because the code may import them by a computed name. A folder that would
-    make the copy too large is left out. Return None if the modules alone are too large.
+    make the copy too large is left out. So is a file that git ignores, which may hold secrets,
+    unless it is among `modules` or `used_configs`. Return None if the modules alone are too large.
     """
     if not fits(modules):
         return None
@@ -64,9 +69,12 @@ def snapshot(modules: Sources, config_dirs: list[Path]) -> Sources | None:
     }
     kept = modules
     walked: set[tuple[str, Path]] = set()
-    for prefix, folder, suffix in [*configs, *sorted(beside)]:
-        found = dict(_walk(prefix, folder, suffix, budget, walked))
-        more = {name: path for name, path in found.items() if name not in kept}
+    walks = [dict(_walk(*start, budget, walked)) for start in [*configs, *sorted(beside)]]
+    ignored = ignored_by_git({path for found in walks for path in found.values()} - {*used_configs})
+    for found in walks:
+        more = {
+            name: path for name, path in found.items() if name not in kept and path not in ignored
+        }
         with suppress(OSError):
             if (
                 len(more) <= MOST_FILES
@@ -120,9 +128,10 @@ def write_copy(sources: Sources, store: Path) -> Path:
         (staging / _ORIGINALS).write_text(originals)
         for name, source in sources.items():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            (staging / name).touch(0o600)  # nobody else may open it while it is written
             (staging / name).write_bytes(source.content)
             # Read-only, since a traceback points to the copy, and an edit made there is lost.
-            (staging / name).chmod(0o444)
+            (staging / name).chmod(read_only_mode(source.read_from or source.original, staging))
         staging.rename(copy)
     except OSError:
         shutil.rmtree(staging, ignore_errors=True)
@@ -132,7 +141,8 @@ def write_copy(sources: Sources, store: Path) -> Path:
 
 
 def read_copy(copy: Path) -> Sources:
-    return {n: Source(path, (copy / n).read_bytes()) for n, path in originals_of(copy).items()}
+    files = originals_of(copy).items()
+    return {name: Source(path, (copy / name).read_bytes(), copy / name) for name, path in files}
 
 
 def originals_of(copy: Path) -> dict[str, Path]:
@@ -140,7 +150,9 @@ def originals_of(copy: Path) -> dict[str, Path]:
     try:
         listed = json.loads((copy / _ORIGINALS).read_bytes())
         for name in listed:
-            (copy / name).stat()
+            (copy / name).open("rb").close()
+    except PermissionError as error:
+        raise Refusal(f"you may not read {error.filename}. Ask its owner for access.") from None
     except (OSError, ValueError) as error:
         raise Refusal(f"the code in {copy} is damaged ({error}). Restore it.") from None
     return {name: Path(original) for name, original in listed.items()}

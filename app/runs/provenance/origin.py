@@ -74,6 +74,7 @@ class Origin:
     code: dict[str, str]  # each module's SHA-256, by a name such as "models/net.py"
     paths: dict[str, str]  # the path of each module's original file, by the same name
     data: DataOrigin
+    init: str | None = None  # a fingerprint of the weights file that the run started from
 
     @property
     def code_sha256(self) -> str:
@@ -94,7 +95,9 @@ class Origin:
         if not (run / "origin.json").exists():
             return None
         stored = read_json(run / "origin.json")
-        return cls(stored["code"], stored["paths"], DataOrigin(**stored["data"]))
+        return cls(
+            stored["code"], stored["paths"], DataOrigin(**stored["data"]), stored.get("init")
+        )
 
 
 def lasting_attempts(result: dict[str, Any]) -> Iterator[dict[str, Any]]:

@@ -12,8 +12,10 @@ from typing import Any
 from app import terminal
 from app.config.definitions import Definitions
 from app.config.job import Job
+from app.core.checkpoint.integrity import fingerprint
 from app.core.notices import Notices
 from app.errors import join_names
+from app.runs.continuing import has_saved
 from app.runs.folder import RunFolder
 from app.runs.provenance import code_copies
 from app.runs.provenance.code_copies import TOO_LARGE, Sources, module_at, snapshot
@@ -21,7 +23,7 @@ from app.runs.provenance.data_files import edited_files
 from app.runs.provenance.origin import DataOrigin, Origin, differing
 from app.runs.provenance.stored_code import stored_file
 from app.runs.provenance.user_code import Modules, sources_of
-from app.runs.resume_paths import run_holding
+from app.runs.resume_paths import run_holding, weights_file
 
 _PACKAGES = ("samerun", "torch", "lightning", "numpy", "hydra-core")
 
@@ -37,6 +39,12 @@ def record_origin(
     sources = sources_of(job, has_run=True)
     hashes = {name: _sha256(source.content) for name, source in sources.items()}
     origin = Origin(hashes, {name: str(each.original) for name, each in sources.items()}, data)
+    if has_saved(RunFolder(job.folder)):
+        origin.init = _recorded_init(job.folder)
+        if file := changed_initial_weights(job):
+            notices.add(describe_stale_start(file))
+    elif job.config.mode == "train" and not job.config.resume:
+        origin.init = _current_init(job)
     notices.add(*_change_notices(job, origin, continues), *_unexpected_code_notices(job, sources))
     copy = keep_code(job, sources)
     if copy is None:
@@ -56,7 +64,7 @@ def keep_code(job: Job, sources: Sources) -> Path | None:
     """Copy the job's code into its store. Return the copy's path, or None if it is too large."""
     if job.stored_code:
         return code_copies.write_copy(code_copies.read_copy(job.stored_code), job.code_store)
-    files = snapshot(sources, job.config_dirs)
+    files = snapshot(sources, job.config_dirs, job.config_files)
     return None if files is None else code_copies.write_copy(files, job.code_store)
 
 
@@ -82,6 +90,37 @@ def changed_since(job: Job) -> str | None:
     changes = {"code": code, "data": edited_files(before.data)}
     phrases = [f"other {what} ({join_names(names)})" for what, names in changes.items() if names]
     return " and ".join(phrases) if phrases else None
+
+
+def changed_initial_weights(job: Job, run: Path | None = None) -> Path | None:
+    """Return the file that `init` names if it has changed since a run started from it.
+
+    The run is the one in the job's own folder, unless `run` names another.
+    """
+    then = _recorded_init(run or job.folder) if job.config.init else None
+    if then is None or not has_saved(RunFolder(run or job.folder)):
+        return None  # a run without a checkpoint starts again, from the current file
+    return None if _current_init(job) in (None, then) else weights_file(str(job.config.init))
+
+
+def describe_stale_start(file: Path) -> str:
+    return (
+        f"{file} has changed since this run started from it; to start from the current weights, "
+        "choose another name"
+    )
+
+
+def _recorded_init(run: Path) -> str | None:
+    origin = Origin.read(run)
+    return origin.init if origin else None
+
+
+def _current_init(job: Job) -> str | None:
+    """Return the fingerprint of the file that `init` names, or None if there is none to read."""
+    try:
+        return fingerprint(weights_file(job.config.init)) if job.config.init else None
+    except OSError:
+        return None
 
 
 def _change_notices(job: Job, now: Origin, continues: bool) -> Iterator[str]:

@@ -71,7 +71,8 @@ def sources_of(job: Job, has_run: bool = False) -> Sources:
         found |= sys.modules.keys() - _imported_before_command - of_others
     sources = reachable([*names, *found], job.workdir)
     if job.definitions.source:
-        sources["__main__.py"] = Source(Path("__main__.py"), job.definitions.source.encode())
+        content = job.definitions.source.encode()
+        sources["__main__.py"] = Source(Path("__main__.py"), content, job.definitions.script)
     return sources
 
 
@@ -88,7 +89,7 @@ def reachable(names: Iterable[str], workdir: Path) -> Sources:
         if found := modules.find(name):
             file, original = found
             is_package = file.name == "__init__.py"
-            source = Source(original, _content(name, file))
+            source = Source(original, _content(name, file), file)
             sources[name.replace(".", "/") + ("/__init__.py" if is_package else ".py")] = source
             waiting += _imports_in(source.content, name if is_package else name.rpartition(".")[0])
     return dict(sorted(sources.items()))

@@ -15,6 +15,7 @@ from app.core.distributed.ranks import Ranks
 from app.core.optional_methods import can_take, is_passed_over, optional_method, shard_files_of
 from app.core.seeding import derive, seed_host
 from app.errors import Refusal, suggest
+from app.training.data.torch_samplers import as_sampler_function
 
 _SPLITS = ("train", "val", "test", "predict")
 _FUNCTIONS = ("collate", "sampler", "batch_sampler")
@@ -57,6 +58,8 @@ class DataParts:
             self.notices.append(
                 "data.batch_sampler is not used, since it does not take (dataset, epoch, generator)"
             )
+        for name in ("sampler", "batch_sampler"):
+            parts[name] = as_sampler_function(parts[name], name, parts["train"], config.seed)
         _check_functions(parts, config)
         self.collate, self.sampler, self.batch_sampler = (parts[name] for name in _FUNCTIONS)
         # A key is a split such as "val", or "val/<name>" if the split has several sets.

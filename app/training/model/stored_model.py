@@ -9,6 +9,7 @@ from torch import nn
 from app.config.building import build, build_callable
 from app.config.schema import Config
 from app.core.checkpoint import weights
+from app.core.checkpoint.integrity import refuse_if_damaged
 from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.ranks import Ranks
 from app.errors import Refusal
@@ -29,33 +30,39 @@ def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
         arguments = splits().with_learned_sizes(arguments, task)
     model: Any = build("model", arguments)
     stored = weights.read(path)
+    folder.check_weights(path)
     if config.is_lightning():
         from app.adapters.stored import setup_stored_module  # only Lightning projects need it
 
         setup_stored_module(model, config, result, set(stored), lambda: splits().built)
+    names = weights.match_names(stored, model.state_dict())
     try:
-        model.load_state_dict(stored)
+        model.load_state_dict({own: stored[name] for own, name in names.items()})
     except RuntimeError as error:
         mismatch = str(error).splitlines()[1].strip()[:300]
         raise Refusal(
             f"{path} belongs to another model: {mismatch} Use the code that it was trained with."
         ) from None
     if result.get("checkpoint") and (newest := folder.checkpoints / result["checkpoint"]).exists():
-        _load_attributes(model, Checkpoint(newest), of_best=path == folder.best)
+        _load_attributes(model, newest, of_best=path == folder.best)
     built: nn.Module = model.eval()
     return built
 
 
-def _load_attributes(model: nn.Module, checkpoint: Checkpoint, of_best: bool) -> None:
+def _load_attributes(model: nn.Module, path: Path, of_best: bool) -> None:
     """Restore the attributes that hooks have changed, such as a threshold.
 
     No weights file holds them, so they come from the checkpoint.
     """
+    checkpoint = Checkpoint(path)
     attributes = checkpoint.state_of("attributes")
     if of_best:
         attributes = (checkpoint.state_of("task_at_best") or {}).get("attributes")
-    owners = dict(model.named_modules(prefix="model"))
+    if attributes:
+        refuse_if_damaged(path / "state.pt")
+    # A compiled module has the same plain name as its wrapper, and comes after it.
+    owners = {weights.uncompiled_name(f"{n}."): m for n, m in model.named_modules(prefix="model")}
     for name, stored in (attributes or {}).items():
         prefix, _, attribute = name.rpartition(".")
-        if prefix in owners:
-            vars(owners[prefix])[attribute] = stored["value"]
+        if (owner := owners.get(weights.uncompiled_name(f"{prefix}."))) is not None:
+            vars(owner)[attribute] = stored["value"]

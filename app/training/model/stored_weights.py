@@ -64,6 +64,7 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
 def _read_weights(path: Path, runtime: Runtime) -> dict[str, Any]:
     """Read a run's weights file. Only its checkpoints tell which extra state was on a GPU."""
     stored = weights.read(path)
+    RunFolder(path.parent).check_weights(path)
     if runtime.device.type == "cuda" and any(map(weights.is_extra_state, stored)):
         with suppress(Refusal):  # the checkpoints may have been deleted
             checkpoint = Checkpoint(checkpoint_at(path.parent)[0], runtime)
