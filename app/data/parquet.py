@@ -1,18 +1,21 @@
 """Read Parquet files as a dataset of rows."""
 
+import io
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import reduce
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import torch
 
 from app.core.system.machine import free_bytes
-from app.data.shards import SHARD_BYTES, Files, ShardedDataset, unreadable
+from app.data.finding_files import FileFormat, unreadable
+from app.data.parquet_rows import Rows
+from app.data.parquet_types import TypeMismatchError, widened
+from app.data.shards import SHARD_BYTES, Files, ShardedDataset
 from app.data.shared_cache import SharedCache
 from app.errors import Refusal, suggest
 
@@ -20,8 +23,12 @@ _CACHE_BYTES = 2**30  # sizes the cache for random reads, where the run calls no
 _MIN_SLOTS, _MAX_SLOTS = 4, 4096
 _SHARE_OF_FREE_MEMORY = 0.5
 _MAGIC = b"PAR1"
-_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
-Column = Callable[[int], Any]  # takes a row's number, and returns a copy of its value
+_FORMAT = FileFormat("a Parquet file", (".parquet", ".pq"), lambda start: start.startswith(_MAGIC))
+# Decoding takes several times the memory of its result, so a shard is decoded in pieces.
+_PIECE_BYTES = 2**24
+_BYTES_TO_DECODE_A_VALUE = 8
+_LARGE_SHARD_BYTES = 3 * SHARD_BYTES
+_READ_BUFFER_BYTES = 2**16  # without a buffer, pyarrow reads a row group's whole column at once
 
 
 class Parquet(ShardedDataset):
@@ -36,19 +43,26 @@ class Parquet(ShardedDataset):
         columns: list[str] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        super().__init__(files, (".parquet", ".pq"))
+        super().__init__(files, _FORMAT)
         self._transform = transform
         self.columns = [columns] if isinstance(columns, str) else list(columns or [])
         self._shards: list[tuple[int, range]] = []  # each shard's file number and row groups
         sizes, largest = [], 1
+        schemas: dict[str, Any] = {}  # of each file whose schema differs from the one before it
         for number in range(len(self.shard_files)):
             metadata = self._metadata(number)
-            self._check_columns(number, metadata.schema.to_arrow_schema().names)
+            schema = metadata.schema.to_arrow_schema()
+            if not schemas or schema != next(reversed(schemas.values())):
+                self._check_columns(number, schema.names)
+                schemas[self.shard_files[number]] = schema
             for groups, rows, size in _runs_of_row_groups(metadata):
                 self._shards.append((number, groups))
                 sizes.append(rows)
                 largest = max(largest, size)
         self._set_shard_sizes(sizes)
+        self._mixed_types: dict[str, list[Any]] = {}  # of the columns whose numbers are widened
+        if len(schemas) > 1:
+            self._reconcile_types(schemas)
         for key in re.findall(r"([^/=]+)=[^/]*/", self.shard_files[0]):
             if not columns and key not in self.columns:
                 self.notices.append(f"Parquet leaves out '{key}', which is only in folder names")
@@ -59,11 +73,11 @@ class Parquet(ShardedDataset):
         """Replace the cache with one that holds this many decoded shards."""
         self._kept_shards = max(1, min(shards, len(self._shards)))
         self._free_bytes = free_bytes()
-        self._cache = SharedCache(self._kept_shards, self._load, _columns_in)
+        self._cache = SharedCache(self._kept_shards, self._load, Rows)
 
     def __getitem__(self, index: int) -> Any:
         shard, row = self._locate(index)
-        sample = self._cache.use(shard, lambda columns: {n: at(row) for n, at in columns.items()})
+        sample = self._cache.use(shard, lambda rows: rows[row])
         self._reads += 1
         return self._transform(sample) if self._transform else sample
 
@@ -72,26 +86,70 @@ class Parquet(ShardedDataset):
         self._warn_of_thrashing()
         number, groups = self._shards[shard]
         path, metadata = self.shard_files[number], self._metadata(number)
+        rows, size = _rows_and_bytes_to_decode(metadata, groups)
+        pieces = self._pieces(number, metadata, groups, max(1, rows * _PIECE_BYTES // size))
         try:
-            with pa.OSFile(path) as source:
-                file = pq.ParquetFile(
-                    source, metadata=metadata, pre_buffer=False, page_checksum_verification=True
-                )
-                table = file.read_row_groups(groups, self.columns, use_threads=False)
-                self._require_unchanged(number, source.fileno())
+            content = _serialize(pieces, is_large=size > _LARGE_SHARD_BYTES)
         except (pa.ArrowException, OSError) as error:
             raise unreadable(path, str(error).splitlines()[0].rstrip(".")) from None
-        content = pa.BufferOutputStream()
-        with pa.ipc.new_stream(content, table.schema) as writer:
-            writer.write_table(table.unify_dictionaries().combine_chunks())
-        if content.tell() * self._kept_shards > _SHARE_OF_FREE_MEMORY * self._free_bytes:
+        if len(content) * self._kept_shards > _SHARE_OF_FREE_MEMORY * self._free_bytes:
             warnings.warn(
                 f"Parquet keeps {self._kept_shards} decoded shards, which may use up the memory. "
                 "Name fewer `columns`, write smaller row groups or, with shuffle=shards, lower "
                 "dataloader.shuffle_window or dataloader.streams.",
                 stacklevel=1,
             )
-        return content.getvalue()
+        return content
+
+    def _pieces(self, number: int, metadata: Any, groups: range, rows: int) -> Iterator[Any]:
+        """Decode these row groups of a file, and yield them in record batches of `rows` rows."""
+        path = self.shard_files[number]
+        with pa.OSFile(path) as source:
+            file = pq.ParquetFile(
+                source,
+                metadata=metadata,
+                buffer_size=_READ_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            for piece in file.iter_batches(rows, groups, self.columns, use_threads=False):
+                yield self._widen(piece, path) if self._mixed_types else piece
+            self._require_unchanged(number, source.fileno())
+
+    def _widen(self, piece: Any, path: str) -> Any:
+        """Give each column's numbers the type that they have in all files."""
+        arrays = []
+        for name, array in zip(piece.schema.names, piece.columns, strict=True):
+            wider = reduce(widened, self._mixed_types.get(name, []), array.type)
+            try:
+                arrays.append(array if wider == array.type else array.cast(wider))
+            except pa.ArrowException as error:
+                raise Refusal(
+                    f"cannot read the column '{name}' of {path} as {wider}, which other files "
+                    f"need: {error}. Write it with one type, or leave it out of `columns`."
+                ) from None
+        return pa.record_batch(arrays, piece.schema.names)
+
+    def _reconcile_types(self, schemas: dict[str, Any]) -> None:
+        """Note the columns whose numbers differ in type, and refuse types that clash."""
+        for name in self.columns:
+            paths = {schema.field(name).type: path for path, schema in reversed(schemas.items())}
+            try:
+                wider = [kind for own in paths if (kind := reduce(widened, paths, own)) != own]
+            except TypeMismatchError:
+                if self._transform:  # it gets each file's own values, and may reconcile them
+                    continue
+                raise Refusal(
+                    f"the column '{name}' is {_types_in(paths)}. Write it with one type, leave it "
+                    "out of `columns`, or convert it in a `transform`."
+                ) from None
+            if wider and not self._mixed_types:
+                self.notices.append(
+                    f"the column '{name}' is {_types_in(paths)}, so Parquet reads it as "
+                    f"{wider[0]}. Write it with one type to choose another"
+                )
+            if wider:
+                self._mixed_types[name] = list(paths)
 
     def _warn_of_thrashing(self) -> None:
         evictions, mean_rows = self._cache.evictions, len(self) / len(self._shards)
@@ -109,7 +167,7 @@ class Parquet(ShardedDataset):
         ending = self._read(number, max(0, size - 8), 8)
         length = int.from_bytes(ending[:4], "little") + 8
         if ending[4:] != _MAGIC or length > size:
-            raise unreadable(path, ("it is cut short, or not a Parquet file"))
+            raise unreadable(path, "it is cut short, or not a Parquet file")
         try:
             return pq.read_metadata(
                 pa.BufferReader(_MAGIC + self._read(number, size - length, length))
@@ -138,59 +196,28 @@ def _runs_of_row_groups(metadata: Any) -> Iterator[tuple[range, int, int]]:
             first, rows, size = number + 1, 0, 0
 
 
-def _columns_in(content: memoryview) -> dict[str, Column]:
-    """Parse a cached shard into one function for each column, which reads a row's value."""
-    table = pa.ipc.open_stream(pa.py_buffer(content)).read_all()
-    # Arrow keeps more than 2 GB of text or bytes in several chunks.
-    return {
-        name: _column(column.chunk(0)) if column.num_chunks == 1 else partial(_as_python, column)
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
+def _rows_and_bytes_to_decode(metadata: Any, groups: range) -> tuple[int, int]:
+    """Count the rows, and estimate their bytes. Repeated values take next to no room in a file."""
+    chosen = [metadata.row_group(number) for number in groups]
+    rows, stored = sum(g.num_rows for g in chosen), sum(g.total_byte_size for g in chosen)
+    sample = max(chosen, key=lambda group: group.num_rows)
+    values = sum(sample.column(n).num_values for n in range(sample.num_columns))
+    return rows, max(1, stored, values * _BYTES_TO_DECODE_A_VALUE * rows // sample.num_rows)
 
 
-def _column(array: Any) -> Column:
-    if not array.null_count:
-        return _column_without_nulls(array)
-    is_valid = array.is_valid().to_numpy(zero_copy_only=False)
-    at, positions = _column_without_nulls(array.drop_null()), np.cumsum(is_valid) - 1
-    return lambda row: at(positions[row]) if is_valid[row] else None
+def _serialize(pieces: Iterator[Any], is_large: bool) -> Any:
+    """Return the record batches as one buffer in Arrow's IPC format."""
+    # Arrow's own buffer is faster, but is copied as it grows, and Arrow keeps the old copies.
+    sink = io.BytesIO() if is_large else pa.BufferOutputStream()
+    first = next(pieces)
+    with pa.ipc.new_stream(sink, first.schema) as writer:
+        for piece in itertools.chain([first], pieces):
+            writer.write_batch(piece)
+    if not is_large:
+        return sink.getvalue()
+    pa.default_memory_pool().release_unused()  # makes room for the cache's copy
+    return sink.getbuffer()
 
 
-def _column_without_nulls(array: Any) -> Column:
-    if isinstance(array, pa.DictionaryArray):
-        return _column(array.dictionary_decode())
-    if isinstance(array, pa.FixedShapeTensorArray):
-        tensors = array.to_numpy_ndarray()
-        return lambda row: torch.from_numpy(tensors[row].copy())
-    if isinstance(array, pa.ExtensionArray):
-        return _column(array.storage)
-    if _is_number(array.type):
-        at: Column = array.to_numpy(zero_copy_only=False).__getitem__
-        return at
-    if not isinstance(array, _LISTS):
-        return partial(_as_python, array)
-    offsets = np.cumsum(np.append(0, array.value_lengths().to_numpy()))
-    items = array.flatten()
-    if _is_number(items.type) and not items.null_count:
-        numbers = items.to_numpy(zero_copy_only=False)
-        return lambda row: torch.from_numpy(numbers[offsets[row] : offsets[row + 1]].copy())
-    item_at = _column(items)
-    return lambda row: _stack_if_possible(
-        [item_at(n) for n in range(offsets[row], offsets[row + 1])]
-    )
-
-
-def _stack_if_possible(items: list[Any]) -> Any:
-    """Stack the items if they are tensors of one shape, and otherwise return the list."""
-    shapes = {item.shape if isinstance(item, torch.Tensor) else None for item in items}
-    return torch.stack(items) if len(shapes) == 1 and None not in shapes else items
-
-
-def _is_number(kind: Any) -> bool:
-    return bool(
-        pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-    )
-
-
-def _as_python(array: Any, row: int) -> Any:
-    return array[row].as_py()
+def _types_in(paths: dict[Any, str]) -> str:
+    return " and ".join(f"{kind} in {path}" for kind, path in reversed(paths.items()))

@@ -1,17 +1,14 @@
-"""Find large data files and read them in place, for the Parquet, tar and token datasets."""
+"""Read large data files in place, for the Parquet, tar and token datasets."""
 
 import bisect
-import glob
 import itertools
 import os
-import re
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from braceexpand import braceexpand
-
+from app.data.finding_files import FileFormat, find_files, unreadable
 from app.errors import Refusal
 
 # A larger file is read as several shards, so that a shuffle window of them fits into memory.
@@ -30,16 +27,14 @@ class ShardedDataset:
     samples. A `number` is the index of a file in `shard_files`.
     """
 
-    def __init__(self, files: Files, suffixes: tuple[str, ...]) -> None:
+    def __init__(self, files: Files, file_format: FileFormat) -> None:
         self.shard_files: list[str] = []
         self.notices: list[str] = []
         patterns = [files] if isinstance(files, str | Path) else files
         for pattern in patterns:
-            found = _expand_pattern(os.path.expanduser(pattern), suffixes)  # noqa: PTH111
+            found, notices = find_files(os.path.expanduser(pattern), file_format)  # noqa: PTH111
             self.shard_files += found
-            if missing := _gaps_in(found):
-                more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-                self.notices.append(f"the numbered files of {pattern} lack {missing[0]}{more}")
+            self.notices += notices
         if not self.shard_files:
             raise Refusal("`files` is empty. Give a file, a folder, a pattern or a list of them.")
         self._versions = [_version(Path(path).stat()) for path in self.shard_files]
@@ -112,59 +107,5 @@ class ShardedDataset:
             )
 
 
-def unreadable(path: str, reason: object) -> Refusal:
-    return Refusal(f"cannot read {path}: {reason}. Restore it from a copy, or leave it out.")
-
-
 def _version(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
-
-
-def _expand_pattern(pattern: str, suffixes: tuple[str, ...]) -> list[str]:
-    """Return the files that a path, a folder, a glob or a pattern such as {0..9}.tar names."""
-    if "://" in pattern:
-        raise Refusal(f"{pattern} is not on a file system. Download or mount it, and give a path.")
-    try:
-        names = [pattern] if Path(pattern).exists() else braceexpand(pattern, escape=False)
-    except ValueError:  # an unbalanced brace
-        names = [pattern]
-    return [path for name in names for path in _files_at(name, suffixes)]
-
-
-def _files_at(name: str, suffixes: tuple[str, ...]) -> list[str]:
-    if Path(name).is_file():
-        return [name]
-    if Path(name).is_dir():
-        inside = glob.glob("**", root_dir=name, recursive=True)  # noqa: PTH207
-        # Spark and pyarrow keep their own metadata under names that begin with an underscore.
-        found = [f"{name}/{n}" for n in inside if n.endswith(suffixes) and "/_" not in f"/{n}"]
-        problem = f"holds no {' or '.join(suffixes)} file"
-    else:
-        found = glob.glob(name, recursive=True)  # noqa: PTH207
-        problem = "matches no file" if re.search(r"[*?\[]", name) else "is missing"
-    for path in found:
-        if not Path(path).exists():
-            raise unreadable(path, ("it is a broken link"))
-    if not (files := sorted(path for path in found if Path(path).is_file())):
-        raise Refusal(f"{name} {problem}. Check the path.")
-    return files
-
-
-def _gaps_in(paths: list[str]) -> list[str]:
-    """Return the files that a series such as part-00.tar or part-00-of-12.parquet seems to lack."""
-    series: dict[tuple[str, int, str], set[int]] = {}
-    for path in paths:
-        if parts := re.fullmatch(r"(.*?)(\d+)((?:-of-\d+)?\.[^\d/]+)", path):
-            series.setdefault((parts[1], len(parts[2]), parts[3]), set()).add(int(parts[2]))
-    return [name for key, numbers in series.items() for name in _missing_in_series(*key, numbers)]
-
-
-def _missing_in_series(prefix: str, digits: int, suffix: str, numbers: set[int]) -> Iterator[str]:
-    total = re.match(r"-of-(\d+)", suffix)
-    last = max(numbers)
-    if total and 0 in numbers:
-        last = max(last, int(total[1]) - 1)
-    expected = range(min(numbers), last + 1)
-    if len(expected) <= 2 * len(numbers):  # or else they are dates, or a chosen few
-        names = (f"{prefix}{n:0{digits}}{suffix}" for n in expected if n not in numbers)
-        yield from (Path(name).name for name in names if not Path(name).exists())

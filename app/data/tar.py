@@ -12,11 +12,15 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from app.data.finding_files import FileFormat
 from app.data.shards import Files, ShardedDataset
 from app.data.tar_index import indexes_of
 from app.errors import Refusal
 
 _MAX_OPEN_INDEXES = 128
+_FORMAT = FileFormat(
+    "an uncompressed tar file", (".tar",), lambda start: start[257:262] == b"ustar"
+)
 
 
 def _decode_image(content: bytes) -> torch.Tensor:
@@ -46,7 +50,7 @@ class Tar(ShardedDataset):
         decode: bool = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
-        super().__init__(files, (".tar",))
+        super().__init__(files, _FORMAT)
         self._decode, self._transform = decode, transform
         self._indexes = indexes_of(self.shard_files)
         self._extensions: list[list[str]] = []

@@ -6,6 +6,7 @@ import os
 import re
 import tarfile
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +17,12 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from app import terminal
-from app.data.shards import SHARD_BYTES, unreadable
+from app.data.finding_files import unreadable
+from app.data.shards import SHARD_BYTES
 from app.errors import Refusal
 
+_INDEX_VERSION = 2  # raise it whenever the same tar would get another index
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, bzip2, xz and zstd
 _MAX_EXTENSIONS = 64
 _SECONDS_BEFORE_NOTICE = 5
 Spans = dict[str, tuple[int, int]]  # the offset and size of a sample's files, by extension
@@ -34,7 +38,7 @@ class TarIndex:
         self._tar, status = tar, Path(tar).stat()
         # A tar that is made again may have the same size, and be given the same mtime.
         times = status.st_mtime_ns, status.st_ctime_ns
-        version = repr([1, str(Path(tar).resolve()), status.st_size, *times])
+        version = repr([_INDEX_VERSION, str(Path(tar).resolve()), status.st_size, *times])
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         stem = cache / "samerun/tar" / hashlib.sha256(version.encode()).hexdigest()[:32]
         self._summary, self._rows, self._lock = (
@@ -124,22 +128,61 @@ def indexes_of(tars: list[str]) -> list[TarIndex]:
 def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
     """Return the key and the files of each sample in the tar.
 
-    Files whose names are the same up to the first dot are one sample.
+    Files whose names are the same up to the first dot are one sample, unless that dot is part of
+    the sample's name.
     """
+    files = list(_files_in(tar))
+    if not files:
+        raise unreadable(tar, "it holds no file with a name such as 0001.jpg")
+    name_endings = _name_endings([(stem, rest) for stem, rest, _ in files])
     samples: list[tuple[bytes, Spans]] = []
     latest: dict[str, Spans] = {}
-    if tar.endswith((".gz", ".tgz", ".bz2", ".xz", ".zst")):
-        raise Refusal(
-            f"{tar} is compressed, so its samples cannot be read in place. Decompress it."
-        )
+    for stem, rest, span in files:
+        ending = max(filter(rest.startswith, name_endings.get(stem, ())), key=len, default="")
+        key, extension = f"{stem}.{ending}"[:-1], rest.removeprefix(ending).lower()
+        if key not in latest or extension in latest[key]:
+            latest[key] = {}
+            samples.append((os.fsencode(key), latest[key]))
+        latest[key][extension] = span
+    return samples
+
+
+def _name_endings(names: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """Find the samples with dots in their names, from file names that are cut at the first dot.
+
+    If most samples have a `jpg` and a `cls`, then a.v2.jpg and a.v2.cls are the sample a.v2, and
+    the result is {"a": ["v2."]}. A lone a.seg.jpg is no whole sample, so it stays a file of a.
+    """
+    rests_of: dict[str, list[str]] = {}
+    for stem, rest in names:
+        rests_of.setdefault(stem, []).append(rest)
+    counts = Counter(name for rests in rests_of.values() for name in set(map(str.lower, rests)))
+    usual = {extension for extension, count in counts.items() if 2 * count > len(rests_of)}
+    endings = {}
+    for stem, rests in rests_of.items():
+        extensions = set(map(str.lower, rests))
+        # Where samples have a single file, a.seg.jpg beside a.jpg may well belong to it.
+        if not usual or extensions <= usual or (len(usual) == 1 and usual <= extensions):
+            continue
+        starts = {rest[: dot.end()] for rest in rests for dot in re.finditer(r"\.", rest)}
+        endings[stem] = [s for s in starts if all(s.lower() + e in extensions for e in usual)]
+    return endings
+
+
+def _files_in(tar: str) -> Iterator[tuple[str, str, tuple[int, int]]]:
+    """Yield each file's name before and after its first dot, and its offset and size."""
+    start = b""
     try:
         # Unbuffered, so that only the headers are read.
         with Path(tar).open("rb", buffering=0) as file:
+            start = os.pread(file.fileno(), 8, 0)
             members = list(_members_of(file))
     except (tarfile.TarError, OSError) as error:
-        raise unreadable(
-            tar, (f"it is cut short, compressed or not a tar file ({error})")
-        ) from None
+        if start.startswith(_COMPRESSED):
+            raise Refusal(
+                f"{tar} is compressed, so its samples cannot be read in place. Decompress it."
+            ) from None
+        raise unreadable(tar, f"it is cut short, or not a tar file ({error})") from None
     for member in members:
         # The pattern skips macOS's ._ files, and WebDataset's metadata such as __notes__.
         parts = re.fullmatch(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]+)", member.name)
@@ -150,14 +193,7 @@ def _samples_in(tar: str) -> list[tuple[bytes, Spans]]:
                 f"{member.name} in {tar} is a link or a sparse file. Pack it with tar "
                 "--dereference --hard-dereference."
             )
-        key, extension = parts[1].removeprefix("./"), parts[2].lower()
-        if key not in latest or extension in latest[key]:
-            latest[key] = {}
-            samples.append((os.fsencode(key), latest[key]))
-        latest[key][extension] = member.offset_data, member.size
-    if not samples:
-        raise unreadable(tar, "it holds no file with a name such as 0001.jpg")
-    return samples
+        yield parts[1].removeprefix("./"), parts[2], (member.offset_data, member.size)
 
 
 def _members_of(file: BinaryIO) -> Iterator[tarfile.TarInfo]:
