@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from app.config.job import Job
+from app.config.optimizers import check_lightning_keys
 from app.core.checkpoint import folders as checkpoint_folders
 from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.checkpoint.initial import load_initial
@@ -65,6 +66,7 @@ def open_data(
     loaders = None
     try:
         import_targets(job.config, job.workdir)
+        check_lightning_keys(job.config, list(job.optimizer_overrides))
         if runtime.ranks.is_main:
             # Read the source files now, since they may be edited while the data is built.
             sources_of(job)

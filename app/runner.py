@@ -13,18 +13,18 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from app import terminal
-from app.config.checks import check_config
+from app.config.checks import check_config, objective_needs_lightning
 from app.config.command import Command, quoted
 from app.config.definitions import read_definitions
 from app.config.environment_values import with_references
 from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
 from app.config.job import Job, Rung, resolved, resolved_except_paths, unresolved
-from app.config.optimizers import check_overrides
+from app.config.optimizers import check_overrides, optimizer_overrides
 from app.config.relative_paths import with_absolute_paths
 from app.config.schema import config_from_dict
 from app.core.distributed.allocation import is_follower
 from app.errors import Failure, Refusal, describe
-from app.launch.imports import import_modules
+from app.launch.imports import import_modules, import_targets
 from app.runs.provenance.code_copies import STORE, find_stored_copy
 from app.runs.provenance.stored_code import import_from
 
@@ -101,6 +101,12 @@ class Runner:
             k for k, value in written["dataloader"].items() if "${of_loader:" in str(value)
         ]
         config.of_loader = shown.of_loader = portable.of_loader = sorted(of_loader)
+        if objective_needs_lightning(config):
+            # Only its class can tell. An error here comes again when the job is built.
+            import_path = list(sys.path)
+            with suppress(Exception):
+                import_targets(config, workdir)
+            sys.path[:] = import_path
         check_config(config)
         check_overrides(config, written, list(settings.overrides.task))
         dir_key = "hydra.sweep.dir" if in_sweep else "hydra.run.dir"
@@ -124,6 +130,7 @@ class Runner:
             code_store=(workdir / command_dir if in_sweep else folder) / STORE,
             stored_code=code,
             rung=self.rung,
+            optimizer_overrides=tuple(optimizer_overrides(written, list(settings.overrides.task))),
         )
 
     def report(self) -> None:

@@ -17,7 +17,7 @@ from app.adapters.optimizers import read_optimizers
 from app.adapters.overridden import is_overridden, refuse_hooks
 from app.adapters.trainer import TrainerStandIn
 from app.core.fingerprints import is_audited
-from app.core.optional_methods import is_lightning_module
+from app.core.optional_methods import is_lightning_module, optional_method
 from app.errors import Refusal
 
 # Each hook of a samerun task, with the hooks of the LightningModule that it calls.
@@ -61,7 +61,9 @@ class LightningTask:
         self._before_split: State | None = None
         trainer.replace_methods_of(model, self._logged)
         for hook, names in _HOOKS.items():
-            if any(is_overridden(model, name) for name in names):
+            if of_subclass := optional_method(self, hook):
+                setattr(self, hook, partial(self._run_hook_and, of_subclass, hook))
+            elif any(is_overridden(model, name) for name in names):
                 setattr(self, hook, partial(self._run_hook, hook))
             elif not hook.endswith("_step"):
                 setattr(self, hook, partial(self._run_hook_without_weights, hook))
@@ -185,6 +187,11 @@ class LightningTask:
         if hook == "after_training" and self._trainer.datamodule is not None:
             self._trainer.datamodule.teardown("fit")
         return {}
+
+    def _run_hook_and(self, method: Any, hook: str, model: Any, progress: Any) -> dict[str, Any]:
+        """Run the module's hooks, and then the method that a subclass of this task has for them."""
+        values, more = self._run_hook(hook, model, progress), method(model, progress)
+        return values | dict(more) if isinstance(more, Mapping) else values
 
     def _run_hook_without_weights(self, hook: str, _: Any, progress: Any) -> dict[str, Any]:
         """Run a hook that the module has not overridden, and that so needs no weights.

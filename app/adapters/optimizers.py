@@ -11,7 +11,7 @@ from app.errors import Refusal
 def read_optimizers(returned: Any) -> tuple[Any, list[dict[str, Any]]]:
     """Return the one optimizer and its schedulers.
 
-    Each scheduler comes as a dict of `scheduler`, `interval`, `frequency` and `monitor`.
+    Each scheduler comes as a dict of `scheduler`, `interval`, `frequency`, `monitor` and `strict`.
     """
     items = list(returned) if isinstance(returned, list | tuple) else [returned]
     optimizers, schedulers, monitor = items, [], None
@@ -30,7 +30,7 @@ def read_optimizers(returned: Any) -> tuple[Any, list[dict[str, Any]]]:
 
 
 def _read_scheduler(given: Any, monitor: str | None) -> dict[str, Any]:
-    settings = {"interval": "epoch", "frequency": 1, "monitor": monitor}
+    settings = {"interval": "epoch", "frequency": 1, "monitor": monitor, "strict": True}
     settings |= given if isinstance(given, Mapping) else {"scheduler": given}
     scheduler: Any = settings.get("scheduler")
     if not (hasattr(scheduler, "step") and hasattr(scheduler, "state_dict")):
@@ -41,10 +41,10 @@ def _read_scheduler(given: Any, monitor: str | None) -> dict[str, Any]:
         )
     if not settings.get("reduce_on_plateau", isinstance(scheduler, ReduceLROnPlateau)):
         settings["monitor"] = None
-    elif settings["monitor"] is None or settings["interval"] == "step":
+    elif settings["monitor"] is None:
         raise Refusal(
-            "configure_optimizers returned a ReduceLROnPlateau, which samerun steps after each "
-            'validation. Give it a "monitor" and the interval "epoch". To step it more or less '
-            "often, set train.validate_every."
+            'configure_optimizers returned a ReduceLROnPlateau without a "monitor". Name a logged '
+            "metric there."
         )
-    return {key: settings[key] for key in ("scheduler", "interval", "frequency", "monitor")}
+    keys = ("scheduler", "interval", "frequency", "monitor", "strict")
+    return {key: settings[key] for key in keys}

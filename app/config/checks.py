@@ -99,7 +99,15 @@ def check_config(config: Config) -> None:
         raise Refusal("mode=verify runs on one node. Add nodes=1.")
     _check_devices(config)
     _check_strategy(config)
-    _check_objective(config)
+    if fault := _fault_of_objective(config, config.is_lightning()):
+        raise Refusal(fault)
+
+
+def objective_needs_lightning(config: Config) -> bool:
+    """Tell whether the objective is valid only if the user's task subclasses `LightningTask`."""
+    if config.is_lightning() or str(config.task.get("_target_")).startswith("app.tasks."):
+        return False
+    return bool(_fault_of_objective(config, False)) and not _fault_of_objective(config, True)
 
 
 def requested_ranks(config: Config) -> int | None:
@@ -181,16 +189,17 @@ def _check_strategy(config: Config) -> None:
     )
 
 
-def _check_objective(config: Config) -> None:
+def _fault_of_objective(config: Config, is_lightning: bool) -> str | None:
     split, _, metric = config.objective.partition("/")
     # A Lightning module names its own metrics, so they need no `train/` or `val/` prefix.
-    is_lightning_metric = config.is_lightning() and not split.startswith("test")
+    is_lightning_metric = is_lightning and not split.startswith("test")
     if not is_lightning_metric and (split not in ("train", "val") or not metric):
-        raise Refusal(
+        return (
             f"objective={config.objective} is not valid. Name a metric of val or train, "
             "such as val/loss."
         )
     if config.goal is None and not (
         metric.endswith("loss") or (is_lightning_metric and "loss" in config.objective)
     ):
-        raise Refusal(f"objective={config.objective} is not a loss. Add goal=max or goal=min.")
+        return f"objective={config.objective} is not a loss. Add goal=max or goal=min."
+    return None

@@ -45,6 +45,8 @@ class Job:
     lock_inode: int | None = None
     # Where a halving sweep pauses the job. It becomes `train.stop_at` once the length is known.
     rung: Rung | None = None
+    # The overrides that a subclass of the Lightning task would ignore, once it proves to be one.
+    optimizer_overrides: tuple[str, ...] = ()
 
 
 def step_of(rung: Rung, total_steps: int) -> int:

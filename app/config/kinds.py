@@ -7,7 +7,6 @@ from enum import Enum
 from typing import Any
 
 from app.config.environment_values import digest
-from app.config.optimizers import follows_validation
 from app.config.schema import Config, config_to_dict, flatten
 
 
@@ -90,9 +89,16 @@ class Change:
         return is_under(self.key, names)
 
 
-def changes(before: Config, after: Config) -> list[Change]:
-    """List the keys whose values differ between two configs, each with its kind."""
+def changes(before: Config, after: Config, follows_validation: bool = False) -> list[Change]:
+    """List the keys whose values differ between two configs, each with its kind.
+
+    `follows_validation` is the field of that name in the run's result. It says that a scheduler
+    waits for a plateau, which no config can show. How often the run validates is then part of the
+    experiment.
+    """
     pinned = _pinned(before) & _pinned(after)
+    if follows_validation:
+        pinned |= {VALIDATE_EVERY}
     old, new = _flat_values(before, pinned), _flat_values(after, pinned)
     for key in before.env_digests | after.env_digests:
         if kind_of(key) is KeyKind.EXPERIMENT and key in old and key in new:
@@ -128,8 +134,7 @@ def _pinned(config: Config) -> frozenset[str]:
 
     They count as keys of the experiment.
     """
-    keys = {MICRO_BATCH: config.exact, VALIDATE_EVERY: follows_validation(config)}
-    return frozenset(key for key, is_pinned in keys.items() if is_pinned)
+    return frozenset([MICRO_BATCH] if config.exact else [])
 
 
 def _flat_values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:

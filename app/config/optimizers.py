@@ -44,15 +44,6 @@ def optimizer_entries(config: Config) -> list[OptimizerEntry]:
     return entries
 
 
-def follows_validation(config: Config) -> bool:
-    """Tell whether a scheduler steps on each validation, as `ReduceLROnPlateau` does.
-
-    How often the run validates is then part of the experiment.
-    """
-    targets = [str(entry.scheduler.get("_target_")) for entry in optimizer_entries(config)]
-    return any("Plateau" in target for target in targets)
-
-
 def check_optimizers(config: Config) -> None:
     if config.optimizers:
         _check_entries(config)
@@ -79,21 +70,38 @@ def check_overrides(config: Config, written: dict[str, Any], overrides: list[str
     A sweep over an unused `optimizer.lr` would run the same experiment again and again. `written`
     is the config before its interpolations are resolved.
     """
-    if config.is_lightning():
-        unused = ["optimizer", "scheduler", "train.scheduler_interval"]
-        reason = "the module's configure_optimizers builds the optimizer. Change a key of `model`"
-        if config.optimizers or config.parameter_groups:
-            raise Refusal(f"`optimizers` and parameter_groups would have no effect: {reason}.")
-    else:
-        unused = ["optimizer"] if config.optimizers else []
-        example = optimizer_entries(config)[0].key("optimizer.lr")
-        reason = f"`optimizers` replaces `optimizer`. Change a key such as {example}"
-    for key in unused:
-        if re.search(rf"\$\{{{key}\b", repr(written)):
-            continue  # an interpolation reads the key, so it does have an effect
-        for line in overrides:
-            if re.match(rf"\+*{key}[.=]", line):
-                raise Refusal(f"{line} would have no effect, since {reason}.")
+    check_lightning_keys(config, optimizer_overrides(written, overrides))
+    if config.optimizers and (lines := _only_overrides_of(["optimizer"], written, overrides)):
+        raise Refusal(
+            f"{lines[0]} would have no effect, since `optimizers` replaces `optimizer`. Change a "
+            f"key such as {optimizer_entries(config)[0].key('optimizer.lr')}."
+        )
+
+
+def optimizer_overrides(written: dict[str, Any], overrides: list[str]) -> list[str]:
+    """Return the overrides that have an effect only if the run builds the optimizer itself."""
+    keys = ["optimizer", "scheduler", "train.scheduler_interval"]
+    return _only_overrides_of(keys, written, overrides)
+
+
+def check_lightning_keys(config: Config, optimizer_overrides: list[str]) -> None:
+    """Refuse the keys for optimizers under a Lightning task, whose module builds its own.
+
+    For a subclass of that task, call this again once the task has been imported.
+    """
+    if not config.is_lightning():
+        return
+    reason = "the module's configure_optimizers builds the optimizer. Change a key of `model`"
+    if config.optimizers or config.parameter_groups:
+        raise Refusal(f"`optimizers` and parameter_groups would have no effect: {reason}.")
+    if optimizer_overrides:
+        raise Refusal(f"{optimizer_overrides[0]} would have no effect, since {reason}.")
+
+
+def _only_overrides_of(keys: list[str], written: dict[str, Any], overrides: list[str]) -> list[str]:
+    """Return the overrides of these keys, except of a key that an interpolation reads."""
+    unread = [key for key in keys if not re.search(rf"\$\{{{key}\b", repr(written))]
+    return [line for key in unread for line in overrides if re.match(rf"\+*{key}[.=]", line)]
 
 
 def _check_entries(config: Config) -> None:

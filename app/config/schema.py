@@ -1,6 +1,7 @@
 """Every config key, with its type and default. The comments in conf/ say what each one means."""
 
 import math
+import sys
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ FREE_FORM = (
 )
 # The keys of `dataloader` that take `auto`.
 AUTO_KEYS = ("micro_batch_size", "eval_batch_size", "num_workers")
+_LIGHTNING_TASK = "app.adapters.lightning.LightningTask"
 
 
 @dataclass
@@ -166,7 +168,14 @@ class Config:
         return self.exact or isinstance(self.dataloader.micro_batch_size, int)
 
     def is_lightning(self) -> bool:
-        return self.task.get("_target_") == "app.adapters.lightning.LightningTask"
+        """Tell whether the task is `LightningTask` or a subclass, without importing anything.
+
+        A subclass is recognised only once its module has been imported, as by `import_targets`.
+        """
+        target = str(self.task.get("_target_"))
+        kind, base = _if_imported(target), _if_imported(_LIGHTNING_TASK)
+        is_subclass = isinstance(kind, type) and base is not None and issubclass(kind, base)
+        return is_subclass or target == _LIGHTNING_TASK
 
     def micro_batch_size(self, ranks: int) -> int:
         """Return the most samples that one forward pass may hold."""
@@ -207,6 +216,12 @@ class Config:
     def with_dataloader(self, **settings: Any) -> "Config":
         """Return a copy of the config with the given keys of `dataloader` changed."""
         return replace(self, dataloader=replace(self.dataloader, **settings))
+
+
+def _if_imported(target: str) -> Any:
+    """Return the object of this dotted name, or None if its module has not been imported."""
+    owner, _, name = target.rpartition(".")
+    return getattr(sys.modules.get(owner) or _if_imported(owner), name, None) if owner else None
 
 
 def config_from_dict(tree: dict[str, Any]) -> Config:

@@ -3,9 +3,9 @@
 Autograd's version counters would not do: they miss writes through `.data`.
 """
 
+import functools
 import hashlib
 import re
-import zlib
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -17,9 +17,9 @@ from app.core.nested import map_tensors, tensors_in
 Key = TypeVar("Key")
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# torch makes an int64 copy of the integers that it sums, so we sum in chunks to bound the memory.
-# Summing in their own width would overflow, and could miss that 512 numbers have been halved.
-_SUMMED_AT_ONCE = 2**20
+# A checksum reads a tensor in rows of this length. It takes only so many rows at once, since their
+# products with the weights are an int64 copy.
+_ROW_LENGTH, _ROWS_AT_ONCE = 2**12, 2**7
 
 
 class Fingerprint:
@@ -30,9 +30,14 @@ class Fingerprint:
     """
 
     def __init__(self, value: Any, in_full: bool = False) -> None:
-        """Summarize each tensor by its sum or, with `in_full`, by all its numbers in order."""
+        """Summarize each tensor by a checksum or, with `in_full`, by a hash of all its bytes.
+
+        Both notice numbers that have only changed places. The checksum is computed on the tensor's
+        own device, and suits large tensors. Use `in_full` or `digest` to decide what is stored.
+        """
         self._text = repr(map_tensors(lambda _: None, value))
-        summaries = list(map(_bits if in_full else _sum_of_bits, tensors_in(value)))
+        parts = [part for tensor in tensors_in(value) for part in _bits_and_indices(tensor)]
+        summaries = parts if in_full else list(map(_checksum, parts))
         self._unread = [summary.to("cpu", non_blocking=True) for summary in summaries]
         gpus = {summary.device for summary in summaries if summary.is_cuda}
         self._copy_events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
@@ -47,17 +52,11 @@ class Fingerprint:
         return isinstance(other, Fingerprint) and repr(self) == repr(other)
 
     def _read(self) -> None:
-        """Wait for the copies from the GPUs, and add their checksums to the text."""
+        """Wait for the copies from the GPUs, and add their hashes to the text."""
         for event in self._copy_events:
             event.synchronize()
-        self._text += "".join(f" {_shape_and_crc(summary)}" for summary in self._unread)
+        self._text += "".join(f" {_shape_and_hash(summary)}" for summary in self._unread)
         self._copy_events, self._unread = [], []
-
-
-def order_sensitive_hash(tensor: Tensor) -> int:
-    """Return a hash of the row and column sums, which also changes when numbers are reordered."""
-    sums = [part.sum(dim) for part in _rows_of_bits(tensor) for dim in (0, 1)]
-    return zlib.crc32(torch.cat(sums).cpu().numpy().data)
 
 
 def digest(value: Any) -> str:
@@ -89,30 +88,48 @@ def is_audited(count: int) -> bool:
     return count <= 3 or count % 200 == 0
 
 
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    # A sum of integers is exact in any order.
-    return torch.stack([part.sum() for part in _rows_of_bits(tensor)]).sum()
+def _checksum(bits: Tensor) -> Tensor:
+    """Return a sum of the integers, each times a pseudo-random weight for its position.
+
+    It is exact modulo 2**64, so every device gives the same sum, in whatever order it adds.
+    """
+    numbers = bits.reshape(-1)
+    if numbers.itemsize == 8 and len(numbers):
+        # In full width, the sign bits of two numbers would cancel each other.
+        numbers = numbers.contiguous().view(torch.int32)
+    level = 0
+    while len(numbers) > _ROW_LENGTH:  # reduce each row to one number
+        weights, whole = _weights(level, numbers.device), len(numbers) // _ROW_LENGTH * _ROW_LENGTH
+        chunks = [
+            *numbers[:whole].view(-1, _ROW_LENGTH).split(_ROWS_AT_ONCE),
+            numbers[None, whole:],
+        ]
+        numbers = torch.cat([(rows * weights[: rows.shape[1]]).sum(1) for rows in chunks])
+        level += 1
+    return (numbers * _weights(level, numbers.device)[: len(numbers)]).sum()
 
 
-def _rows_of_bits(tensor: Tensor) -> tuple[Tensor, ...]:
-    """View the tensor's bits as a matrix of integers, and split that into chunks of rows."""
-    flat = _bits(tensor).reshape(-1)
-    if flat.itemsize == 8 and len(flat):
-        flat = flat.contiguous().view(torch.int32)
-    count = tensor.shape[0] if tensor.ndim > 1 and len(flat) >= tensor.numel() > 0 else 1
-    rows = flat.reshape(count, len(flat) // count)
-    return torch.split(rows, max(1, _SUMMED_AT_ONCE // max(1, rows.shape[1])))
+@functools.cache
+def _weights(level: int, device: torch.device) -> Tensor:
+    """Return a row of odd, pseudo-random integers, which are the same on every device."""
+    weights = torch.arange(1, _ROW_LENGTH + 1, device=device) + level * _ROW_LENGTH
+    for _ in range(3):
+        weights = (weights ^ (weights >> 29)) * 0x2545F4914F6CDD1D
+    return weights | 1
 
 
-def _shape_and_crc(tensor: Tensor) -> str:
+def _shape_and_hash(bits: Tensor) -> str:
     # `tensor_bytes` copies, which matters: FSDP cannot free a storage that NumPy has seen.
-    return f"{list(tensor.shape)} {zlib.crc32(tensor_bytes(_bits(tensor)))}"
+    return f"{list(bits.shape)} {hashlib.sha256(tensor_bytes(bits)).hexdigest()}"
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """View the tensor's numbers as integers of the same width."""
-    plain = real_values(tensor)
-    return plain.view(_INTEGERS[plain.itemsize])
+def _bits_and_indices(tensor: Tensor) -> list[Tensor]:
+    """View the tensor's numbers as integers of the same width, with a sparse tensor's indices."""
+    values = real_values(tensor)
+    bits = values.view(_INTEGERS[values.itemsize])
+    if tensor.layout == torch.strided:
+        return [bits]
+    return [bits, tensor.detach().to_sparse().coalesce().indices()]
 
 
 def real_values(tensor: Tensor) -> Tensor:

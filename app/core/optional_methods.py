@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,7 +83,8 @@ def shard_files_of(dataset: object) -> list[Any]:
 
 def is_lightning_module(value: object) -> bool:
     """Tell whether the value is a LightningModule of either package, without importing one."""
-    return any(kind.__name__ == "LightningModule" for kind in type(value).__mro__)
+    packages = [sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning")]
+    return any(isinstance(value, getattr(each, "LightningModule", ())) for each in packages)
 
 
 def _has_getitem(dataset: object) -> bool:

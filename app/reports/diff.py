@@ -27,7 +27,8 @@ def diff(arguments: list[str]) -> int:
     results = a.result(), b.result()
     hashes = [result["weights_sha256"] for result in results]
     same = hashes[0] is not None and hashes[0] == hashes[1]
-    changed = [c for c in changes(a.config(), b.config()) if c.key != "name"]
+    follows_validation = all(result.get("follows_validation") for result in results)
+    changed = [c for c in changes(a.config(), b.config(), follows_validation) if c.key != "name"]
     environment = _changed_values(a.environment(), b.environment())
 
     if None in hashes:

@@ -119,7 +119,7 @@ def _check_same_origin(job: Job, began_from: str | None) -> None:
 
 def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> bool:
     """Refuse any change to the experiment but a greater length. Return whether it is longer."""
-    changed, gain = changes(stored, job.portable), 0
+    changed, gain = changes(stored, job.portable, result.get("follows_validation", False)), 0
     if "total_steps" in result:
         gain = _steps_gained(stored.train, job.config.train, result)
     refused = [

@@ -69,7 +69,9 @@ def reasons_to_differ(job: Job, run: RunFolder, replayed: dict[str, Any]) -> Ite
     run that trained some of the replayed steps.
     """
     step = job.config.replay.step or 0
-    for change in changes(run.config(), job.portable):
+    for change in changes(
+        run.config(), job.portable, run.result().get("follows_validation", False)
+    ):
         if change.kind is not KeyKind.EXECUTION:
             yield f"you have changed {change.key}"
     if replayed["first_step"] == 0 and (file := changed_initial_weights(job, run.path)):

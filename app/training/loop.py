@@ -123,11 +123,13 @@ class Trainer:
         while True:
             self.observer.on_phase("data")
             batch = loaders.train_batch(state.step)
+            progress = progress_at(state.step, loaders)
             try:
-                metrics = self.train_step(batch, progress_at(state.step, loaders))
+                metrics = self.train_step(batch, progress)
                 break
             except PassOutOfMemory as error:
                 loaders.shrink_or_raise(error)
+        self.optimizers.after_step(progress, metrics.means)
         state.step += 1
         state.metrics = {}  # they belonged to the previous weights
         if state.step == self.first_step + 2:  # the optimizers have state by now

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from app.core.fingerprints import Fingerprint, order_sensitive_hash
+from app.core.fingerprints import Fingerprint, digest
 from app.safeguards.sketches import Sketch
 from tests.by_hand import stopped_after
 from tests.harness import metrics_of
@@ -108,7 +108,7 @@ def test_low_precision_keeps_no_copy_of_the_model_for_backward(here):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_fingerprints_tell_a_halved_or_negated_weight(dtype):
     weight = torch.rand(2048, 1024, generator=torch.Generator().manual_seed(0)).to(dtype)
-    for of in (Fingerprint, order_sensitive_hash):
+    for of in (Fingerprint, digest):
         assert len({repr(of(each)) for each in (weight, weight.clone(), weight / 2, -weight)}) == 3
         odd = [weight[:0], weight[:, :0], weight[0, 0], weight[:3, ::2], weight[:2].to_sparse()]
         assert [of(each) for each in odd] == [of(each.clone()) for each in odd]

@@ -11,7 +11,7 @@ from torch import Tensor
 from app.core.checkpoint import folders
 from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.base import Runtime
-from app.core.fingerprints import order_sensitive_hash
+from app.core.fingerprints import digest
 
 # If the frozen weights are smaller than this, they are written with the other weights, since damage
 # to a shared file reaches every checkpoint.
@@ -28,15 +28,13 @@ class FrozenWeights:
         self._runtime = runtime
         self.source: Path | None = None  # the newest checkpoint, which has the files
         self._stored: dict[str, Any] = {}
-        self._fingerprints: dict[str, int] = {}  # of this rank's rows, as they are in the files
+        self._hashes: dict[str, str] = {}  # of this rank's rows, as they are in the files
 
     def adopt(self, checkpoint: Path, entries: Mapping[str, Any]) -> None:
         """Keep using the frozen files of the checkpoint that `entries` were just loaded from."""
         self._stored = Checkpoint(checkpoint).frozen
-        self._fingerprints = {
-            key: self._fingerprint(entries[key]) for key in self._stored["shapes"]
-        }
-        self.source = checkpoint if self._fingerprints else None
+        self._hashes = {key: self._hash(entries[key]) for key in self._stored["shapes"]}
+        self.source = checkpoint if self._hashes else None
 
     def choose(self, entries: Mapping[str, Any], frozen: list[str]) -> dict[str, Any]:
         """Decide which entries the frozen files hold, and return the record of that for state.pt.
@@ -45,8 +43,8 @@ class FrozenWeights:
         """
         runtime, ranks = self._runtime, self._runtime.ranks
         if self.source and ranks.broadcast(ranks.is_main and self._files_are_there(self.source)):
-            before = self._fingerprints
-            changes = [self._fingerprint(entries[key]) != old for key, old in before.items()]
+            before = self._hashes
+            changes = [self._hash(entries[key]) != old for key, old in before.items()]
             # An entry that has changed on any rank is no longer taken from the frozen files.
             for key in itertools.compress(list(before), ranks.all_reduce_max([*changes, False])):
                 del before[key], self._stored["shapes"][key]
@@ -58,7 +56,7 @@ class FrozenWeights:
             k: list(t.shape) if runtime.is_sharded_by_rows(t) else None for k, t in tensors.items()
         }
         self.source, self._stored = None, {"shapes": shapes, "shards": runtime.shard_count}
-        self._fingerprints = {key: self._fingerprint(each) for key, each in tensors.items()}
+        self._hashes = {key: self._hash(each) for key, each in tensors.items()}
         return copy.deepcopy(self._stored)
 
     def _files_are_there(self, source: Path) -> bool:
@@ -66,8 +64,8 @@ class FrozenWeights:
             (source / name).exists() for name in frozen_files_of(source)
         )
 
-    def _fingerprint(self, tensor: Tensor) -> int:
-        return order_sensitive_hash(self._runtime.to_local(tensor.detach()))
+    def _hash(self, tensor: Tensor) -> str:
+        return digest(self._runtime.to_local(tensor.detach()))
 
 
 def frozen_files_of(checkpoint: Path) -> dict[str, str]:

@@ -7,8 +7,9 @@ runtime.
 
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,13 +18,16 @@ from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer, SparseAdam
 
 from app.core.distributed.base import Runtime
 from app.core.distributed.fsdp.sharding import ShardedDryRun, ShardedRuntime
 from app.core.gradients.autograd import graph_of, is_reentrant
-from app.core.gradients.sparse import dense_values, rows_of, sparse_tables
+from app.core.gradients.sparse import dense_values, make_gradient_dense, rows_of, sparse_tables
 from app.core.nested import tensors_in
 from app.errors import Refusal
+
+_ONLY_EMBEDDINGS = "DDP takes sparse ones only from an nn.Embedding or nn.EmbeddingBag"
 
 
 class _FabricRuntime(Runtime):
@@ -84,7 +88,29 @@ class DDPRuntime(_FabricRuntime):
             )
         self._averages_by_hand, self._this_pass = False, ExitStack()
         self._first_pass_hook = module.register_forward_hook(self._detect_reentrant_checkpoint)
-        return self._set_up(super().setup(module), _DDPStrategy())
+        super().setup(module)
+        self._made_dense: dict[Tensor, str] = {}
+        if not self.options.exact:  # which adds the gradients without DDP
+            tables = set(self._sparse_weights)
+            named = module.named_parameters()
+            self._made_dense = {p: name for name, p in named if p.requires_grad and p not in tables}
+        for parameter, name in self._made_dense.items():
+            parameter.register_post_accumulate_grad_hook(
+                partial(make_gradient_dense, name, reason=_ONLY_EMBEDDINGS, notices=self.notices)
+            )
+        return self._set_up(module, _DDPStrategy())
+
+    def check_optimizer(
+        self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
+    ) -> None:
+        if not isinstance(optimizer, SparseAdam):
+            return
+        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        if names := [self._made_dense[p] for p in parameters if p in self._made_dense]:
+            raise Refusal(
+                f"SparseAdam needs a sparse gradient for {names[0]}, and {_ONLY_EMBEDDINGS}. Use "
+                "such a layer with sparse=True, or set exact=true."
+            )
 
     @contextmanager
     def no_sync(self, enabled: bool) -> Iterator[None]:

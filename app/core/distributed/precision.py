@@ -39,6 +39,35 @@ class Precision:
             return ["this GPU only emulates bf16, which is slower than 32-true; try 16-mixed"]
         return []
 
+    def widen_float16_weights(self, model: nn.Module, trains: bool) -> None:
+        """Convert trainable float16 weights to fp32 under 16-mixed, whose loss scaling needs that.
+
+        Any other precision trains them as they are, like a plain loop, and adds a notice.
+        """
+        halves = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and parameter.dtype == torch.float16
+        }
+        if not halves or not (trains or self.scaler.is_enabled()):
+            return
+        found = f"{len(halves)} trainable weights, such as {next(iter(halves))}, are float16"
+        if not self.scaler.is_enabled():
+            self._notices.warn(
+                f"{found}, in which small gradients and updates are lost; call .float() on the "
+                "model, or use precision=16-mixed, which keeps them in float32"
+            )
+            return
+        widened = set(halves.values())
+        for layer in model.modules():
+            own = list(layer.parameters(recurse=False))
+            if not widened.isdisjoint(own):
+                # A kernel such as batch norm's wants one type for all of the layer's tensors.
+                for tensor in [*own, *layer.buffers(recurse=False)]:
+                    if tensor.dtype == torch.float16:
+                        tensor.data = tensor.data.float()
+        self._notices.add(f"{found}; 16-mixed needs float32 ones, so they have been converted")
+
     def work_around_autocast(self, model: nn.Module) -> None:
         """Work around the layers of this model that autocast cannot run, and add a notice."""
         has_lstm = any(isinstance(module, nn.LSTM) for module in model.modules())

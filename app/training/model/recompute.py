@@ -23,6 +23,7 @@ from app.core.nested import tensors_in
 from app.errors import Refusal
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 from app.safeguards.sketches import Sketch
+from app.training.model.object_states import ObjectStates
 
 # How far the outputs of two runs of a block may be apart, relative to what the block adds, when
 # kernels add in any order. Each is several times the rounding of one operation in that precision.
@@ -92,30 +93,29 @@ class _Recomputed:
             return checkpoint(self._forward, *arguments, use_reentrant=False, **keywords)
         self._calls += 1
         is_checked = is_audited(self._calls)
-        run = self._repeatable(partial(self._forward, **keywords), is_checked)
+        run = self._repeatable(arguments, keywords, is_checked)
         with set_checkpoint_early_stop(not is_checked):
             # The tensors are also passed one by one, those of the keywords too, so that torch finds
             # the GPU whose random state it must restore.
-            return checkpoint(
-                run, arguments, *tensors_in([arguments, keywords]), use_reentrant=False
-            )
+            return checkpoint(run, *tensors_in([arguments, keywords]), use_reentrant=False)
 
-    def _repeatable(self, forward: Callable[..., Any], is_checked: bool) -> Callable[..., Any]:
-        """Wrap `forward` so that a later call repeats the first, and leaves no side effects."""
-        rewind = self._save_state(copies_buffers=True)
+    def _repeatable(self, arguments: Any, keywords: Any, is_checked: bool) -> Callable[..., Any]:
+        """Return a call of `forward` that repeats its first run, and then has no side effects."""
+        forward = partial(self._forward, *arguments, **keywords)
+        rewind = self._save_state([arguments, keywords], copies_buffers=True)
         first_outputs: list[Sketch] | None = None
 
-        def run(arguments: tuple[Any, ...], *_: Any) -> Any:
+        def run(*_: Any) -> Any:
             nonlocal first_outputs
             if first_outputs is None:
-                output = forward(*arguments)
+                output = forward()
                 first_outputs = _sketches_of(output, arguments) if is_checked else []
                 return output
             held = self._mutable_fingerprints() if is_checked else {}
-            restore = self._save_state(copies_buffers=False)
+            restore = self._save_state([arguments, keywords], copies_buffers=False)
             rewind()  # the buffers are now copies, so batch norm's statistics do not move twice
             try:
-                output = forward(*arguments)
+                output = forward()
             finally:
                 restore()
             if is_checked:
@@ -135,8 +135,9 @@ class _Recomputed:
         ):
             raise Refusal(
                 f"{self._name} gives different outputs when it runs a second time, so "
-                "strategy.recompute would give a wrong gradient. Keep it from changing its "
-                "inputs, a list or a generator of its own, or leave it out of strategy.blocks."
+                "strategy.recompute would give a wrong gradient. Keep it from writing into its "
+                "inputs or a cache, and from changing a list or a generator of its own, or leave "
+                "it out of strategy.blocks."
             )
 
     def _compare_mutables(self, before: dict[str, object], after: dict[str, object]) -> None:
@@ -158,11 +159,12 @@ class _Recomputed:
                     mutables[f"{path}.{key}"] = value
         return fingerprints_within(mutables)
 
-    def _save_state(self, copies_buffers: bool) -> Callable[[], None]:
-        """Return a function that puts back the block's present attributes and buffers.
+    def _save_state(self, inputs: Any, copies_buffers: bool) -> Callable[[], None]:
+        """Return a function that puts back the block's attributes and buffers, and its inputs.
 
         It also puts back NumPy's and Python's random states, as `checkpoint` does with torch's.
         """
+        of_inputs = ObjectStates(inputs)
         attributes = [dict(vars(module)) for module in self._modules]
         buffers = [getattr(*slot) for slot in self._buffers]
         if copies_buffers:
@@ -170,6 +172,7 @@ class _Recomputed:
         of_numpy, of_random = np.random.get_state(), random.getstate()
 
         def put_back() -> None:
+            of_inputs.put_back()
             for module, values in zip(self._modules, attributes, strict=True):
                 vars(module).update(values)
             for (owner, key), buffer in zip(self._buffers, buffers, strict=True):

@@ -1,5 +1,6 @@
 """Rebuilding a run's model with its stored weights, for use outside a run."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from app.core.checkpoint import weights
 from app.core.checkpoint.integrity import refuse_if_damaged
 from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.ranks import Ranks
-from app.errors import Refusal
+from app.core.optional_methods import is_lightning_module
+from app.errors import Failure, Refusal
 from app.launch.imports import import_modules, require_definitions
 from app.runs.folder import RunFolder
 from app.training.data.splits import Splits
@@ -31,6 +33,9 @@ def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
     model: Any = build("model", arguments)
     stored = weights.read(path)
     folder.check_weights(path)
+    if is_lightning_module(model):
+        with suppress(Refusal, Failure):  # a model does not need its task, which may be gone
+            build("task", {"_target_": config.task["_target_"], "_partial_": True})  # imports it
     if config.is_lightning():
         from app.adapters.stored import setup_stored_module  # only Lightning projects need it
 

@@ -154,7 +154,7 @@ class TaskModule(nn.Module):
         weight = _checked_weight(returned["weight"]) if "weight" in returned else None
         scalars.pop("weight", None)
         loss = torch.as_tensor(returned.get("loss", 0.0))
-        if torch.is_grad_enabled() and not loss.requires_grad:
+        if self.training and torch.is_grad_enabled() and not loss.requires_grad:
             loss = self.stand_in_for_constant_loss(weight)
         if loss.ndim:
             loss = loss.sum()  # it has one element, and this makes it a scalar
@@ -226,7 +226,7 @@ def copy_rows_to_cpu(rows: Rows) -> Rows:
     widened = {name: t.float() if t.dtype in halves else t for name, t in rows.items()}
     # Copy, because a view would keep its whole batch alive. The copy blocks, since a non-blocking
     # one goes to pinned memory, and a whole split's rows would pile up there.
-    return {name: t.to("cpu", copy=True) for name, t in widened.items()}
+    return {name: t.detach().to("cpu", copy=True) for name, t in widened.items()}
 
 
 def _checked_weight(value: Any) -> float:

@@ -26,6 +26,7 @@ from app.training.data.data_loaders import DataLoaders
 from app.training.model.attributes import ChangedAttributes, ChangedFlags, TaskAtBest
 from app.training.model.building import build_module
 from app.training.model.ema import EMA
+from app.training.model.evaluation_gradients import isolated_gradients
 from app.training.model.layers import note_batch_dependent_layers, refuse_max_norm_embeddings
 from app.training.model.modes import in_eval_mode
 from app.training.model.recompute import recompute_blocks
@@ -43,6 +44,8 @@ class WrappedModel:
         self.runtime, config = runtime, loaders.config
         self.module, self.learned_sizes = build_module(loaders, runtime, folder)
         module = self.module
+        if config.trains() or config.resume:  # a run's stored weights have the widened type
+            runtime.precision.widen_float16_weights(module, config.trains())
         if config.trains() and not runtime.keeps_forward_writes:
             refuse_max_norm_embeddings(module, runtime.notices)
         self.buffers = BufferSync(module, runtime.ranks)
@@ -147,7 +150,7 @@ class WrappedModel:
         """
         self.buffers.begin()
         with (
-            torch.no_grad(),
+            isolated_gradients(self.module, self.inventory.parameters.values()),
             self._scored_weights(averaged),
             undoing_evaluation(self.inventory),
             in_eval_mode(self.module),

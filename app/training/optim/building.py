@@ -14,7 +14,7 @@ from app.config.optimizers import OptimizerEntry, optimizer_entries
 from app.config.schema import Config, leaves
 from app.core.distributed.base import Runtime
 from app.core.gradients.sparse import sparse_tables
-from app.core.optional_methods import optional_method, parameters_of
+from app.core.optional_methods import can_take, optional_method, parameters_of
 from app.errors import Refusal, in_users_code
 from app.training.data.data_loaders import Length
 from app.training.model.task_module import TaskModule
@@ -77,7 +77,7 @@ def _build(make: Any, params: Params, can_fuse: bool, key: str) -> Any:
         if in_users_code(error):
             raise
         given = ", ".join(f"{key}={value!r}" for key, value in make.keywords.items())
-        hint = f" {LEFTOVER_KEYS.format(key)}" if "unexpected keyword" in str(error) else ""
+        hint = "" if can_take(make, params) else f" {LEFTOVER_KEYS.format(key)}"
         raise Refusal(f"cannot build {key}: {error}. Check {given}.{hint}") from None
 
 
@@ -85,8 +85,10 @@ def _build_schedule(
     entry: OptimizerEntry, optimizer: Optimizer, config: Config, length: Length, runtime: Runtime
 ) -> FactorSchedule | TorchSchedule:
     built = build_callable(entry.key("scheduler"), entry.scheduler, "(step, total_steps) -> factor")
-    if _is_torch_scheduler(built):
-        parts = [_build_scheduler(built, optimizer, entry, length, config.goal or "min")]
+    # A function of the step takes two arguments, so one with a single one wants the optimizer.
+    if _is_torch_scheduler(built) or (can_take(built, optimizer) and not can_take(built, 0, 1)):
+        make = built if isinstance(built, partial) else partial(built)
+        parts = [_build_scheduler(make, optimizer, entry, length, config.goal or "min")]
         follows_length = "from_run" in leaves(entry.scheduler)
         return TorchSchedule(
             parts, optimizer, length, runtime.notices, entry.scheduler, follows_length
@@ -171,15 +173,17 @@ def _build_scheduler(
     return SchedulerEntry(scheduler, interval or "epoch", monitor=OBJECTIVE if is_plateau else None)
 
 
-def _instantiate(value: Any, optimizer: Optimizer, count: int | None) -> Any:
+def _instantiate(make: partial[Any], optimizer: Optimizer, count: int | None) -> Any:
     """Build a scheduler and any nested in it, with `count` in place of each `from_run`."""
-    if isinstance(value, list):
-        return [_instantiate(item, optimizer, count) for item in value]
-    if not _is_torch_scheduler(value):
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(argument, value))
+        if _is_torch_scheduler(value):
+            return _instantiate(value, optimizer, count)
         return count if isinstance(value, str) and value == "from_run" else value
-    arguments = {
-        key: _instantiate(given, optimizer, count) for key, given in value.keywords.items()
-    }
-    if "optimizer" in parameters_of(value):
-        return value(optimizer=optimizer, **arguments)
-    return value(optimizer, **arguments)
+
+    arguments = {key: argument(value) for key, value in make.keywords.items()}
+    if "optimizer" in parameters_of(make):
+        return make(optimizer=optimizer, **arguments)
+    return make(optimizer, **arguments)

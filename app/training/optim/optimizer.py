@@ -1,6 +1,7 @@
 """One of the user's optimizers, with its schedule."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,12 +13,15 @@ from app.config.optimizers import OptimizerEntry
 from app.core.checkpoint.optimizer_state import optimizer_parts
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
+from app.core.gradients.sparse import make_gradient_dense
 from app.core.optimizers import is_fused, is_torch_optimizer
 from app.core.optional_methods import optional_method, parameters_of
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.model.task_module import TaskModule
 from app.training.optim.schedules import FactorSchedule, TorchSchedule
+
+_FUSED_IS_DENSE = "the optimizer's fused kernel needs that; give it fused=false to keep it sparse"
 
 
 class ScheduledOptimizer:
@@ -65,6 +69,9 @@ class ScheduledOptimizer:
         """
         if skip is True:
             return
+        if self.is_fused:
+            for name, parameter in self.parameters.items():
+                make_gradient_dense(name, parameter, _FUSED_IS_DENSE, self._runtime.notices)
         if isinstance(skip, Tensor) and self.is_fused:
             # GradScaler sets the same attribute. `step` has no argument for skipping on the GPU.
             self.optimizer.found_inf = skip.float()
@@ -134,12 +141,24 @@ def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
         return True
     if is_torch_optimizer(optimizer):
         return False
-    # Some, such as SAM, have `closure=None` and yet raise without one. So try a step with a
-    # throwaway optimizer.
+    # Some, such as SAM, have `closure=None` and yet raise without one. An error that a closure does
+    # not change has another cause, such as the trial's small parameter.
+    error = _error_of_trial_step(make, with_closure=False)
+    return error is not None and error != _error_of_trial_step(make, with_closure=True)
+
+
+def _error_of_trial_step(make: Any, with_closure: bool) -> tuple[type, list[int]] | None:
+    """Step a throwaway optimizer. If that raises, return the error's class and its line numbers."""
     parameter = nn.Parameter(torch.ones(2, 2))
-    parameter.grad = torch.ones(2, 2)
+
+    def closure() -> Tensor:
+        parameter.grad = 2 * parameter.detach()
+        return parameter.detach().square().sum()
+
+    closure()
+    arguments = [closure] if with_closure else []
     try:
-        make([parameter]).step()
+        make([parameter]).step(*arguments)
     except Exception as error:
-        return "closure" in repr(error).lower()
-    return False
+        return type(error), [line for _, line in traceback.walk_tb(error.__traceback__)]
+    return None

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch.optim import Optimizer
@@ -54,11 +54,27 @@ class SchedulerEntry:
     scheduler: Any
     interval: str  # "step" or "epoch"
     frequency: int = 1  # it advances once in this many intervals or validations
-    monitor: str | None = None  # the metric of a plateau scheduler, which advances at validations
+    monitor: str | None = None  # the metric of a plateau scheduler
+    strict: bool = True  # whether a monitor that is never logged ends the run
     count: int = 0  # the number of intervals or validations so far
+
+    def is_due(self, progress: Progress) -> bool:
+        """Tell whether its interval and frequency make it advance after this step."""
+        if self.interval == "step":
+            return (progress.step_in_epoch + 1) % self.frequency == 0
+        return progress.ends_epoch and (progress.epoch + 1) % self.frequency == 0
 
     def intervals_in(self, length: Length) -> int:
         return length.steps if self.interval == "step" else length.epochs or 1
+
+
+@dataclass
+class _LatestMetrics:
+    """What plateau schedulers may monitor. The names of its fields are keys in a checkpoint."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    has_validation: bool = False  # whether a validation's scores are among them
+    used_at: int = 0  # the last step before which the schedulers were given them
 
 
 class TorchSchedule:
@@ -90,33 +106,81 @@ class TorchSchedule:
             [settings, [p.interval for p in parts], follows_length and lengths]
         )
         self._validated_step = 0
+        # The config's plateau scheduler advances at each validation. A Lightning module's advances
+        # by its interval, as under the Trainer, with the latest value of its metric.
+        plateaus = [part for part in self._parts if part.monitor]
+        self._by_interval = [
+            part
+            for part in plateaus
+            if part.monitor != OBJECTIVE and (part.interval == "step" or length.epochs is not None)
+        ]
+        self._by_validation = [part for part in plateaus if part not in self._by_interval]
+        if any(part.monitor != OBJECTIVE for part in self._by_validation):
+            notices.add(
+                "the training data has no __len__, so the plateau scheduler counts validations in "
+                "place of epochs"
+            )
+        self._latest = _LatestMetrics()
         self.groups = GroupSettings(optimizer, left_out=_SCHEDULED_SETTINGS)
         # torch warns if a scheduler steps before its optimizer. Here that is intended: after a
         # skipped step, and when a new scheduler catches up with a resumed run.
         warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
 
     def set_lr(self, progress: Progress) -> None:
-        """Advance each scheduler to this step or epoch, except for plateau schedulers."""
+        """Advance each scheduler to this step or epoch, except those that follow validations."""
         for part in self._parts:
             due = progress.step if part.interval == "step" else progress.epoch
             while part.count < due and not part.monitor:
                 part.count += 1
                 if _position(part, progress) % part.frequency == 0:
                     part.scheduler.step()
+        # Plateaus act only now, since the previous step may have been followed by a validation.
+        if self._by_interval and progress.step > self._latest.used_at:
+            self._latest.used_at = progress.step
+            for part in self._by_interval:
+                part.count = progress.step if part.interval == "step" else progress.epoch
+                has_ended = part.interval == "step" or progress.step_in_epoch == 0
+                if has_ended and _position(part, progress) % part.frequency == 0:
+                    self._step_plateau(part)
+
+    def after_step(self, progress: Progress, metrics: Callable[[], dict[str, float]]) -> None:
+        """Keep a step's training metrics, if a plateau scheduler may need them.
+
+        Calling `metrics` is a collective, and waits for the GPU.
+        """
+        if any(progress.ends_epoch or part.is_due(progress) for part in self._by_interval):
+            self._latest.values |= metrics()
 
     def on_validation(self, step: int, metrics: dict[str, float], objective: str) -> None:
-        """Give each plateau scheduler its metric, at most once for each step."""
-        if step > self._validated_step:
-            for part in self._parts:
-                name = objective if part.monitor == OBJECTIVE else part.monitor
-                if name in metrics:
-                    part.count += 1
+        """Keep a validation's metrics, and advance the schedulers that follow validations."""
+        if step > self._validated_step and self.waits_for_plateau:
+            self._latest.values |= metrics
+            self._latest.has_validation = True
+            for part in self._by_validation:
+                part.count += 1
+                if part.monitor != OBJECTIVE:
                     if part.count % part.frequency == 0:
-                        part.scheduler.step(metrics[str(name)])
-                elif part.monitor not in (None, OBJECTIVE):
-                    hint = suggest(str(name), metrics)
-                    raise Refusal(f"the scheduler monitors {name}, which is not logged. {hint}")
+                        self._step_plateau(part)
+                elif objective in metrics:
+                    part.scheduler.step(metrics[objective])
         self._validated_step = step
+
+    def _step_plateau(self, part: SchedulerEntry) -> None:
+        """Give a Lightning module's plateau scheduler the latest value of its metric."""
+        name, values = str(part.monitor), self._latest.values
+        # What is logged both by step and by epoch has Lightning's suffix on the step's value.
+        if part.interval == "step" and f"{name}_step" in values:
+            part.scheduler.step(values[f"{name}_step"])
+        elif name in values:
+            part.scheduler.step(values[name])
+        elif part.strict and self._latest.has_validation:
+            hint = suggest(name, values)
+            raise Refusal(f"the scheduler monitors {name}, which is not logged. {hint}")
+        elif part.strict and values:
+            self._notices.add(
+                f"the scheduler monitors {name}, which has no value before the first validation, "
+                "so it does not act until then"
+            )
 
     def check_length(self) -> None:
         """Refuse a OneCycleLR that is shorter than the run, since it would raise past its end."""
@@ -149,6 +213,7 @@ class TorchSchedule:
             "built_from": self._built_from,
             "rates": self._rates,
             "validated_step": self._validated_step,
+            "latest": asdict(self._latest),
             "parts": [(part.count, part.scheduler.state_dict()) for part in self._parts],
             "groups": [
                 {key: group[key] for key in _SCHEDULED_SETTINGS if key in group} for group in groups
@@ -164,6 +229,10 @@ class TorchSchedule:
         has_same_rates = state["rates"] == self._rates
         is_same = has_same_rates and state["built_from"] == self._built_from
         self._validated_step = state["validated_step"]
+        # A checkpoint without `latest` is from a release whose plateaus acted at its validations.
+        self._latest = _LatestMetrics(**state.get("latest", {"used_at": self._validated_step}))
+        if not self.has_comparable_scores:
+            self._latest = _LatestMetrics()
         if is_same:
             for part, (count, own) in zip(self._parts, state["parts"], strict=True):
                 if self.has_comparable_scores or not part.monitor:

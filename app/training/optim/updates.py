@@ -4,7 +4,7 @@ An update is one gradient, with the optimizers that use it. By default a step ha
 all optimizers share. With `train.updates`, it has one for each optimizer named there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -91,6 +91,10 @@ class Optimizers:
         # The optimizers' own zero_grad would miss parameters that are in none of their groups.
         for parameter in self.parameters.values():
             parameter.grad = None
+
+    def after_step(self, progress: Progress, metrics: Callable[[], dict[str, float]]) -> None:
+        for schedule in self.torch_schedules:
+            schedule.after_step(progress, metrics)
 
     def on_validation(self, step: int, metrics: dict[str, float], objective: str) -> None:
         for schedule in self.torch_schedules:

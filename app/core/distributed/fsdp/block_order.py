@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import Fingerprint, changed, is_audited
 from app.core.gradients.autograd import graph_of, is_reentrant
+from app.core.gradients.sparse import make_gradient_dense
 from app.core.nested import tensors_in
 from app.errors import Refusal
 
@@ -40,7 +41,8 @@ class BlockOrderCheck:
         # This is called with the name of each whole parameter that has just got its gradient.
         self.on_gradient: Callable[[str, Tensor], None] | None = None
         self._names = {module: name for name, module in root.named_modules()}
-        self._sharded = dict(root.named_parameters())
+        self._sharded = {n: p for n, p in root.named_parameters() if isinstance(p, DTensor)}
+        self._unsharded = set(root.parameters()) - set(self._sharded.values())
         # FSDP keeps one object for each whole parameter, whose memory it frees and fills.
         self._gathered: dict[nn.Module, dict[str, nn.Parameter]] = {}
         self._before_forward: dict[nn.Module, dict[str, Fingerprint]] = {}
@@ -84,6 +86,9 @@ class BlockOrderCheck:
                     )
 
     def _note_gradient(self, name: str, parameter: Tensor) -> None:
+        make_gradient_dense(name, parameter, "FSDP has no sparse ones", self._runtime.notices)
+        if not self._root.training:  # a backward pass in an evaluation, whose gradients are dropped
+            return
         self._got_gradient[-1].add(name)
         if self.on_gradient:
             self.on_gradient(name, parameter)
@@ -106,7 +111,9 @@ class BlockOrderCheck:
         """Hook the part's gathered parameters, and fingerprint them if this pass is audited."""
         if part not in self._gathered:
             named = part.named_parameters(self._names[part])
-            self._gathered[part] = {n: p for n, p in named if p.ndim and not isinstance(p, DTensor)}
+            self._gathered[part] = {
+                n: p for n, p in named if p not in self._unsharded and not isinstance(p, DTensor)
+            }
         for name, parameter in self._gathered[part].items():
             if parameter.requires_grad and name not in self._hooked:
                 self._hooked.add(name)

@@ -6,6 +6,7 @@ gradient, and adds them along that tree.
 """
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -75,7 +76,8 @@ class ExactFSDPRuntime(FSDPRuntime):
         indices, self._indices_left = self._indices_left[:size], self._indices_left[size:]
         self._reduce_scatter.indices = indices
         super().backward(self._input_bypass.tied_to(loss))
-        sums = self._sums_of_rows() | self._sums_of_scalars(indices)
+        self._reduce_scatter.indices = range(0)
+        sums = self._sums_of_rows() | self._sums_of_unsharded(indices)
         for parameter in {**self._trees, **sums}:
             self._push(parameter, sums.get(parameter), spans_of(indices))
             parameter.grad = None
@@ -87,9 +89,10 @@ class ExactFSDPRuntime(FSDPRuntime):
         self._block_order.end_step()
         for parameter, tree in self._trees.items():
             total = tree.total().to(parameter.dtype)
-            parameter.grad = (
-                self.from_own_rows(total, parameter.shape) if parameter.ndim else total[0]
-            )
+            if self.is_sharded_by_rows(parameter):
+                parameter.grad = self.from_own_rows(total, parameter.shape)
+            else:
+                parameter.grad = self.placed_like(total.view(parameter.shape), parameter)
         self._trees.clear()
         self._check.compare()
 
@@ -136,7 +139,9 @@ class ExactFSDPRuntime(FSDPRuntime):
         which columns of the sums belong to the parameter.
         """
         sums, results, claimed = {}, self._reduce_scatter.results, set()
-        for parameter in [p for p in self._parameters if p.ndim and p.grad is not None]:
+        for parameter in self._parameters:
+            if parameter.grad is None or not self.is_sharded_by_rows(parameter):
+                continue
             local = self.to_local(parameter.grad)
             if self.ranks.size == 1:  # FSDP then exchanges nothing
                 sums[parameter] = local.reshape(1, -1).to(self._dtype)
@@ -153,18 +158,20 @@ class ExactFSDPRuntime(FSDPRuntime):
         results.clear()
         return sums
 
-    def _sums_of_scalars(self, indices: range) -> dict[Tensor, Tensor]:
-        """Return this pass's sums for the scalar parameters that any rank has used.
+    def _sums_of_unsharded(self, indices: range) -> dict[Tensor, Tensor]:
+        """Return this pass's sums for the unsharded parameters that any rank has used.
 
-        FSDP does not shard these, so their gradients are exchanged here.
+        FSDP ignores these, so their gradients are exchanged here.
         """
-        if not self._scalars:
+        parameters = self._unsharded
+        if not parameters:
             return {}
-        used = self.ranks.all_reduce_max([p.grad is not None for p in self._scalars])
-        own = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._scalars]
-        rows = self.ranks.all_gather_tensor(torch.stack([each.to(self._dtype) for each in own]))
-        sums = sum_spans(rows.view(self.ranks.size, -1), indices)
-        return {p: sums[:, n : n + 1] for n, p in enumerate(self._scalars) if used[n]}
+        used = self.ranks.all_reduce_max([p.grad is not None for p in parameters])
+        own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+        flat = torch.cat([each.to(self._dtype).reshape(-1) for each in own])
+        sums = sum_spans(self.ranks.all_gather_tensor(flat).view(self.ranks.size, -1), indices)
+        columns = sums.split([p.numel() for p in parameters], dim=1)
+        return dict(itertools.compress(zip(parameters, columns, strict=True), used))
 
 
 class _TreeReduceScatter:
@@ -181,6 +188,8 @@ class _TreeReduceScatter:
         return torch.empty(size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **_: Any) -> None:
+        if not self.indices:  # a backward pass in an evaluation, whose gradients are dropped
+            return
         rows = torch.empty_like(input_tensor)
         dist.all_to_all_single(rows, input_tensor, group=group)
         rows = rows.view(group.size(), -1).to(self._dtype)

@@ -13,7 +13,7 @@ from app.core.distributed.base import rows_of_shard
 
 @torch.no_grad()
 def norms_of_whole(tensors: list[Tensor], mesh: DeviceMesh) -> list[Tensor]:
-    """Return the norm of each sharded tensor, and each scalar as it is. It is a collective.
+    """Return the norm of each sharded tensor, and any other as it is. It is a collective.
 
     torch's kernel adds in an order of its own, so each tensor is joined on one rank and measured
     there.
@@ -23,7 +23,7 @@ def norms_of_whole(tensors: list[Tensor], mesh: DeviceMesh) -> list[Tensor]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in sharded):
         alike = [tensor for tensor in sharded if tensor.dtype == dtype]
         norms |= dict(zip(alike, _norms(alike, mesh), strict=True))
-    return [norms.get(tensor, tensor) for tensor in tensors]  # a scalar stands for its norm
+    return [norms.get(tensor, tensor) for tensor in tensors]  # the caller takes their norms
 
 
 def _norms(tensors: list[DTensor], mesh: DeviceMesh) -> Tensor:

@@ -22,6 +22,7 @@ from app.core.distributed.fsdp.half_weights import (
     mixed_precision_policy,
     run_norms_in_fp32,
 )
+from app.core.distributed.fsdp.mixed_dtypes import of_odd_dtypes
 from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.process_group import COLLECTIVE_TIMEOUT
 from app.core.distributed.ranks import Ranks
@@ -57,8 +58,6 @@ class ShardedRuntime(Runtime):
         size = sum(parameter.nbytes for parameter in module.parameters())
         if self.device.type == "cpu" and size > _LARGE_BYTES:
             return_freed_blocks()
-        # fully_shard raises on scalar parameters, so each rank keeps those whole.
-        self._scalars = [parameter for parameter in module.parameters() if parameter.ndim == 0]
         _keep_recurrent_weights_in_place(module)
         for table in sparse_tables(module):
             table.sparse = False
@@ -71,11 +70,15 @@ class ShardedRuntime(Runtime):
             )
         self.notices.add(*low_precision_notices(blocks, self.options))
         self._parts: list[Any] = [*blocks, module]
+        # fully_shard raises on scalars and on mixed types, so each rank keeps those whole.
+        odd = of_odd_dtypes(self._parts, self.notices)
+        self._unsharded = [p for p in module.parameters() if p.ndim == 0 or p in odd]
         self._shard_blocks(blocks)
         module.register_forward_hook(copy_scalar_outputs)
         self._shard_part(module)
-        # fully_shard has moved only the buffers and what it shards. Scalars and the states of
-        # torchmetrics are neither.
+        module.register_forward_pre_hook(_keep_gathered_in_evaluation)
+        # fully_shard has moved only the buffers and what it shards. Unsharded parameters and the
+        # states of torchmetrics are neither.
         module.to(self.device)
         if self.options.low_precision:
             run_norms_in_fp32(module)
@@ -90,7 +93,7 @@ class ShardedRuntime(Runtime):
 
     def _shard_part(self, part: nn.Module) -> None:
         policy = mixed_precision_policy(self.options)
-        fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._scalars))
+        fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._unsharded))
         if self._replica_group:
             self._average_over_replicas(part)
 
@@ -112,8 +115,8 @@ class ShardedRuntime(Runtime):
 
     def average_gradients(self) -> None:
         self._block_order.end_step()
-        if self._scalars:
-            self._average_by_hand(self._scalars)
+        if self._unsharded:
+            self._average_by_hand(self._unsharded)
 
     def check_optimizer(
         self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
@@ -235,6 +238,11 @@ def _mesh_and_replicas(device: str, replicas: int) -> tuple[DeviceMesh, dist.Pro
         for groups in (grid.T, grid)
     )
     return DeviceMesh.from_group(shard_group, device), replica_group
+
+
+def _keep_gathered_in_evaluation(root: Any, _: Any) -> None:
+    """Keep the root's weights after a backward pass within an evaluation's forward pass."""
+    root.set_reshard_after_backward(root.training, recurse=False)
 
 
 def _keep_recurrent_weights_in_place(module: nn.Module) -> None:
