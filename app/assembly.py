@@ -39,6 +39,7 @@ from app.runs.resume_paths import initial_weights, stored_config
 from app.training.checkpoint_timer import CheckpointTimer
 from app.training.data.data_loaders import DataLoaders
 from app.training.data.notices import reading_notices
+from app.training.data.overlap import warn_of_overlap
 from app.training.data.probe import probe
 from app.training.data.shortcuts import cache_samples, try_getitems
 from app.training.data.splits import Splits
@@ -74,6 +75,7 @@ def open_data(
         splits = Splits(job.config, runtime.ranks)
         if runtime.ranks.is_main:
             splits.origin = probe(splits, job.config, runtime.notices)
+            warn_of_overlap(splits, job.config, runtime.notices)
         if start and start.in_place:
             before = Origin.read(job.folder) if runtime.ranks.is_main else None
             changed = before.data.changed_files(splits.origin) if before else []
@@ -86,7 +88,7 @@ def open_data(
         config, auto_sizes = resolve_auto(
             splits.with_loader_settings(job.config), runtime, splits, earlier or {}
         )
-        runtime.notices.add(*cache_samples(splits.readers, config, runtime.ranks))
+        runtime.notices.add(*cache_samples(splits, config, runtime.ranks))
         with closing(DataLoaders(config, splits, runtime, auto_sizes, stop)) as loaders:
             runtime.notices.add(*reading_notices(loaders, runtime))
             yield loaders
@@ -103,7 +105,10 @@ def open_stored_model(job: Job, loaders: DataLoaders, runtime: Runtime) -> tuple
     if config.resume and config.init and job.portable.init != stored_config(path).init:
         raise Refusal("resume= and init= both name weights to use. Give one of them.")
     model = WrappedModel(loaders, runtime, job.folder)
-    return model, load_stored(path, model, loaders)
+    step = load_stored(path, model, loaders)
+    if config.resume and config.mode == "eval":
+        loaders.set_epoch_of(max(0, step - 1))  # `val` may be a part of the training dataset
+    return model, step
 
 
 @contextmanager
@@ -148,6 +153,7 @@ def open_trainer(
     train_step.hooks.call("before_training", progress_at(0, loaders))
     model.note_changes_at_start()
     restore(start, parts, state, optimizers, runtime)
+    loaders.begin_training(state.step, model.module.task)
     check_schedules(start, loaders, optimizers)
     note_epoch_ended_early(start, state.step, loaders, model.module.task, notices)
 

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import BatchSampler, Sampler
 
 from app.config.command import Command, parse_override
+from app.core.notices import Notices
 from app.core.optional_methods import can_take
 from app.core.seeding import generator, seed_host
 from app.errors import Refusal
@@ -163,7 +164,9 @@ def _sampler_config(sampler: Sampler[Any]) -> dict[str, Any]:
     sampler = copy.copy(sampler)  # the run replaces its generators
     if isinstance(sampler, BatchSampler):
         sampler.sampler = copy.copy(sampler.sampler)
-    draw, digest = as_sampler_function(sampler, "sampler", None, seed=0), hashlib.sha256()
+    # The run itself judges a sampler that keeps state, by its setting of `safeguards`.
+    draw = as_sampler_function(sampler, "sampler", None, seed=0, notices=Notices("off"))
+    digest = hashlib.sha256()
     for epoch in range(2):
         seed_host(epoch)
         drawn = draw(None, epoch, generator(0, epoch))

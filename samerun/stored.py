@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from app.config.schema import Config, config_to_dict
-from app.errors import Refusal, suggest
+from app.errors import Refusal, join_names, suggest
 from app.runs.folder import RunFolder, read_config
 from app.runs.logs import read_metrics
-from app.runs.provenance.origin import Origin, join_names
+from app.runs.provenance.origin import Origin
 
 if TYPE_CHECKING:
     from torch import nn

@@ -116,11 +116,7 @@ class Project:
 
     def notices(self, name):
         """A run's notices, without the one that names the checkpoint from which it continued."""
-        return [
-            n
-            for n in self.result(name)["notices"]
-            if not n.startswith(("continuing from", "exact=true implies"))
-        ]
+        return [n for n in self.result(name)["notices"] if not n.startswith("continuing from")]
 
     def sha(self, name):
         sha = self.result(name)["weights_sha256"]

@@ -1,7 +1,6 @@
 """Turn a `LightningDataModule` into samerun's data, without ever iterating its DataLoaders."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from app.adapters.overridden import is_overridden, refuse_hooks
-from app.adapters.samplers import SampledSubset, as_epoch_sampler
+from app.adapters.samplers import EpochSampler, SampledSubset
 from app.adapters.trainer import TrainerStandIn
 from app.core.fingerprints import changed_in_both
+from app.core.notices import Notices
 from app.errors import Refusal
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 
@@ -41,9 +41,10 @@ class DataModuleAdapter:
         ranks: Any,
         reseed: Callable[[], None],
         predicts: bool,
+        notices: Notices,
     ) -> None:
         self.trainer, self._reseed = TrainerStandIn(ranks), reseed
-        self.notices: list[str] = []
+        self._notices, self.notices = notices, notices.texts
         self.collate: dict[str, Any] = {}
         # For each evaluation set: its batch size, or the size of each of its batches.
         self.eval_batch_sizes: dict[str, int | list[int]] = {}
@@ -78,19 +79,6 @@ class DataModuleAdapter:
             attributes = own_attributes(self._source).items()
             vars(module).update({n: v for n, v in attributes if isinstance(v, data.Dataset)})
 
-    @contextmanager
-    def unchanged_by(self, hook: str) -> Iterator[None]:
-        """Refuse the hook if it changes a training or validation dataset, or a training sampler."""
-        before = fingerprints_within(self._objects_in_use())
-        yield
-        for path in changed_in_both(before, fingerprints_within(self._objects_in_use())):
-            if not path.endswith("sampler.epoch"):  # the epoch is set before each draw anyway
-                raise Refusal(
-                    f"{hook} changes {path}, but data workers and a continued run would not see "
-                    "the change. Change the batch inside the step, based on self.current_epoch, or "
-                    "choose the samples in a sampler with set_epoch."
-                )
-
     def _objects_in_use(self) -> dict[str, Any]:
         loader = self.trainer.train_dataloader
         return {
@@ -113,13 +101,9 @@ class DataModuleAdapter:
         self._setup_stage("fit")
         self.trainer.train_dataloader = loader = self._source.train_dataloader()
         self._check_and_read_collate("train", loader)
-        if loader.num_workers:
-            self.notices.append(
-                f"the loader's num_workers={loader.num_workers} is ignored; set "
-                "dataloader.num_workers instead"
-            )
+        self.num_workers_of_loader = loader.num_workers
         if loader.worker_init_fn:
-            self.notices.append(
+            self._notices.add(
                 "the loader's worker_init_fn is not called; samerun seeds each sample itself"
             )
         self.train = loader.dataset
@@ -131,7 +115,7 @@ class DataModuleAdapter:
         # The keys of `dataloader` that the loader decides, unless the user gives them.
         self.loader_settings: dict[str, Any] = {}
         if type(loader.batch_sampler) is not data.BatchSampler or not loader.batch_size:
-            self.batch_sampler = as_epoch_sampler(loader.batch_sampler, self._reseed)
+            self.batch_sampler = EpochSampler(loader.batch_sampler, self._reseed, self._notices)
             return
         self.loader_settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
         if isinstance(loader.dataset, data.IterableDataset):
@@ -148,7 +132,7 @@ class DataModuleAdapter:
         elif kind in (data.SequentialSampler, data.RandomSampler) and draws_once:
             self.loader_settings["shuffle"] = "samples" if kind is data.RandomSampler else "none"
         else:
-            self.sampler = as_epoch_sampler(order, self._reseed)
+            self.sampler = EpochSampler(order, self._reseed, self._notices)
 
     def _read_eval_split(self, split: str) -> Any:
         """Return the split's dataset, a dict of datasets if it has several loaders, or None."""
@@ -172,7 +156,7 @@ class DataModuleAdapter:
         """
         self._check_and_read_collate(key, loader)
         if loader.drop_last:
-            self.notices.append(f"every sample of {key} is scored, in spite of drop_last=True")
+            self._notices.add("every sample is scored, in spite of a loader's drop_last=True")
         standard_samplers = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
         is_iterable = isinstance(loader.dataset, data.IterableDataset)
         if loader.batch_size:
@@ -184,7 +168,7 @@ class DataModuleAdapter:
         batches = [[int(n) for n in batch] for batch in loader.batch_sampler]
         indices = [n for batch in batches for n in batch]
         if key.startswith("predict"):
-            self.notices.append(
+            self._notices.add(
                 f"the batch_sampler of {key} only chooses the samples; samerun batches them itself"
             )
             self.eval_batch_sizes[key] = min(map(len, batches[:-1] or batches))

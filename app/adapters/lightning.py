@@ -16,7 +16,6 @@ from app.adapters.logged import LAST_STEP, Call, Logged
 from app.adapters.optimizers import read_optimizers
 from app.adapters.overridden import is_overridden, refuse_hooks
 from app.adapters.trainer import TrainerStandIn
-from app.core.fingerprints import is_audited
 from app.core.optional_methods import is_lightning_module, optional_method
 from app.errors import Refusal
 
@@ -95,11 +94,6 @@ class LightningTask:
             )
         if "mean_over" in returned:
             output["weight"] = returned["mean_over"]
-        elif self._run.ranks.size > 1 and not self._run.config.pins_micro_batch():
-            self._run.notices.add(
-                "training_step's loss is assumed to be a mean over samples; if it is a mean over "
-                "tokens or the like, also return their count as `mean_over`"
-            )
         return output
 
     def predict(self, model: Any, batch: Any, progress: Any) -> Mapping[str, Any]:
@@ -201,16 +195,14 @@ class LightningTask:
         return self._run_hook(hook, self._model, progress)
 
     def _call_hooks(self, names: list[str], progress: Any) -> None:
-        """Call those of the named hooks that the module overrides, and refuse changes to data."""
+        """Call those of the named hooks that the module overrides."""
         self._trainer.progress = progress
         overridden = [name for name in names if is_overridden(self._model, name)]
         for name in overridden:
             is_batch_hook = "_batch_" in name
             # Hooks run alike on all ranks, so only what rank 0 logs counts.
             self._logged.begin(Call(progress.split, self._run.ranks.is_main, is_batch_hook))
-            is_watched = name != "teardown" and (not is_batch_hook or is_audited(progress.step + 1))
-            with self._data.unchanged_by(name) if self._data and is_watched else nullcontext():
-                self._calls.hook(name, progress.step_in_epoch)
+            self._calls.hook(name, progress.step_in_epoch)
         self._trainer.flush_logger()
 
     def _end_epoch(self, hook: str, progress: Any) -> dict[str, float]:

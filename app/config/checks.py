@@ -1,6 +1,7 @@
 """Checks for config values that have the right type but are out of range or contradict others."""
 
 from operator import attrgetter
+from typing import Any
 
 from app.config.optimizers import check_optimizers
 from app.config.schema import AUTO_KEYS, MODES, Config, has_target, require_target
@@ -119,7 +120,7 @@ def requested_ranks(config: Config) -> int | None:
 
 def _check_built(config: Config) -> None:
     """Refuse `_partial_` where the run needs an object, and would not call a function."""
-    nodes = {"model": config.model, "data": config.data}
+    nodes: dict[str, Any] = {"model": config.model, "data": config.data}
     if not has_target(config.data):
         nodes |= {f"data.{split}": config.data.get(split) for split in ("train", "val", "test")}
     for key, node in nodes.items():

@@ -31,7 +31,8 @@ def _score(job: Job, runtime: Runtime, stop: Stop) -> dict[str, Any]:
         model, step = open_stored_model(job, loaders, runtime)
         begin_run(job, runtime, loaders.config, loaders.splits.origin, objective=config.objective)
         with watched(job, runtime.ranks):
-            mean_check, scores = MeanCheck(model, loaders), {}
+            mean_check = MeanCheck(model, loaders)
+            scores: dict[str, float] = {}
             for split in ("val", "test"):
                 mean_check.before_scoring(split)
                 scores |= evaluate(model, loaders, split, step)

@@ -204,7 +204,7 @@ class Inventory:
 
     def _loose(self, paths: set[str] | None = None) -> dict[str, Any]:
         """Return the attributes and the buffers that are not persistent, or those at `paths`."""
-        found = {}
+        found: dict[str, Any] = {}
         for prefix, owner in self._owners.items():
             held = dict(owner.keywords) if isinstance(owner, partial) else own_attributes(owner)
             if isinstance(owner, nn.Module):

@@ -120,6 +120,7 @@ class Trainer:
         micro-batches.
         """
         state, loaders = self.state, self.loaders
+        loaders.before_step(state.step)
         while True:
             self.observer.on_phase("data")
             batch = loaders.train_batch(state.step)
@@ -242,6 +243,7 @@ class Trainer:
         self.observer.on_phase("checkpoint")
         step, began = self.state.step, time.monotonic()
         self.train_step.audit.check_state()
+        self.loaders.check_unchanged(with_trial=True, at_any_cost=not in_background)
         fields = {"step": step, "best": self.state.best_so_far()}
         fields |= self.recorder.log_speed_and_memory(step)
         on_commit = partial(self.recorder.note_checkpoint, self.loaders.effective_config(), fields)

@@ -40,7 +40,8 @@ def restore(
     if start.changed("model", "task"):
         left_out |= {"flags"}
     if start.changed("task._target_"):
-        left_out |= {"task", "weight_unit", "attributes", "hooks", "task_state", "task_at_best"}
+        left_out |= {"task", "task_state", "task_at_best", "hooks", "weight_unit"}
+        left_out |= {"attributes", "carried"}
         notices.add("the task has been replaced, so its stored state is not loaded")
     left_out |= set(_parts_of_replaced_optimizers(start, optimizers, notices))
     # Earlier scores can be compared with new ones only if none of these keys has changed.

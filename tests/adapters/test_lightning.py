@@ -253,7 +253,7 @@ def test_a_samplers_own_generator_follows_the_epoch(here):
 
 def test_a_hook_that_changes_the_dataset_is_refused(here):
     run = f"{RUN} model._target_=lit_habits.Curriculum data._target_=lit_habits.Staged"
-    here.refused(run, "on_train_epoch_start changes train_dataloader.dataset.scale")
+    here.refused(run, "data.train.scale has changed")
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from app.core.checkpoint.integrity import refuse_if_damaged
 from app.core.distributed.base import Runtime
@@ -127,7 +128,7 @@ def self_sizing_buffers(module: nn.Module) -> set[str]:
     """
     names: set[str] = set()
     for prefix, layer in module.named_modules():
-        if ".ao.quantization." in str(type(layer)):
+        if isinstance(layer, FakeQuantizeBase | ObserverBase):
             names.update(name for name, _ in layer.named_buffers(prefix))
     return names
 

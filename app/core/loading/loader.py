@@ -33,15 +33,16 @@ class Loader:
         """Arguments with the same name as one of torch's `DataLoader` have the same meaning."""
         self._reader, self._device, self._channels_last = reader, device, channels_last
         self._pin = pin_memory and device.type == "cuda"
-        self._workers = None
-        if num_workers and not isinstance(reader, IterableReader):
-            self._workers = Workers(
-                reader,
-                num_workers=num_workers,
-                pin_memory=self._pin,
-                prefetch_factor=prefetch_factor,
-                persistent_workers=persistent_workers,
-            )
+        self._new_workers = partial(
+            Workers,
+            reader,
+            num_workers=num_workers,
+            pin_memory=self._pin,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+        )
+        has_workers = num_workers and not isinstance(reader, IterableReader)
+        self._workers = self._new_workers() if has_workers else None
 
     def load(self, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
         """Yield each batch with its inputs, which must be consumed before the next is taken.
@@ -66,6 +67,12 @@ class Loader:
     def read_in_process(self, micro_batch: MicroBatch) -> Any:
         """Read one micro-batch in this process, without the loader's workers."""
         return next(self._on_device(self._read_in_process(iter([micro_batch])), ahead=0))
+
+    def restart_workers(self) -> None:
+        """End the workers. The next read forks new ones, which see the dataset as it is then."""
+        if self._workers:
+            self._workers.close()
+            self._workers = self._new_workers()
 
     def close(self) -> None:
         if self._workers:

@@ -12,6 +12,7 @@ import torch
 from app.config.schema import Config, Train
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
+from app.core.fingerprints import is_audited
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import LocalBatch, Samples, split_at, split_batch, with_sample_seeds
 from app.core.loading.loader import Loader
@@ -20,12 +21,17 @@ from app.core.loading.order.iterable import IterableEpochs
 from app.core.loading.order.shards import ShardEpochs
 from app.core.loading.readers.iterable import IterableReader
 from app.core.loading.train_loader import TrainLoader
+from app.core.optional_methods import TRAINING_HOOKS, optional_method
 from app.core.seeding import derive
 from app.core.system.heartbeat import heartbeat
 from app.core.system.memory import PassOutOfMemory
+from app.errors import Refusal
 from app.launch.stopping import Stop, ValidationInterrupted
+from app.training.data.changes import DataWatch
 from app.training.data.shortcuts import cache_notices, keep_shards_open
 from app.training.data.splits import Splits
+
+_HOOKS = (*TRAINING_HOOKS, "setup", "before_split", "after_split")
 
 
 class Length(NamedTuple):
@@ -55,6 +61,7 @@ class DataLoaders:
         self.stop = stop or Stop()
         self.by_split: dict[str, Loader] = {}
         self.batch_device = runtime.device
+        self._watch: DataWatch | None = None
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -93,6 +100,8 @@ class DataLoaders:
         world_size = runtime.placement.world_size
         # A dry run lowers dataloader.batch_size, which a batch sampler does not obey.
         cuts_batches = self.splits.batch_sampler_epochs and runtime.ranks.size < world_size
+        # Under debug=overfit, validation needs the same workers between the epochs.
+        ends_each_epoch = config.debug.overfit or self.splits.epoch_setter
         self.train = TrainLoader(
             self.epochs,
             self.by_split["train"],
@@ -100,8 +109,7 @@ class DataLoaders:
             config.seed,
             self.total_steps,
             self.micro_batch_size,
-            # Under debug=overfit, validation needs the same workers between the epochs.
-            reads_across_epochs=settings.persistent_workers and not config.debug.overfit,
+            reads_across_epochs=settings.persistent_workers and not ends_each_epoch,
             dry_run_ranks=world_size if cuts_batches else 1,
         )
 
@@ -138,8 +146,63 @@ class DataLoaders:
     def ends_an_epoch(self, steps_done: int) -> bool:
         return steps_done == self.epochs.first_step(self.epochs.epoch_of(steps_done - 1) + 1)
 
+    def begin_training(self, steps_done: int, task: object) -> None:
+        """Bring the data to where the run stands, and watch it if any code may change it."""
+        config, splits, runtime = self.config, self.splits, self._runtime
+        self.set_epoch_of(max(0, steps_done - 1))
+        has_hooks = any(optional_method(task, name) for name in _HOOKS)
+        may_change = has_hooks or splits.has_sampler or any(config.callbacks.values())
+        if may_change and runtime.notices.safeguards_are_on:
+            last_epoch = (self.length(config.train).epochs or 1) - 1
+            self._watch = DataWatch(splits, runtime, config.seed, last_epoch)
+
+    def set_epoch_of(self, step: int) -> None:
+        """Call the training dataset's `set_epoch`, unless this step's epoch has had its call."""
+        setter, splits = self.splits.epoch_setter, self.splits
+        if not setter or self.config.debug.overfit or self.epochs.epoch_of(step) <= setter.epoch:
+            return
+        self.check_unchanged()
+        setter.advance_to(self.epochs.epoch_of(step))
+        size = len(splits.readers["train"].dataset)
+        if size != splits.train_size and not splits.has_sampler:
+            raise Refusal(
+                f"set_epoch({setter.epoch}) changes the length of data.train from "
+                f"{splits.train_size} to {size}, but the run's steps are counted at its start. "
+                "Keep the length, and choose each epoch's samples in a data.batch_sampler."
+            )
+        self.train.restart()
+        for loader in self.by_split.values():  # `val` may share a dataset or a transform
+            loader.restart_workers()
+        if self._watch:
+            self._watch.accept()
+
+    def check_unchanged(self, with_trial: bool = False, at_any_cost: bool = False) -> None:
+        """Stop the run if the user's code has changed what the data gives. It is a collective."""
+        if self._watch:
+            self._watch.check(with_trial, at_any_cost)
+
+    def before_step(self, step: int) -> None:
+        """Check the data if that is due, and set its epoch. Timed trials do not call this."""
+        if self._watch and self._is_check_due(step):
+            if self.splits.is_iterable:
+                self._watch.before_stream_is_read()
+            else:
+                self._watch.check()
+        self.set_epoch_of(step)
+
+    def _is_check_due(self, steps_done: int) -> bool:
+        """Tell whether the last step was audited, or had an epoch's hook around it."""
+        if not steps_done:
+            return False
+        began_an_epoch = steps_done == 1 or self.ends_an_epoch(steps_done - 1)
+        # A stream is compared across one step only, so a later check would miss `after_epoch`.
+        ended_a_stream = self.splits.is_iterable and self.ends_an_epoch(steps_done)
+        return is_audited(steps_done) or began_an_epoch or ended_a_stream
+
     def train_batch(self, step: int) -> LocalBatch:
         batch = self.train.batch(step)
+        if self._watch and self.splits.is_iterable and self._is_check_due(step + 1):
+            self._watch.after_stream_was_read()
         if self.config.dataloader.cache:
             self._runtime.notices.add(*cache_notices(self.splits.readers))
         return batch
@@ -158,6 +221,7 @@ class DataLoaders:
         batches of `dataloader.batch_size`.
         """
         config, ranks, seed = self.config, self._runtime.ranks, self.config.seed
+        self.check_unchanged()  # now, since `after_split` may undo what `before_split` has done
         if config.debug.overfit:
             loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
         else:

@@ -46,16 +46,19 @@ def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
     config, ranks, splits = loaders.config, runtime.ranks.size, loaders.splits
     yield from splits.notices
     yield from shard_notices(splits, config, runtime)
-    for key, reader in splits.readers.items():
-        if isinstance(reader, IterableReader) and (ranks > 1 or config.dataloader.workers):
-            yield f"data.{key} is an IterableDataset, so each rank reads all of it, without workers"
+    streams = [each.split for each in splits.readers.values() if isinstance(each, IterableReader)]
+    if streams and (ranks > 1 or config.dataloader.workers):
+        yield (
+            f"data.{streams[0]} is an IterableDataset, so each rank reads all of it, without "
+            "workers"
+        )
     if runtime.device.type != "cpu" and config.dataloader.workers and splits.on_device_readers():
         yield "workers cannot read from a GPU, so the data stays on the host"
     if config.debug.eval_batches and not config.debug.overfit:
         most = config.debug.eval_batches * config.dataloader.batch_size
         if splits.largest_scored() > most:
             yield f"debug.eval_batches scores only the first {most} samples of a split"
-    if splits.batch_sampler_epochs:
+    if splits.batch_sampler_epochs and config.dataloader.batch_size != Loading().batch_size:
         yield (
             f"data.batch_sampler makes the batches, of up to {loaders.epochs.batch_size} samples "
             "in the first epoch, so dataloader.batch_size does not apply to training"

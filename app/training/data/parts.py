@@ -12,6 +12,8 @@ from torch.utils.data import IterableDataset
 from app.config.building import build
 from app.config.schema import Config
 from app.core.distributed.ranks import Ranks
+from app.core.loading.wrappers import EpochSetter
+from app.core.notices import Notices
 from app.core.optional_methods import can_take, is_passed_over, optional_method, shard_files_of
 from app.core.seeding import derive, seed_host
 from app.errors import Refusal, suggest
@@ -46,6 +48,9 @@ class DataParts:
                 "the data has no `train`. Give its config a key `train` with a `_target_`, or a "
                 "`_target_` whose result has that attribute."
             )
+        # The first call comes before anything is read, since it may even set the length.
+        self.epoch_setter = EpochSetter(parts["train"], config.seed)
+        self.epoch_setter.advance_to(0)
         self.notices = list(getattr(built, "notices", []))
         # A data object may keep a torch BatchSampler under this name, for its own loaders.
         batch_sampler = parts["batch_sampler"]
@@ -58,8 +63,10 @@ class DataParts:
             self.notices.append(
                 "data.batch_sampler is not used, since it does not take (dataset, epoch, generator)"
             )
+        found = Notices(config.safeguards)
         for name in ("sampler", "batch_sampler"):
-            parts[name] = as_sampler_function(parts[name], name, parts["train"], config.seed)
+            parts[name] = as_sampler_function(parts[name], name, parts["train"], config.seed, found)
+        self.notices += found.texts
         _check_functions(parts, config)
         self.collate, self.sampler, self.batch_sampler = (parts[name] for name in _FUNCTIONS)
         # A key is a split such as "val", or "val/<name>" if the split has several sets.
@@ -72,8 +79,10 @@ class DataParts:
             self.notices.append(
                 "get_batch is not used, since its parameters are not (indices, seeds)"
             )
-        for name in _unused_evaluation_sets(built, list(self.datasets.values())):
-            self.notices.append(f"data.{name} is never scored. {_how_to_score(name)[:-1]}")
+        if unused := list(_unused_evaluation_sets(built, list(self.datasets.values()))):
+            names = " and ".join(f"data.{name}" for name in unused)
+            verb = "is" if len(unused) == 1 else "are"
+            self.notices.append(f"{names} {verb} never scored. {_how_to_score(unused[0])[:-1]}")
 
 
 def _build_and_adapt(build_data: Callable[[], Any], config: Config, ranks: Ranks) -> Any:
@@ -90,7 +99,8 @@ def _build_and_adapt(build_data: Callable[[], Any], config: Config, ranks: Ranks
         reseed()
         return build_data()
 
-    return DataModuleAdapter(built, build_again, ranks, reseed, predicts=config.mode == "predict")
+    predicts, notices = config.mode == "predict", Notices(config.safeguards)
+    return DataModuleAdapter(built, build_again, ranks, reseed, predicts, notices)
 
 
 def _check_functions(parts: dict[str, Any], config: Config) -> None:
@@ -168,7 +178,7 @@ def _checked_dataset(key: str, dataset: Any) -> Any:
 
 def _is_dataset(value: Any) -> bool:
     readers = (optional_method(value, method) for method in ("get_sample", "get_batch"))
-    indexed = hasattr(value, "__getitem__") or any(readers)
+    indexed = hasattr(value, "__getitem__") or hasattr(value, "__getitems__") or any(readers)
     is_map = indexed and hasattr(value, "__len__") and not isinstance(value, str)
     return is_map or isinstance(value, IterableDataset)
 

@@ -13,6 +13,7 @@ from app.core.loading.order.shards import streams_within
 from app.core.loading.readers.cache import Arena, SampleCache
 from app.core.loading.readers.reader import Reader
 from app.core.optional_methods import optional_method
+from app.training.data.splits import Splits
 
 # Some workers read on into a stream's next window while others are still in the last one.
 _WINDOW_OVERLAP = 1.5
@@ -20,17 +21,19 @@ _SHARDS_WHEN_READ_IN_ORDER = 4
 
 
 def try_getitems(readers: Mapping[str, Reader]) -> Iterator[str]:
-    """Turn on each dataset's `__getitems__` if a trial passes, and yield a notice if it fails."""
+    """Turn on each dataset's `__getitems__` if a trial passes, and yield a notice if any fails."""
+    unused = []
     for reader in readers.values():
         if reader.reads_samples and reader.samples.has_getitems():
             failed = "it failed when it was tried in a separate process"
             obstacle = try_in_fork(reader.samples.obstacle_to_getitems, fallback=failed)
             reader.samples.uses_getitems = not obstacle
             if obstacle:
-                yield f"data.{reader.split}'s __getitems__ is not used, since {obstacle}"
+                unused.append(f"data.{reader.split}'s __getitems__ is not used, since {obstacle}")
+    yield from unused[:1]
 
 
-def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -> Iterator[str]:
+def cache_samples(splits: Splits, config: Config, ranks: Ranks) -> Iterator[str]:
     """Set up `dataloader.cache`, and yield a notice for what it leaves out. It is a collective."""
     if not config.dataloader.cache:
         return
@@ -38,15 +41,16 @@ def cache_samples(readers: Mapping[str, Reader], config: Config, ranks: Ranks) -
         yield f"mode={config.mode} ignores dataloader.cache, since it times a first epoch"
     if config.mode not in ("train", "verify"):
         return
-    for reader in readers.values():
-        if not reader.reads_samples:
-            yield (
-                f"dataloader.cache leaves out data.{reader.split}, which is not read sample by "
-                "sample"
-            )
+    if splits.epoch_setter:
+        # It may change `val` too, through a dataset or a transform that the two share.
+        yield "dataloader.cache is not used, since data.train's set_epoch may change any sample"
+        return
+    readers = splits.readers
     # `train` comes last, since the arena's table may have no room for all of its samples. `test` is
     # left out, since it is read only once.
     keys = [k for k in reversed(list(readers)) if k.partition("/")[0] in ("train", "val")]
+    if whole := [f"data.{readers[k].split}" for k in keys[::-1] if not readers[k].reads_samples]:
+        yield f"dataloader.cache leaves out what is not read sample by sample: {', '.join(whole)}"
     sizes = {key: len(readers[key].dataset) for key in keys if readers[key].reads_samples}
     arena = Arena(sizes, config.dataloader.cache_gigabytes, ranks)
     first_keys = itertools.accumulate(sizes.values(), initial=0)

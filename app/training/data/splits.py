@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -13,10 +14,11 @@ from app import terminal
 from app.config.schema import Component, Config
 from app.core.distributed.ranks import Ranks
 from app.core.loading.batches import with_sample_seeds
-from app.core.loading.forking import call_in_fork
+from app.core.loading.forking import call_in_fork, try_in_fork
 from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.core.loading.readers.iterable import MAX_COUNTED_SAMPLES, IterableReader
 from app.core.loading.readers.reader import Reader
+from app.core.notices import Notices
 from app.core.seeding import derive, generator_states, seed_host
 from app.errors import Refusal, join_names
 from app.runs.provenance.data_files import noting_opened_files
@@ -37,6 +39,8 @@ class Splits:
         self.follows_seed = generator_states() != before
         self.origin = DataOrigin()  # rank 0 fills it in
         self.changed_files: list[str] = []  # data files that differ from the run's stored origin
+        self.first_train = parts.datasets["train"]  # a reader may build an iterable one again
+        self.epoch_setter = parts.epoch_setter
         collates = parts.collate
         if not isinstance(collates, Mapping):
             collates = dict.fromkeys(parts.datasets, collates)
@@ -63,6 +67,8 @@ class Splits:
         self.eval_batch_sizes: dict[str, Any] = getattr(self.built, "eval_batch_sizes", {})
         self.unscored: set[str] = set()  # splits for which the task has no step
         self.notices, self.sampler = parts.notices, parts.sampler
+        self.batch_sampler = parts.batch_sampler
+        self.has_sampler = parts.sampler is not None or parts.batch_sampler is not None
         self.batch_sampler_epochs: BatchSamplerEpochs | None = None
         if parts.batch_sampler is not None:
             self.batch_sampler_epochs = BatchSamplerEpochs(
@@ -76,9 +82,10 @@ class Splits:
     def with_loader_settings(self, config: Config) -> Config:
         """Fill in the settings that the user has left to a data module's training loader."""
         taken = {key: v for key, v in self.loader_settings.items() if key in config.of_loader}
-        for key, value in self.loader_settings.items():
-            if key not in taken and value != (used := getattr(config.dataloader, key)):
-                self.notices.append(f"dataloader.{key}={used} replaces the loader's own {value}")
+        if (own := getattr(self.built, "num_workers_of_loader", 0)) and not self.may_fork:
+            self.notices.append(
+                f"the loader's num_workers={own} is ignored; set dataloader.num_workers instead"
+            )
         return config.with_dataloader(**taken)
 
     def class_names(self) -> list[str] | None:
@@ -167,7 +174,14 @@ def _reader(key: str, dataset: Any, collate: Any, config: Config, ranks: Ranks) 
         return IterableReader(
             dataset, collate, split, config.seed, ranks, build_again, terminal.notice
         )
-    return Reader(dataset, collate, split)
+    reader = Reader(dataset, collate, split)
+    # A worker cannot reach the run's notices, so a reader's own become Python's warnings.
+    reader.samples.notices = Notices(config.safeguards)
+    reader.samples.notices.show_with(warnings.warn)
+    has_getitems = reader.reads_samples and reader.samples.has_getitems()
+    if has_getitems and try_in_fork(reader.has_ready_batches, fallback=False):
+        reader.read_ready_batches()
+    return reader
 
 
 def _inputs_and_targets(batch: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -42,6 +42,7 @@ def stored_batch(config: Config, folder: RunFolder, step: int) -> Any:
     if type(step) is not int or not 1 <= step <= loaders.total_steps:
         raise Refusal(f"there is no step {step!r}. Give one from 1 to {loaders.total_steps}.")
 
+    loaders.set_epoch_of(step - 1)
     samples = next(loaders.epochs.rest_of_epoch(step - 1))[:]
     layout = attempt_at(step, folder.result())["layout"]
     size = layout.get("micro_batch_size", len(samples))

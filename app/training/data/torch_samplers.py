@@ -7,15 +7,16 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, Sampler
 
-from app.adapters.samplers import as_epoch_sampler
+from app.adapters.samplers import EpochSampler
+from app.core.notices import Notices
 from app.core.optional_methods import can_take, parameters_of
 from app.core.seeding import derive, generator_states, seed_host, set_generator_states
 from app.errors import Refusal
 
 
-def as_sampler_function(given: Any, key: str, dataset: Any, seed: int) -> Any:
+def as_sampler_function(given: Any, key: str, dataset: Any, seed: int, notices: Notices) -> Any:
     """Adapt a `Sampler`, or its class with some of its arguments. Return anything else as it is."""
-    kind = given.func if isinstance(given, partial) else given
+    kind: Any = given.func if isinstance(given, partial) else given
     is_class = inspect.isclass(kind) and issubclass(kind, Sampler)
     if not (is_class or isinstance(given, Sampler)) or _is_a_function_already(given, is_class):
         return given
@@ -33,7 +34,7 @@ def as_sampler_function(given: Any, key: str, dataset: Any, seed: int) -> Any:
                 f"{type(sampler).__name__} has no __len__, so an epoch might never end. Give it "
                 "one, and make it yield that many items."
             )
-        return as_epoch_sampler(sampler, reseed)
+        return EpochSampler(sampler, reseed, notices)
     finally:
         set_generator_states(before)  # or the data would seem to depend on the seed
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-_CONTAINERS = dict | list | set | deque
+_CONTAINERS = (dict, list, set, deque)
 # These belong to the process and not to one call, or have no parts that could be put back.
 _NOT_ENTERED = ModuleType | logging.Logger | Tensor | int | float | str | None
 
@@ -33,7 +33,7 @@ class ObjectStates:
             seen.add(id(each))
             if isinstance(each, _CONTAINERS):
                 self._held.append((each, _items_of(each)))
-            if isinstance(each, _CONTAINERS | tuple):
+            if isinstance(each, (*_CONTAINERS, tuple)):
                 pending += _items_of(each)
             if hasattr(each, "__dict__"):
                 pending.append(vars(each))

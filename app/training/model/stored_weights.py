@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from app.config.optimizers import optimizer_entries
+from app.core.checkpoint import folders as checkpoint_folders
 from app.core.checkpoint import weights
 from app.core.checkpoint.initial import load_initial
 from app.core.checkpoint.stored import Checkpoint
@@ -48,17 +49,26 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
     else:
         parts["model"].load_state_dict(_read_weights(path, model.runtime))
     has_own_state = model.module.has_hooks or ("task" in parts and parts["task"].state_dict())
-    if config.resume and has_own_state:
+    if config.resume and (has_own_state or _has_carried_state(path.parent)):
         # A weights file holds the model alone.
         found, damaged = checkpoint_at(path.parent)
-        notices.add(*damaged, f"the task's own state comes from {found}")
+        notices.add(*damaged, f"the task's own state and the attributes come from {found}")
         checkpoint = Checkpoint(found, model.runtime)
-        checkpoint.load({n: parts[n] for n in ("task", "attributes", "task_state") if n in parts})
+        beside_weights = ("task", "carried", "attributes", "task_state")
+        checkpoint.load({name: parts[name] for name in beside_weights if name in parts})
         if path.name == "best.pt":
             model.task_at_best.apply(checkpoint.state_of("task_at_best") or {})
     result = RunFolder(path.parent).result()
     of_file = (result.get("best") or {}) if path.name == "best.pt" else result
     return int(of_file.get("step", 0))
+
+
+def _has_carried_state(run: Path) -> bool:
+    """Tell whether the run's checkpoints hold attributes that change the loss."""
+    for folder in checkpoint_folders.newest_first(RunFolder(run).checkpoints):
+        with suppress(Refusal):  # if it is damaged, an older one can tell
+            return "carried" in (Checkpoint(folder).state_of("carried") or {})
+    return False
 
 
 def _read_weights(path: Path, runtime: Runtime) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class ListedEpochs(EqualEpochs):
         drawn = _call_sampler(self._sampler, self._dataset, seed, epoch)
         indices = _checked_indices(drawn, count, "the sampler must return", f"for epoch {epoch}")
         if not _is_same_as_before(self._checksums, epoch, [indices]):
-            self._notices.add(
+            self._notices.warn(
                 "data.sampler gives a different order when it is asked again for the same epoch, "
                 "so a continued run would differ; make it depend only on its arguments"
             )
@@ -187,6 +187,13 @@ def _is_same_as_before(checksums: dict[int, int], epoch: int, batches: list[Any]
     """
     checksum = zlib.crc32(np.concatenate([*batches, list(map(len, batches))]).tobytes())
     return checksums.setdefault(epoch, checksum) == checksum
+
+
+def drawn_indices(sampler: Sampler, dataset: Sized, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Return all the indices that a sampler or a batch sampler draws for an epoch, unchecked."""
+    drawn = _call_sampler(sampler, dataset, seed, epoch)
+    items = drawn.tolist() if hasattr(drawn, "tolist") else list(drawn)
+    return np.concatenate(items) if np.ndim(items[0]) else np.array(items)
 
 
 def _call_sampler(sampler: Sampler, dataset: Sized, seed: int, epoch: int) -> Any:

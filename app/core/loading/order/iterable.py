@@ -132,7 +132,7 @@ class IterableEpochs:
                     "data.train's load_state_dict does not restore the same samples, as happens "
                     "with a shuffle buffer, so the dataset is read forward to where the run stopped"
                 )
-        notices.add(
+        notices.warn(
             f"the samples of data.train at step {step + 1} differ from those before the run "
             "stopped: the dataset has changed, or uses a random generator that samerun does not "
             "seed"

@@ -19,7 +19,6 @@ from app.core.loading.batches import Samples
 from app.core.loading.readers.comparing import are_same
 from app.core.loading.readers.samples import SampleReader
 from app.core.system.machine import file_in_memory, free_bytes
-from app.errors import Refusal
 
 _SHARE_OF_FREE_MEMORY = 0.25
 _MIN_BYTES_PER_SAMPLE = 128  # so that the table takes an eighth of the memory at most
@@ -30,8 +29,9 @@ _REASONS = [
     "the cache is full; raise dataloader.cache_gigabytes",
     "they draw random numbers",
     "pickling changes them or fails, or their tensors require gradients or are on a GPU",
+    "one of them has changed, so earlier batches may have been stale; leave out the cache",
 ]
-_FULL, _IS_RANDOM, _UNPICKLABLE = 1, 2, 3
+_FULL, _IS_RANDOM, _UNPICKLABLE, _HAS_CHANGED = 1, 2, 3, 4
 
 
 class Arena:
@@ -93,6 +93,8 @@ class SampleCache:
         return _REASONS[int(self._reason[0])]
 
     def read(self, chosen: Samples) -> list[Any]:
+        if self._reason[0] == _HAS_CHANGED:
+            return self._reader.read(chosen)
         keys = (chosen.indices + self._first_key).tolist()
         contents = self._arena.get(keys)
         samples = [pickle.loads(content) if content else None for content in contents]
@@ -131,17 +133,19 @@ class SampleCache:
 
         The position that is checked moves each time, since validation always has the same batches.
         """
-        self._unchecked += len(kept)
+        if self._reader.notices.safeguards_are_on:
+            self._unchecked += len(kept)
         while kept and self._unchecked >= _SAMPLES_PER_CHECK:
             self._unchecked, self._checks = self._unchecked - _SAMPLES_PER_CHECK, self._checks + 1
             position = self._checks % len(kept)
             read_again = self._reader.one_by_one(chosen.select([position]))[0]
             if not are_same(read_again, kept[position]):
                 self._reader.current_index = int(chosen.indices[position])
-                raise Refusal(
+                self._reader.notices.stop(
                     "the sample differs from its copy in the cache, so the dataset changes over "
                     "time or has its own random generator. Leave out dataloader.cache=true."
                 )
+                self._reader.current_index, self._reason[0] = None, _HAS_CHANGED
 
 
 def _open_file_of_first_local_rank(own: BinaryIO, ranks: Ranks) -> BinaryIO:

@@ -15,7 +15,7 @@ from app.core.loading.batches import MicroBatch, Samples, with_sample_seeds
 from app.core.loading.readers.cache import SampleCache
 from app.core.loading.readers.samples import SampleReader
 from app.core.loading.readers.tensor_rows import collated_rows
-from app.core.nested import tensors_in
+from app.core.nested import map_tensors, tensors_in
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all, seed_host
 from app.core.system.memory import is_out_of_memory
@@ -32,12 +32,38 @@ class Reader:
     ) -> None:
         self.dataset, self.split = dataset, split
         self.read_ahead: int = getattr(dataset, "read_ahead", 0)  # a number of samples
-        self._collate = collate
+        self.collate = collate
         self._device = torch.device("cpu")
         self.samples = SampleReader(dataset)
         self.cache: SampleCache | None = None
         self._get_batch = None if collate else optional_method(dataset, "get_batch")
         self.reads_samples = not self._get_batch  # by their indices, rather than as whole batches
+
+    def has_ready_batches(self) -> bool:
+        """Tell whether `__getitems__` gives what `collate` needs, and single samples do not.
+
+        Call it in another process, since a read may advance a generator that the dataset owns.
+        """
+        collate = self.collate or default_collate
+        # With two sizes, a tuple of columns cannot pass for a list of samples.
+        tried = [with_sample_seeds(np.arange(size) % len(self.dataset), 0) for size in (2, 3)]
+        together = [self.dataset.__getitems__(each.indices.tolist()) for each in tried]
+        are_samples = all(isinstance(each, list | tuple) for each in together)
+        are_samples = are_samples and list(map(len, together)) == [2, 3]
+        batch = collate(together[1])
+        try:
+            from_samples = collate(self.samples.one_by_one(tried[1]))
+        except Exception:
+            return True
+        if are_samples or self.collate is None:
+            return False
+        return _structure(batch) != _structure(from_samples)
+
+    def read_ready_batches(self) -> None:
+        """From now on, pass what `__getitems__` returns to `collate`, as a `DataLoader` does."""
+        dataset, collate = self.dataset, self.collate or default_collate
+        self._get_batch = lambda indices, _: collate(dataset.__getitems__(indices.tolist()))
+        self.reads_samples = False
 
     def keep_on(self, device: torch.device) -> None:
         """Move the dataset to this device, unless it is already there."""
@@ -71,12 +97,12 @@ class Reader:
             seed_all(derive(micro_batch.seed, "collate"), self._device)
             return self._get_batch(torch.from_numpy(chosen.indices), torch.from_numpy(chosen.seeds))
         is_by_index = chosen.items is None and not self.samples.takes_seeds
-        may_be_rows = is_by_index and self._collate in (None, default_collate)
+        may_be_rows = is_by_index and self.collate in (None, default_collate)
         if may_be_rows and (rows := collated_rows(self.dataset, chosen.indices)) is not None:
             return rows
         samples = self._samples(chosen)
         seed_host(derive(micro_batch.seed, "collate"))
-        return (self._collate or default_collate)(samples)
+        return (self.collate or default_collate)(samples)
 
     def _find_bad_sample(self, error: Exception, micro_batch: MicroBatch) -> BadSample:
         """Find the sample that caused `error`, and return a `BadSample` that names it.
@@ -105,6 +131,10 @@ class Reader:
         if chosen.items is not None:
             return list(chosen.items)
         return (self.cache or self.samples).read(chosen)
+
+
+def _structure(batch: Any) -> str:
+    return repr(map_tensors(lambda tensor: (tensor.dtype, tensor.shape), batch))
 
 
 def _collate_error_hint(samples: list[Any]) -> str:

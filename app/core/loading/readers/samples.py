@@ -1,6 +1,5 @@
 """Reading a dataset's samples, so that each is the same as if read alone with its own seed."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +9,9 @@ from torch.utils.data import Subset
 
 from app.core.loading.batches import Samples, with_sample_seeds
 from app.core.loading.readers.comparing import are_same
+from app.core.notices import Notices
 from app.core.optional_methods import optional_method
 from app.core.seeding import nothing_drew, only_torch_drew, seed_host
-from app.errors import Refusal
 
 _TRIED_SAMPLES = 16
 _READING_METHODS = {"__getitem__", "__getitems__"}
@@ -29,6 +28,7 @@ class SampleReader:
         self.takes_seeds = self._get_sample is not None
         self._seeds_only_torch: bool | None = None  # unknown until the first read
         self.uses_getitems = False  # the caller sets it if `obstacle_to_getitems` finds nothing
+        self.notices = Notices()  # the caller replaces them to set the safeguards
         self._batches = 0
         self.current_index: int | None = None  # after an error, the sample that raised it
 
@@ -115,14 +115,15 @@ class SampleReader:
         (alone,) = self._read([indices[position]], [0], lambda _: None)
         if not nothing_drew(0):
             self.uses_getitems = False
-            warnings.warn(f"a dataset's __getitems__ is not used, since {_IS_RANDOM}", stacklevel=1)
             return None
         if len(samples) != len(indices) or not are_same(samples[position], alone):
             self.current_index = indices[position]
-            raise Refusal(
-                "__getitems__ and __getitem__ disagree on this sample, so earlier batches may have "
+            self.notices.stop(
+                "__getitems__ and __getitem__ disagree on a sample, so earlier batches may have "
                 "been wrong too. Make the two agree, or remove __getitems__, and start a new run."
             )
+            self.current_index, self.uses_getitems = None, False
+            return None
         return samples
 
     def _read(self, indices: list[int], seeds: list[int], seed: Callable[[int], Any]) -> list[Any]:
