@@ -131,18 +131,19 @@ class Parquet(ShardedDataset):
         return pa.record_batch(arrays, piece.schema.names)
 
     def _reconcile_types(self, schemas: dict[str, Any]) -> None:
-        """Note the columns whose numbers differ in type, and refuse types that clash."""
+        """Note the columns whose numbers differ in type, and those whose types clash."""
         for name in self.columns:
             paths = {schema.field(name).type: path for path, schema in reversed(schemas.items())}
             try:
                 wider = [kind for own in paths if (kind := reduce(widened, paths, own)) != own]
             except TypeMismatchError:
-                if self._transform:  # it gets each file's own values, and may reconcile them
-                    continue
-                raise Refusal(
-                    f"the column '{name}' is {_types_in(paths)}. Write it with one type, leave it "
-                    "out of `columns`, or convert it in a `transform`."
-                ) from None
+                if not self._transform:  # it gets each file's own values, and may reconcile them
+                    self.notices.append(
+                        f"the column '{name}' is {_types_in(paths)}, which the default collate "
+                        "cannot join. Write it with one type, leave it out of `columns`, or "
+                        "convert it in a `transform`"
+                    )
+                continue
             if wider and not self._mixed_types:
                 self.notices.append(
                     f"the column '{name}' is {_types_in(paths)}, so Parquet reads it as "

@@ -161,8 +161,8 @@ def _name_endings(names: list[tuple[str, str]]) -> dict[str, list[str]]:
     endings = {}
     for stem, rests in rests_of.items():
         extensions = set(map(str.lower, rests))
-        # Where samples have a single file, a.seg.jpg beside a.jpg may well belong to it.
-        if not usual or extensions <= usual or (len(usual) == 1 and usual <= extensions):
+        # Beside a whole sample a, files such as a.right.jpg may well belong to it.
+        if not usual or extensions <= usual or usual <= extensions:
             continue
         starts = {rest[: dot.end()] for rest in rests for dot in re.finditer(r"\.", rest)}
         endings[stem] = [s for s in starts if all(s.lower() + e in extensions for e in usual)]

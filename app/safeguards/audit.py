@@ -118,7 +118,7 @@ class Audit:
         inventory, is_distributed = self._inventory, self._runtime.ranks.size > 1
         self._enforce(Change.RESHAPED, changed(self._shapes, inventory.shapes()))
         now = dict(inventory.module.named_parameters())
-        replaced = [name for name in now if now[name] is not inventory.parameters[name]]
+        replaced = [name for name, p in now.items() if p is not inventory.parameters.get(name, p)]
         self._enforce(Change.REPLACED, _parameter_entries(replaced))
         if not inventory.has_hooks:  # hooks may write wherever they like
             self._look_for_writes_since_last_check()

@@ -14,7 +14,7 @@ from torch import Tensor
 from app.core.fingerprints import changed
 from app.core.nested import is_plain
 from app.safeguards.inventory import ATTRIBUTES, BUFFERS, Entry, Fingerprints, Inventory, Kind
-from app.safeguards.policy import Change, enforce, snapshot_all
+from app.safeguards.policy import Change, enforce, has_room_for_a_trial, snapshot_all
 
 # It runs a micro-batch, and returns its loss, or None if the pass has raised an error.
 RunPass = Callable[[], Tensor | None]
@@ -32,7 +32,7 @@ class CarriedState:
     def mark_start(self) -> None:
         """Remember the attributes as a continued run has them before it loads its checkpoint."""
         if self._runtime.notices.safeguards_are_on:
-            self._at_start = self._inventory.snapshot(Kind.LOOSE, [])
+            self._at_start = self._inventory.copy_loose(with_large_tensors=False)
             self._fingerprints_at_start = self._inventory.fingerprints(Kind.LOOSE)
 
     def note_writes(self, before: Fingerprints, after: Fingerprints) -> None:
@@ -44,19 +44,20 @@ class CarriedState:
         """Try the attributes that have changed, and apply the policy to those that are carried."""
         inventory = self._inventory
         new = _paths(changed(self._fingerprints_at_start, now)) - inventory.carried
-        inventory.changed_loose |= new
+        new |= {path for path, *_ in inventory.iterator_slots()} - inventory.carried
         # What a hook sets is the same on every rank, and is saved in any case.
         set_by_hooks = _paths(inventory.values(ATTRIBUTES)) - self._steps_that_wrote.keys()
         set_by_hooks -= inventory.counters
         own = {path for path in new - set_by_hooks if not inventory.saves_itself(path)}
-        if candidates := self._of_any_rank(own):
+        if (candidates := self._of_any_rank(own)) and has_room_for_a_trial(inventory):
             self._try(candidates, run_pass)
+            inventory.carried.update(self._of_any_rank(inventory.used_iterators & own))
         if inventory.carried or inventory.counters:
             self._enforce(now, has_several_passes)
 
     def _try(self, candidates: list[str], run_pass: RunPass) -> None:
         """Add to the inventory the candidates that change the loss, and those that count passes."""
-        inventory, at_start = self._inventory, self._at_start.loose or {}
+        inventory, at_start = self._inventory, self._at_start
         present = snapshot_all(inventory, BUFFERS | Kind.LOOSE)
 
         def loss_without(paths: list[str]) -> Tensor | None:
@@ -78,15 +79,9 @@ class CarriedState:
             halves = paths[: len(paths) // 2], paths[len(paths) // 2 :]
             return [path for half in halves for path in needed_among(half, not_needed)]
 
-        # A large tensor that is written in place, such as a memory bank, has no copy to try.
-        banks = self._of_any_rank(
-            p for p in candidates if p in at_start and not at_start[p].can_restore()
-        )
-        inventory.carried.update(banks)
-        candidates = [path for path in candidates if path not in banks]
         try:
             loss = loss_without([])
-            if not candidates or self._on_any_rank(loss is None):
+            if self._on_any_rank(loss is None):
                 return
             counters = self._changed_by_a_repeated_pass(run_pass, present)
             inventory.counters.update(set(counters) & set(candidates))
@@ -160,7 +155,6 @@ class CarriedState:
             enforce(Change.LOST, entries, self._runtime.notices)
         inventory.carried = set(state.get("carried", []))
         inventory.counters = set(state.get("counters", []))
-        inventory.changed_loose |= inventory.carried | inventory.counters
 
 
 def _paths(entries: Iterable[Entry]) -> set[str]:

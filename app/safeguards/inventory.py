@@ -5,9 +5,11 @@ piece of state changes.
 """
 
 import copy
+import itertools
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import Flag, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +23,14 @@ from app.core.distributed.base import Runtime
 from app.core.fingerprints import Fingerprint
 from app.core.gradients.buffers import BufferSnapshot, BufferSync, has_extra_state
 from app.core.nested import attributes_of, is_plain, map_tensors, tensors_in
-from app.safeguards.attribute_copies import AttributeCopy, contents_of, fingerprint_of
+from app.safeguards.attribute_copies import (
+    AttributeCopy,
+    contents_of,
+    fingerprint_of,
+    is_opaque_iterator,
+    is_writable_array,
+    slots_in,
+)
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 
 # In a module, any other object is taken for its config, or for a library's own bookkeeping.
@@ -36,8 +45,9 @@ class Kind(Flag):
     PARAMETER = auto()
     NORM_STATISTIC = auto()  # a buffer of a norm layer
     BUFFER = auto()  # any other persistent buffer, or a module's extra state
-    TASK_ATTRIBUTE = auto()  # a tensor or a plain value that is carried, or that hooks may change
+    TASK_ATTRIBUTE = auto()  # a tensor or a plain value that hooks may change
     MODEL_ATTRIBUTE = auto()  # the same, on one of the model's modules
+    CARRIED_ATTRIBUTE = auto()  # any other such value that a trial has shown to matter
     # No checkpoint holds these.
     UNSAVED_PARAMETER = auto()  # one in a plain attribute, which no module of the run registers
     UNSAVED_ATTRIBUTE = auto()  # an object such as a deque or a generator
@@ -47,7 +57,7 @@ class Kind(Flag):
 
 
 BUFFERS = Kind.BUFFER | Kind.NORM_STATISTIC
-ATTRIBUTES = Kind.TASK_ATTRIBUTE | Kind.MODEL_ATTRIBUTE
+ATTRIBUTES = Kind.TASK_ATTRIBUTE | Kind.MODEL_ATTRIBUTE | Kind.CARRIED_ATTRIBUTE
 
 
 class Entry(NamedTuple):
@@ -92,11 +102,10 @@ class Inventory:
         self.parameters = dict(module.named_parameters())
         # The parameters that a forward pass is known to change. The audit adds what it sees.
         self.changed_by_forward = set(max_norm_embeddings(module))
-        # The paths of loose state that has changed, and of that which carried.py has found to
-        # change the loss or to count passes.
-        self.changed_loose: set[str] = set()
+        # The paths of loose state that carried.py has found to change the loss or to count passes.
         self.carried: set[str] = set()
         self.counters: set[str] = set()
+        self.used_iterators: set[str] = set()  # the paths of those that a trial has asked for items
         self._owners: dict[str, Any] = {"task": task} | dict(list(module.named_modules())[1:])
         self._task_saves_itself = task_saves_itself
 
@@ -150,14 +159,47 @@ class Inventory:
             self.copy_loose() if Kind.LOOSE in kinds else None,
         )
 
-    def copy_loose(self, paths: set[str] | None = None) -> dict[str, AttributeCopy]:
-        """Copy all loose state, or only that at `paths`."""
-        values = self._loose(paths)
+    def copy_loose(self, with_large_tensors: bool = True) -> dict[str, AttributeCopy]:
+        """Copy all loose state, by path."""
+        values = self._loose()
         contents = self._contents(values)
         return {
-            path: AttributeCopy(value, contents.get(path, []), path in self.changed_loose)
+            path: AttributeCopy(value, contents.get(path, []), with_large_tensors)
             for path, value in values.items()
         }
+
+    def loose_arrays(self) -> list[Any]:
+        """Return the tensors and NumPy arrays that `copy_loose` copies."""
+        contents = self._contents(self._loose()).values()
+        return [part for parts in contents for part in parts if is_writable_array(part)]
+
+    def iterator_slots(self) -> list[tuple[str, Any, Any]]:
+        """List each iterator that no copy can hold, by its attribute, container and key."""
+        slots = []
+        for path, parts in self._contents(self._loose()).items():
+            prefix, _, name = path.rpartition(".")
+            if parts and is_opaque_iterator(parts[0]):
+                slots.append((path, _attributes(self._owners[prefix]), name))
+            elif any(map(is_opaque_iterator, parts)):
+                slots += [(path, *slot) for part in parts for slot in slots_in(part)]
+        return [(path, held, key) for path, held, key in slots if is_opaque_iterator(held[key])]
+
+    @contextmanager
+    def hiding_iterators(self) -> Iterator[None]:
+        """Replace those iterators by ones that raise an error, since no read could be undone."""
+
+        def note_use(path: str) -> None:
+            self.used_iterators.add(path)
+            raise RuntimeError(f"a trial cannot take an item from {path}")
+
+        hidden = [(path, held, key, held[key]) for path, held, key in self.iterator_slots()]
+        for path, container, key, _ in hidden:
+            container[key] = map(note_use, itertools.repeat(path))
+        try:
+            yield
+        finally:
+            for _, container, key, iterator in hidden:
+                container[key] = iterator
 
     def restore_loose(self, copies: dict[str, AttributeCopy], paths: Iterable[str]) -> None:
         """Put the loose state at `paths` back. What had no value when it was copied is removed."""
@@ -240,18 +282,18 @@ class Inventory:
         for path, value in self._loose(None if self.has_hooks else found_by_trial).items():
             prefix, _, name = path.rpartition(".")
             is_of_task = path.startswith("task.")
-            saved_kind = Kind.TASK_ATTRIBUTE if is_of_task else Kind.MODEL_ATTRIBUTE
             value = value.item() if isinstance(value, np.generic) else value
-            if path in found_by_trial:
-                if is_plain(value):
-                    yield path, saved_kind, map_tensors(Tensor.detach, value)
-            elif self.saves_itself(path) or _is_buffer(self._owners[prefix], name):
-                continue
-            elif is_plain(value):
-                if not _is_left_over_from_pass(value):
-                    yield path, saved_kind, value
-            elif is_of_task or isinstance(value, _LIKELY_STATE):
-                yield path, Kind.UNSAVED_ATTRIBUTE, value
+            is_left_out = self.saves_itself(path) or _is_buffer(self._owners[prefix], name)
+            hooks_may_set_it = self.has_hooks and not is_left_out
+            # What a trial finds must not change a kind that a step or an evaluation acts on, or
+            # the weights would depend on when the trials ran.
+            if not is_plain(value):
+                if hooks_may_set_it and (is_of_task or isinstance(value, _LIKELY_STATE)):
+                    yield path, Kind.UNSAVED_ATTRIBUTE, value
+            elif hooks_may_set_it and not _is_left_over_from_pass(value):
+                yield path, Kind.TASK_ATTRIBUTE if is_of_task else Kind.MODEL_ATTRIBUTE, value
+            elif path in found_by_trial:
+                yield path, Kind.CARRIED_ATTRIBUTE, map_tensors(Tensor.detach, value)
 
     def _list_unregistered(self) -> Iterator[tuple[str, Kind, Any]]:
         """List the parameters and optimizers in plain attributes, unknown to the run."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from app.core.fingerprints import changed
 from app.core.notices import Notices
@@ -150,9 +150,9 @@ POLICY = {
         "of ranks and the run cannot be continued. Keep it in a buffer, or use strategy=none.",
     ),
     (Change.IN_EVALUATION, Kind.LOOSE): Rule(
-        Action.ROLL_BACK,
-        "what scoring writes to {path} is undone afterwards, so that the weights do not depend on "
-        "how often the run validates",
+        Action.WARN,
+        "{path} changes the loss, and scoring changes it, so the weights depend on how often the "
+        "run validates; change it only in train mode, or keep it in a buffer",
     ),
     (Change.LOST, Kind.LOOSE): Rule(
         Action.STOP,
@@ -192,21 +192,18 @@ def undoing_evaluation(inventory: Inventory) -> Iterator[None]:
     trains is stopped.
     """
     runtime, carried = inventory.runtime, set(inventory.carried)
-    snapshot = snapshot_all(inventory, _kinds_rolled_back(Change.IN_EVALUATION) & ~Kind.LOOSE)
+    snapshot = snapshot_all(inventory, _kinds_rolled_back(Change.IN_EVALUATION))
     is_checked = runtime.options.trains and runtime.notices.safeguards_are_on
     not_copied = inventory.parameters.keys() - snapshot.parameters.keys() if is_checked else set()
     before = inventory.fingerprints(Kind.PARAMETER, not_copied)
     carried_before = inventory.fingerprints(Kind.LOOSE, carried) if carried else {}
-    copies = inventory.copy_loose(carried) if carried else {}
     try:
         yield
-        if carried and is_checked:
-            written = changed(carried_before, inventory.fingerprints(Kind.LOOSE, carried))
-            enforce(Change.IN_EVALUATION, written, runtime.notices)
     finally:
-        if carried:
-            inventory.restore_loose(copies, carried)
         inventory.restore(snapshot)
+    if carried and is_checked:
+        written = changed(carried_before, inventory.fingerprints(Kind.LOOSE, carried))
+        enforce(Change.IN_EVALUATION, written, runtime.notices)
     after = inventory.fingerprints(Kind.PARAMETER, not_copied)
     enforce(Change.AFTER_EVALUATION, changed(before, after), runtime.notices)
 
@@ -223,6 +220,25 @@ def snapshot_all(inventory: Inventory, kinds: Kind) -> Snapshot:
     fits_on_host = size * runtime.placement.ranks_per_node < _SHARE_OF_HOST * free_bytes()
     copied = parameters if fits_on_host else _likely_to_change(inventory)
     return inventory.snapshot(kinds, copied, on_host=True)
+
+
+def has_room_for_a_trial(inventory: Inventory) -> bool:
+    """Tell whether every rank can copy the tensors in its attributes. It is a collective."""
+    runtime, on_gpu, on_host = inventory.runtime, 0, 0
+    for array in inventory.loose_arrays():
+        if isinstance(array, Tensor) and array.is_cuda:
+            on_gpu += array.nbytes
+        else:
+            on_host += array.nbytes * runtime.placement.ranks_per_node
+    is_short = on_host > _SHARE_OF_HOST * free_bytes()
+    is_short |= on_gpu > 0 and on_gpu > _SHARE_OF_GPU * free_gpu_bytes()
+    if is_short := bool(runtime.ranks.all_reduce_max([is_short])[0]):
+        runtime.notices.warn(
+            "there is too little free memory to copy the tensors in the model's attributes, so the "
+            "run cannot try whether its loss is a mean, or whether an attribute changes it; "
+            "mode=verify finds both"
+        )
+    return not is_short
 
 
 def _likely_to_change(inventory: Inventory) -> set[str]:

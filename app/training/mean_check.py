@@ -23,6 +23,7 @@ from app.core.loading.readers.reader import Reader
 from app.core.nested import map_tensors, tensors_in, to_device
 from app.core.seeding import derive
 from app.safeguards.inventory import Fingerprints, Kind
+from app.safeguards.policy import has_room_for_a_trial
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.wrapped import WrappedModel
 
@@ -83,7 +84,7 @@ class MeanCheck:
                 else try_in_fork(read, None)
             )
         # All ranks run the same inputs, so that under FSDP they run the same blocks.
-        if cut := ranks.broadcast(cut):
+        if (cut := ranks.broadcast(cut)) and has_room_for_a_trial(self._model.inventory):
             self._run_passes(key, cut)
 
     def _run_passes(self, key: str, cut: _Cut) -> None:

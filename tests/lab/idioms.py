@@ -1,6 +1,7 @@
 """Common habits of research code that keep something outside the `state_dict`."""
 
 import collections
+import itertools
 import math
 import queue
 import threading
@@ -90,6 +91,16 @@ class RecentNorms(Plain):
         return super().forward(inputs)
 
 
+class LargeLog(Plain):
+    def __init__(self):
+        super().__init__()
+        self.log, self.unused = torch.zeros(200_000, WIDTH), self.parameters()
+
+    def forward(self, inputs):
+        self.log[: len(inputs)] = inputs
+        return super().forward(inputs)
+
+
 class BackgroundWriter(Plain):
     """Hands values to a thread, as a tracker does."""
 
@@ -138,6 +149,7 @@ HARMLESS = [
     StoredAuxiliaryLoss,
     FeaturesByHook,
     RecentNorms,
+    LargeLog,
     BackgroundWriter,
     WeightNorm,
     Pruned,
@@ -156,8 +168,37 @@ class HiddenState(StoredAttention):
 
     def forward(self, inputs):
         before = None if self.hidden is None else self.hidden.detach().mean(0).expand_as(inputs)
-        self.hidden = self.cell(inputs, before)
-        return super().forward(self.hidden)
+        hidden = self.cell(inputs, before)
+        if self.training:
+            self.hidden = hidden
+        return super().forward(hidden)
+
+
+class CountsValidationToo(Plain):
+    calls = 0
+
+    def forward(self, inputs):
+        self.calls += 1
+        return super().forward(inputs) * (2 if self.calls % 3 == 0 else 1)
+
+
+class LargeBankInBothModes(Plain):
+    def __init__(self):
+        super().__init__()
+        self.bank = np.zeros((200_000, WIDTH), np.float32)
+
+    def forward(self, inputs):
+        self.bank[-1] += inputs.mean(0).numpy() / 10
+        return super().forward(inputs - torch.tensor(self.bank[-1]))
+
+
+class TakesFromAnIterator(Plain):
+    def __init__(self):
+        super().__init__()
+        self.sources = {"scales": itertools.cycle([1.0, 2.0, 0.5])}
+
+    def forward(self, inputs):
+        return super().forward(inputs) * next(self.sources["scales"])
 
 
 class LateSwitch(Plain):

@@ -34,13 +34,35 @@ def test_state_that_matters_is_trained_as_by_hand_and_continues_to_the_same_bits
     assert_as_by_hand(here.folder("a"), model=model)
 
 
-def test_only_the_attribute_that_matters_is_named_and_scored_with(here):
+def test_scoring_stored_weights_uses_the_carried_state(here):
     here.run(f"{run_of('HiddenState')} name=a")
-    (notice,) = here.notices("a")
-    assert notice.startswith("what scoring writes to model.hidden is undone")
-    assert "attention" not in notice and "for_plots" not in notice
+    assert here.notices("a") == []
     here.run("mode=eval resume=outputs/a name=b")
     assert here.result("b")["metrics"]["val/loss"] == here.result("a")["metrics"]["val/loss"]
+
+
+@pytest.mark.parametrize("layout", ["", MICRO_BATCHES])
+@pytest.mark.parametrize(
+    "model", ["CountsValidationToo", "LargeBankInBothModes", "TakesFromAnIterator"]
+)
+def test_trials_change_no_bit(here, model, layout):
+    here.run(f"{run_of(model)} {layout} name=on checkpoint.every=1")
+    here.run(f"{run_of(model)} {layout} name=off safeguards=off")
+    assert here.sha("on") == here.sha("off")
+    assert any(notice.startswith("model.") for notice in here.notices("on"))
+
+
+def test_state_that_validation_changes_is_named_and_continues_to_the_same_bits(here):
+    run = run_of("CountsValidationToo")
+    assert "model.calls changes the loss, and scoring changes it" in here.run(f"{run} name=whole")
+    stopped_and_continued(here, run)
+    assert here.sha("a") == here.sha("whole")
+
+
+def test_an_iterator_that_the_model_takes_from_stops_a_continuation(here):
+    run = f"{run_of('TakesFromAnIterator')} name=a"
+    assert "model.sources changes during training" in here.run(f"{run} train.stop_at=4")
+    here.refused(run, "model.sources changes the loss")
 
 
 def test_state_that_no_checkpoint_can_hold_is_named_at_once_and_stops_a_continuation(here):

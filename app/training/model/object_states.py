@@ -4,12 +4,13 @@ A Hugging Face decoder, for example, gives each block one cache, to which the bl
 """
 
 import logging
-import operator
 from collections import deque
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor
+
+from app.safeguards.attribute_copies import container_restorer
 
 _CONTAINERS = (dict, list, set, deque)
 # These belong to the process and not to one call, or have no parts that could be put back.
@@ -24,7 +25,7 @@ class ObjectStates:
     """
 
     def __init__(self, value: Any) -> None:
-        self._held: list[tuple[Any, list[Any]]] = []
+        self._restorers = []
         pending, seen = [value], set()
         while pending:
             each = pending.pop()
@@ -32,30 +33,13 @@ class ObjectStates:
                 continue
             seen.add(id(each))
             if isinstance(each, _CONTAINERS):
-                self._held.append((each, _items_of(each)))
+                self._restorers.append(container_restorer(each))
             if isinstance(each, (*_CONTAINERS, tuple)):
-                pending += _items_of(each)
+                pending += each.values() if isinstance(each, dict) else each
             if hasattr(each, "__dict__"):
                 pending.append(vars(each))
 
     def put_back(self) -> None:
         """Give each container and object the items that it had, if it has others by now."""
-        for container, items in self._held:
-            now = _items_of(container)
-            if len(now) == len(items) and all(map(operator.is_, now, items)):
-                continue
-            container.clear()
-            if isinstance(container, dict):
-                for key, item in zip(items[::2], items[1::2], strict=True):
-                    container[key] = item
-            elif isinstance(container, set):
-                container.update(items)
-            else:
-                container.extend(items)
-
-
-def _items_of(container: Any) -> list[Any]:
-    """Return a container's items as a flat list. A dict's keys and values alternate."""
-    if isinstance(container, dict):
-        return [part for pair in container.items() for part in pair]
-    return list(container)
+        for restorer in self._restorers:
+            restorer()

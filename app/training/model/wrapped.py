@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import DistError
 
 from app.core.checkpoint import weights
 from app.core.checkpoint.stored import Stateful
@@ -19,6 +20,8 @@ from app.core.loading.batches import MicroBatch
 from app.core.nested import map_tensors, tensors_in
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive
+from app.core.system.memory import is_out_of_memory
+from app.errors import Refusal
 from app.safeguards.carried import CarriedState
 from app.safeguards.inventory import BUFFERS, Inventory, Kind
 from app.safeguards.policy import undoing_evaluation
@@ -102,9 +105,15 @@ class WrappedModel:
         padding, results = replace(micro_batch, is_padding=True), []
 
         def run() -> None:
-            with suppress(Exception), context():
-                returned = self.module.call_task(map_tensors(torch.clone, inputs), padding)
+            try:
+                with context(), self.inventory.hiding_iterators():
+                    returned = self.module.call_task(map_tensors(torch.clone, inputs), padding)
                 results.append(map_tensors(Tensor.detach, returned))
+            except Exception as error:
+                # After these, the other ranks would wait for this one within their pass.
+                is_own = isinstance(error, Refusal | DistError) or is_out_of_memory(error)
+                if is_own and self.runtime.shard_count > 1:
+                    raise
 
         # Compiling for a trial would take time, and could change the kernels of later steps.
         eager = torch.compiler.set_stance("force_eager")
