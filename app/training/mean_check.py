@@ -28,6 +28,7 @@ from app.training.data.data_loaders import DataLoaders
 from app.training.model.wrapped import WrappedModel
 
 _TRIED_STEPS = 3  # the samples of one trial may happen to have equally many labels
+_FEWEST = 3  # this many samples are tried where a pass holds only one
 _DRAWS = 3  # the whole is run with this many seeds, to see how random its loss is
 # A loss may be off by these shares of its size.
 _ROUNDING, _HALF_PRECISION_ROUNDING, _CHANCE = 3e-5, 2e-2, 0.25
@@ -54,9 +55,9 @@ class MeanCheck:
     def after_step(self, batch: LocalBatch) -> None:
         """Try the samples of a step's first micro-batch, in the first steps that were cut."""
         if batch.global_micro_batches > 1 and self._tried_steps < _TRIED_STEPS:
-            samples, start = batch.micro_batches[0].samples, 2 * self._tried_steps
+            samples, start = batch.micro_batches[0].samples, _FEWEST * self._tried_steps
             self._tried_steps += 1
-            self._try("train", samples if len(samples) > 1 else slice(start, start + 2))
+            self._try("train", samples if len(samples) > 1 else slice(start, start + _FEWEST))
 
     def before_scoring(self, split: str) -> None:
         """Try each of a split's sets once, if it is scored in parts of the run's batches."""
@@ -67,7 +68,7 @@ class MeanCheck:
         for key in self._loaders.dataset_names(split):
             if key not in self._tried_sets:
                 self._tried_sets.add(key)
-                self._try(key, slice(max(2, size)))
+                self._try(key, slice(max(_FEWEST, size)))
 
     def _try(self, key: str, samples: Samples | slice) -> None:
         """Try these samples of a set, or those at these indices."""

@@ -192,11 +192,10 @@ def test_files_whose_types_and_order_differ_give_pyarrows_values(workers):
     assert "'x' is fixed_size_list" in notice and "in b.parquet" in notice
 
 
-def test_types_that_cannot_be_reconciled_are_refused_by_column_and_file():
+def test_types_that_cannot_be_reconciled_are_named_by_column_and_file():
     for name, value in {"a": 2**60 + 1, "b": "text", "c": 0.5, "d": None}.items():
         pq.write_table(pa.table({"id": [value], "y": [1]}), f"{name}.pq")
-    with pytest.raises(Refusal, match=r"'id' is int64 in a.pq and string in b.pq"):
-        Parquet("{a,b}.pq")
+    assert "'id' is int64 in a.pq and string in b.pq" in Parquet("{a,b}.pq").notices[0]
     with pytest.raises(Refusal, match=r"column 'id' of a.pq as double"):
         Parquet("{a,c}.pq")[0]
     assert len(Parquet("*.pq", ["y"])) == 4

@@ -46,7 +46,7 @@ def test_scoring_stored_weights_uses_the_carried_state(here):
     "model", ["CountsValidationToo", "LargeBankInBothModes", "TakesFromAnIterator"]
 )
 def test_trials_change_no_bit(here, model, layout):
-    here.run(f"{run_of(model)} {layout} name=on checkpoint.every=1")
+    here.run(f"{run_of(model)} {layout} name=on train.checkpoint_every=1")
     here.run(f"{run_of(model)} {layout} name=off safeguards=off")
     assert here.sha("on") == here.sha("off")
     assert any(notice.startswith("model.") for notice in here.notices("on"))

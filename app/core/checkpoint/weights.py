@@ -4,6 +4,7 @@ import hashlib
 import io
 import pickle
 import re
+import sys
 import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.ao.quantization import FakeQuantizeBase, ObserverBase
 
 from app.core.checkpoint.integrity import refuse_if_damaged
 from app.core.distributed.base import Runtime
@@ -126,9 +126,12 @@ def self_sizing_buffers(module: nn.Module) -> set[str]:
 
     These buffers take their shape in the first forward pass, or when they are loaded.
     """
+    # The package is deprecated, so a later torch may lack it.
+    package = sys.modules.get("torch.ao.quantization")
+    kinds = tuple(getattr(package, name, ()) for name in ("FakeQuantizeBase", "ObserverBase"))
     names: set[str] = set()
     for prefix, layer in module.named_modules():
-        if isinstance(layer, FakeQuantizeBase | ObserverBase):
+        if isinstance(layer, kinds):
             names.update(name for name, _ in layer.named_buffers(prefix))
     return names
 
