@@ -1,6 +1,7 @@
 """A user's own code: ordinary torch, with switches that plant the faults that tests look for."""
 
 import ctypes
+import itertools
 import json
 import os
 import random
@@ -196,24 +197,26 @@ class Troubled:
     """
 
     def __init__(self, trouble=None, weighted=False):
-        self.trouble, self.weighted, self.passes = trouble, weighted, 0
+        self.trouble, self.weighted = trouble, weighted
+        # A number in an attribute would be tried and saved by the run, as state of the task.
+        self.count_pass = itertools.count(1).__next__
 
     def __call__(self, model, batch):
         outcome = fit(model, batch, self.weighted)
         if not model.training:
             linger("validating")
             return outcome
-        self.passes += 1
+        passes = self.count_pass()
         linger("training")
-        if self.passes == 1:
+        if passes == 1:
             note("ranks")
         # A test holds the run to be sure that it is still under way.
-        while Path("hold").exists() and self.passes > 3:
+        while Path("hold").exists() and passes > 3:
             time.sleep(0.05)
         if "SLURM_RESTART_COUNT" not in os.environ:
             time.sleep(float(os.environ.get("LAB_PAUSE", 0)))
         what, at, where = (self.trouble or os.environ.get("LAB_TROUBLE", "none:0:0")).split(":")
-        if (self.passes, rank()) == (int(at), int(where)):
+        if (passes, rank()) == (int(at), int(where)):
             if what == "raise":
                 raise ZeroDivisionError("planted in the task")
             if what == "memory":
