@@ -100,10 +100,9 @@ def test_dropped_writes_to_a_buffer_are_said_once(here, layout, count):
     assert output.count("model.queue keeps only what the first micro-batch") == count
 
 
-def test_batch_norm_gets_no_such_notice_and_an_unsaved_buffer_gets_another(here):
+def test_neither_batch_norm_nor_an_unsaved_buffer_that_nothing_reads_gets_a_notice(here):
     assert "keeps only" not in here.run(f"experiment=noisy {HALF_DTYPES}")
-    output = here.run(f"{command('Queue')} +model.persistent=false")
-    assert output.count("model.queue changes during training, but has persistent=False") == 1
+    assert "model.queue" not in here.run(f"{command('Queue')} +model.persistent=false")
 
 
 def test_a_frozen_trunks_statistics_never_move(here):

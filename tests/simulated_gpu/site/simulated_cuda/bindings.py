@@ -129,13 +129,20 @@ def _install_memory():
     def free_and_total(device):
         return total - simulator.used_bytes(device), total
 
+    fractions = {}
+
+    def set_fraction(share, device):
+        fractions[device] = share
+        simulator.set_limit(device, int(share * total))
+
     history = _History()
     _bind(
         memoryStats=device_statistics,
         resetPeakMemoryStats=simulator.reset_peak,
         hostMemoryStats=lambda: {"allocated_bytes": usage(_PINNED)},
         resetPeakHostMemoryStats=lambda: simulator.reset_peak(_PINNED),
-        setMemoryFraction=lambda share, device: simulator.set_limit(device, int(share * total)),
+        setMemoryFraction=set_fraction,
+        getMemoryFraction=lambda device: fractions.get(device, 1.0),
         record_memory_history=history.switch,
         memorySnapshot=history.snapshot,
         resetAccumulatedMemoryStats=_do_nothing,
