@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from hydra.core.override_parser.types import Quote, QuotedString
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import BatchSampler, Sampler
@@ -117,10 +118,13 @@ def _config_value(value: Any, key: str | None, undo: ExitStack) -> Any:
         return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    fix = 'Give its class and arguments, as in {"_target_": Net, "width": 32}'
+    if isinstance(value, Tensor | np.ndarray):
+        fix = "Give its numbers as a list, or make it within your code"
+    where = key.replace("()", "").replace("[]", "") if key else "an argument of a partial"
     raise Refusal(
-        f"a config says how to build an object, so it cannot hold a {type(value).__name__} that "
-        "is built already. "
-        'Give its class and arguments, as in {"_target_": Net, "width": 32}.'
+        f"{where} is a {type(value).__name__} that is built already, but a config can only say "
+        f"how to build an object. {fix}."
     )
 
 

@@ -144,6 +144,12 @@ def _likely_cause(
         return f"different rounding, from the environment ({', '.join(c.key for c in environment)})"
     if any(c.is_under("resume") for c in changed):
         return "the runs started from different checkpoints"
+    for label, result in zip("AB", results, strict=True):
+        if result.get("safeguards", "error") != "error" and len(result.get("attempts", [])) > 1:
+            return (
+                f"run {label} was continued under safeguards={result['safeguards']}, so it may "
+                "have lost state that no checkpoint held"
+            )
     if any(c.is_under("paths", "data.root") for c in changed):
         return "the data was read from different places, and may differ"
     if a["execution"].get("device") == "cuda" and a["execution"]["cudnn"] != "deterministic":

@@ -42,7 +42,8 @@ def summarize(result: dict[str, Any], job: Job) -> None:
     if result["status"] == "paused" and not job.rung:
         command, was_typed = re.subn(r" train\.stop_at=\d+(?!\S)", "", job.continue_command)
         how = "" if was_typed else ", raise train.stop_at or leave it out"
-        terminal.say(f"To continue{how}: {command}")
+        is_call = command.startswith("repeat ")  # from Python, it is advice and no command
+        terminal.say(f"To continue{how}{', and' if is_call else ':'} {command}")
 
 
 def advise_on_workers(result: dict[str, Any], job: Job, batch_size: int) -> None:

@@ -128,7 +128,8 @@ class CarriedState:
         if has_several_passes:
             rewritten = [path for path, steps in self._steps_that_wrote.items() if steps > 1]
             report(Change.IN_LATER_PASS, self._of_any_rank(rewritten))
-        report(Change.IN_TRAINING, objects)
+        # The audit names the objects that it lists itself.
+        report(Change.IN_TRAINING, objects - _paths(inventory.values(Kind.UNSAVED_ATTRIBUTE)))
 
     def _is_same(self, loss: Tensor | None, other: Tensor | None) -> bool:
         if loss is None or other is None:

@@ -137,7 +137,11 @@ POLICY = {
         "the task an nn.Module that holds it, or freeze it",
     ),
     # The rules for loose state apply only to that which a trial has shown to change the loss.
-    (Change.IN_TRAINING, Kind.LOOSE): _NOT_SAVED,
+    (Change.IN_TRAINING, Kind.LOOSE): Rule(
+        Action.WARN,
+        "{path} changes during training, and no checkpoint holds it, so the run cannot be "
+        "continued after a stop; make it a tensor, a number or a list of them",
+    ),
     (Change.IN_LATER_PASS, Kind.LOOSE): Rule(
         Action.STOP_IF_EXACT,
         "{path} changes the loss, and each micro-batch changes it for the next, so the result "
@@ -157,7 +161,7 @@ POLICY = {
     (Change.LOST, Kind.LOOSE): Rule(
         Action.STOP,
         "{path} changes the loss, and the checkpoint could not hold it, so the run would not "
-        "continue to the same weights. To continue all the same, add safeguards=warn.",
+        "continue to the same weights. It continues only under safeguards=warn.",
     ),
 }
 

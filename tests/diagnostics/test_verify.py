@@ -33,7 +33,12 @@ def test_a_sound_experiment_passes(project, run, depends):
         ("data.train.generator=unseeded", ALL, "the batch, at step 1", "in a dataset"),
         ("data.train.generator=own", ALL[1:], "the batch, at step 4", "a generator of its own"),
         ("'model.fault=unseeded weights'", ALL, "the initial weights", "where the model is built"),
-        ("'model.fault=hidden state'", ALL[2:], "the loss, at step 4", "outside the state_dict"),
+        (
+            "'model.fault=hidden state' safeguards=off",
+            ALL[2:],
+            "the loss, at step 4",
+            "outside the state_dict",
+        ),
         ("model.fault=kernel", ALL[:3], "the gradient, at step 1", "non-deterministic kernel"),
     ],
 )

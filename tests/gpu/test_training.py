@@ -40,9 +40,11 @@ def test_ddp_in_mixed_precision_on_four_gpus(project):
 )
 def test_each_precision_on_plain_torch_ddp_and_fsdp(project, precision, dtype, tolerance):
     run = f"experiment=plain task=spy precision={precision}"
-    project.run(f"-m {run} strategy=ddp,fsdp {SOME} name=s")
     project.run(f"{run} {ONE} name=s/without")
     assert {note["dtype"] for note in project.notes("passes")} == {dtype}
+    project.run(f"-m {run} strategy=ddp,fsdp {SOME} name=s")
+    # Where a batch is cut, the trial of the loss runs in fp32, in eval mode.
+    assert {note["dtype"] for note in project.notes("passes") if note["training"]} == {dtype}
     jobs = project.jobs("s")
     assert [job["execution"]["strategy"] for job in jobs.values()] == ["ddp", "fsdp", "none"]
     for name, result in jobs.items():

@@ -123,3 +123,11 @@ def test_quantization_aware_training_continues_in_micro_batches_with_one_notice(
     assert len(here.notices("whole")) == 1
     weights = torch.load(here.folder("a") / "weights.pt")
     assert all(tensor.numel() for tensor in weights.values())
+
+
+def test_diff_says_that_a_run_was_continued_without_its_safeguards(here):
+    run = f"{run_of('HiddenState')} safeguards=off"
+    here.run(f"{run} name=whole")
+    stopped_and_continued(here, run)
+    output = here.run("diff outputs/whole outputs/a", status=1)
+    assert "run B was continued under safeguards=off" in output

@@ -139,3 +139,9 @@ def test_a_ready_batch_trains_as_under_a_dataloader(here, kind, workers):
     assert_as_a_plain_loop(
         here.folder("a"), DataLoader(data["train"], 8, collate_fn=data["collate"])
     )
+
+
+def test_a_dataset_that_caches_its_own_random_samples_is_named_and_not_stopped(here):
+    run = "experiment=parts data.train._target_=parts.Caching +data.train.size=5000"
+    output = here.run(f"{run} train.max_steps=4 {stopped_after(9)}")
+    assert output.count("data.train gives other samples once it has been read") == 1

@@ -106,7 +106,8 @@ def test_what_hooks_keep_survives_a_stop(here, task):
 
 def test_what_no_checkpoint_can_hold_is_named(here):
     output = here.run(f"{BASE} task._target_=stateful.Counts")
-    assert all(f"task.{name} changes during training" in output for name in ("counts", "chance"))
+    (notice,) = [line for line in output.splitlines() if "changes during training" in line]
+    assert "task.counts" in notice and "task.chance" in notice
 
 
 def test_an_epoch_that_ends_twice_is_told_of(here):

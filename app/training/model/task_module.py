@@ -207,6 +207,8 @@ def _checked_scalar(name: str, value: Any) -> Any:
     fix = "Return one number, a mean over the batch"
     if name == "outputs":
         fix += ", or give the task a method score_split(outputs)"
+    else:
+        fix += ", or leave it out; of a Hugging Face model's output, return `.loss`"
     raise Refusal(f"the task's `{name}` is {found}. {fix}.")
 
 
