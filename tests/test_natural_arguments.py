@@ -143,14 +143,15 @@ def test_samplers_that_would_break_a_promise_are_refused(run):
     generator = own.generator
     assert min(indices_of(run("name=a", data={"train": numbered, "sampler": own}), [1, 2])) >= 8
     assert own.generator is generator
+    with pytest.raises(samerun.Refusal, match="another experiment"):
+        run("name=a", data={"train": numbered, "sampler": weighted(4)})
     for sampler, words in [
-        (weighted(4), "another experiment"),
         (Counting(numbered()), "keeps state"),
         (Endless(), "no __len__"),
         (data.DistributedSampler(numbered(), 2, 0), "Leave it out"),
     ]:
         with pytest.raises(samerun.Refusal, match=words):
-            run("name=a", data={"train": numbered, "sampler": sampler})
+            run(data={"train": numbered, "sampler": sampler})
 
 
 def test_no_message_shows_hydras_own_class(run):

@@ -75,17 +75,15 @@ class MeanCheck:
         if self._is_settled:
             return
         ranks, splits = self._runtime.ranks, self._loaders.splits
-        cut = None
-        if ranks.is_main:
-            read = partial(_read, splits.readers[key], samples)
-            # A dataset must not notice these reads, since it may have a generator of its own.
-            cut = (
-                read()
-                if splits.readers[key] in splits.on_device_readers()
-                else try_in_fork(read, None)
-            )
+        reader = splits.readers[key]
         # All ranks run the same inputs, so that under FSDP they run the same blocks.
-        if (cut := ranks.broadcast(cut)) and has_room_for_a_trial(self._model.inventory):
+        if reader in splits.on_device_readers():
+            cut = _read(reader, ranks.broadcast(samples), is_on_device=True)
+        else:
+            # A dataset must not notice these reads, since it may have a generator of its own.
+            read = partial(_read, reader, samples, is_on_device=False)
+            cut = ranks.broadcast(try_in_fork(read, None) if ranks.is_main else None)
+        if cut and has_room_for_a_trial(self._model.inventory):
             self._run_passes(key, cut)
 
     def _run_passes(self, key: str, cut: _Cut) -> None:
@@ -148,7 +146,7 @@ class MeanCheck:
             )
 
 
-def _read(reader: Reader, samples: Samples | slice) -> _Cut | None:
+def _read(reader: Reader, samples: Samples | slice, is_on_device: bool) -> _Cut | None:
     """Collate the samples as a whole and in two parts. Return None if that cannot be done."""
     if isinstance(samples, slice):
         samples = reader.first_samples(samples.stop)[samples]
@@ -159,10 +157,11 @@ def _read(reader: Reader, samples: Samples | slice) -> _Cut | None:
     border = max(1, (count - 1) // 2)
     spans = [slice(border), slice(border, None)]
     whole = reader.read_or_raise(samples)
-    if digest(whole) == digest(reader.read_or_raise(samples, seed=1)):
+    # To compare two reads on a GPU, the host would have to wait for it.
+    if not is_on_device and digest(whole) == digest(reader.read_or_raise(samples, seed=1)):
         parts = [reader.read_or_raise(samples[span]) for span in spans]
     elif all(tensor.shape[:1] == (count,) for tensor in tensors_in(whole)):
-        # The collate function draws random numbers, as one that masks tokens does.
+        # The collate function may draw random numbers, as one that masks tokens does.
         parts = [map_tensors(itemgetter(span), whole) for span in spans]
     else:
         return None

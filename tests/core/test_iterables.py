@@ -21,7 +21,7 @@ def seen(project, training=True):
 @pytest.mark.slow
 def test_one_that_shards_itself_is_not_sharded_twice(here):
     run = f"{RUN} exact=true '+data.val={{_target_: large.Stream, size: 11}}' objective=val/loss"
-    here.run(f"{run} name=whole")
+    here.run(f"{run} name=whole safeguards=off")  # whose trials would be seen too
     passes = [seen(here)[n : n + 22] for n in (0, 22, 44)]
     assert [sorted(each) for each in passes] == [list(range(22))] * 3 and passes[0] != passes[1]
     assert sorted(seen(here, training=False)) == sorted(3 * list(range(11)))

@@ -98,7 +98,7 @@ RUN = "experiment=large data.train._target_=large.Numbers dataloader.shuffle=sha
 def test_the_same_bits_through_a_stop_on_other_ranks_and_workers(here):
     run = f"{RUN} +data.train.size=61 +data.train.shard=7 exact=true dataloader.streams=6"
     here.run(f"{run} name=whole")
-    seen = [index for note in here.notes("passes") for index in note["indices"]]
+    seen = [n for note in here.notes("passes") if note["training"] for n in note["indices"]]
     assert [sorted(seen[n : n + 61]) for n in (0, 61, 122)] == [list(range(61))] * 3
     stopped = f"{run} name=a strategy=fsdp devices=3 {stopped_after(11)}"
     assert "is not a multiple of the 4 micro-batches" in here.run(stopped, status=143)

@@ -250,7 +250,8 @@ def test_ranks_and_their_workers_decode_each_shard_about_once(project):
         f"{RUN} data.train._target_=counted.Counted strategy=ddp dataloader.num_workers=2 "
         "dataloader.batch_size=70 train.epochs=1"
     )
-    assert sorted(n for note in project.notes("passes") for n in note["indices"]) == [*range(3000)]
+    passes = [note["indices"] for note in project.notes("passes") if note["training"]]
+    assert sorted(n for indices in passes for n in indices) == [*range(3000)]
     assert len({note["pid"] for note in project.notes("loads")}) >= 4
     assert 100 <= len(project.notes("loads")) < 120
 

@@ -104,7 +104,8 @@ def test_a_signal_cuts_a_long_validation_short(project, strategy):
         f"experiment=noisy strategy={strategy} train.epochs=2 train.ema=0.9 data.val.size=40 "
         "dataloader.eval_batch_size=1"
     )
-    process = project.start(f"{run} name=a", env={"LAB_SLOW": "validating:0.7"})
+    # The passes of a safeguard's trial would be taken for the start of the validation.
+    process = project.start(f"{run} name=a safeguards=off", env={"LAB_SLOW": "validating:0.7"})
     project.run(f"{run} name=whole")
     wait_until((project.path / "validating.jsonl").exists)
     os.kill(process.pid, signal.SIGTERM)

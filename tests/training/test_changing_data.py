@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, StackDataset, Subset
 
 import samerun
 from app.core.loading.wrappers import EpochSetter
+from tests.by_hand import stopped_after
 from tests.harness import metrics_of
 from tests.lab import changing
 
