@@ -87,7 +87,14 @@ def record_trace(
     recorded.export_chrome_trace(str(path))
     _label_collectives(path)
     costs: dict[str, float] = {}
-    for event in recorded.key_averages():
+    events = recorded.key_averages()
+    if on_gpu and not any(event.self_device_time_total for event in events):
+        on_gpu = False
+        runtime.notices.add(
+            "the profiler has timed no kernel, as when CUPTI is missing or not allowed, so the "
+            "operators' times are those of the host"
+        )
+    for event in events:
         if event.device_type == DeviceType.CPU and not event.is_user_annotation:
             microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
             costs[event.key] = microseconds / 1e6

@@ -83,6 +83,7 @@ def test_workers_change_no_bit(shared, seen):
 @pytest.mark.slow
 def test_precision_and_cudnn_modes_reach_every_rank(project):
     common = "-m experiment=plain task=spy strategy=ddp train.max_steps=1"
+    common += " safeguards=off"  # whose trial of the loss runs in fp32
     project.run(f"{common} precision=16-mixed,bf16-mixed,tf32 threads=3")
     project.run(f"{common} cudnn=deterministic,fast,disabled,default")
     expected = {
