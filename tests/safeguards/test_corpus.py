@@ -21,6 +21,12 @@ if IS_LONG:
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def _library_imports(name):
+    if name in corpus.GEOMETRIC and not hasattr(torch.jit, "script"):
+        pytest.skip("PyTorch Geometric needs torch.jit.script, which torch 2.16 has removed")
+
+
 def by_hand(name):
     data = corpus.Data(name)
     torch.manual_seed(0)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import DistError
 
 from app.core.checkpoint import weights
 from app.core.checkpoint.stored import Stateful
@@ -111,7 +110,7 @@ class WrappedModel:
                 results.append(map_tensors(Tensor.detach, returned))
             except Exception as error:
                 # After these, the other ranks would wait for this one within their pass.
-                is_own = isinstance(error, Refusal | DistError) or is_out_of_memory(error)
+                is_own = isinstance(error, Refusal) or is_out_of_memory(error)
                 if is_own and self.runtime.shard_count > 1:
                     raise
 
