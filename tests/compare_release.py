@@ -68,13 +68,15 @@ CASES = {
 }
 
 # A callback is no part of the experiment, so the run that continues can leave it out.
-INTERRUPTED = "+callbacks.stop._target_=stopping.AtStep5"
+INTERRUPTED = "+callbacks.stop._target_=stopping.AtStep +callbacks.stop.step="
 STOPPING = """
 import os, signal
 import app.cli
-class AtStep5:
+class AtStep:
+    def __init__(self, step):
+        self.step = step
     def on_step(self, run):
-        if run.step == 5:
+        if run.step == self.step:
             print("run by", app.cli.__file__)
             os.kill(os.getpid(), signal.SIGTERM)
 """
@@ -93,9 +95,11 @@ def faults_of(name, command, release, tree):
     release.run(f"{command} name={name}/release")
     tree.run(f"{command} name={name}/tree")
     continued = f"{command} name={name}/continued"
+    # Several ranks stop a step after the signal, and the shortest cases have six steps.
+    stopped = f"{continued} {INTERRUPTED}{5 if NOISY in command else 4}"
     if name == "paused":
         release.run(f"{continued} train.stop_at=5")
-    elif f"run by {release.source}" not in release.run(f"{continued} {INTERRUPTED}", 128 + 15):
+    elif f"run by {release.source}" not in release.run(stopped, 128 + 15):
         yield "the release's own code did not run"
     if "continuing from checkpoint" not in tree.run(continued):
         yield "the stopped run started again"
