@@ -23,6 +23,7 @@ FROZEN = (
     f"{NOISY} model=null +model._target_=large.Wide ~model.dropout ~model.norm "
     "+model.frozen=true +model.layers=2 +model.width=256"
 )
+LIGHTNING = "experiment=lit model=template model._target_=lit.Template"
 HALVING = f"-m hydra/sweeper=halving {NOISY} threads=1 train.epochs=9 train.validate_every=4"
 
 # Each case stands under the first release that can run it.
@@ -54,8 +55,8 @@ CASES = {
         "hooks": "experiment=recipe/teacher",
         "closure": "experiment=recipe/sam",
         "plateau": "experiment=recipe/plateau",
-        "lightning": "experiment=lit model._target_=lit.Template",
-        "lightning-ddp": "experiment=lit model._target_=lit.Template strategy=ddp",
+        "lightning": LIGHTNING,
+        "lightning-ddp": f"{LIGHTNING} strategy=ddp",
         "shards": f"{PARQUET} dataloader.shuffle=shards dataloader.num_workers=1",
         "iterable": "experiment=large strategy=ddp",
         "iterable-state": "experiment=large data.train._target_=large.Bookmarked",
