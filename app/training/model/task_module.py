@@ -1,7 +1,7 @@
 """The model and its task as one module, so that a task may use the model in any way it likes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -54,7 +54,8 @@ class TaskModule(nn.Module):
         self._takes_progress = takes_progress(_function_of(task), after=2)
         batch_loss = optional_method(task, "batch_loss")
         self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
-        self._call = _call
+        self._call: Callable[..., Any] = _call
+        self._frozen_guard: _FrozenGuard | None = None
 
     def saves_task_state(self) -> bool:
         """Tell whether the task is no module, but has `state_dict` and `load_state_dict`."""
@@ -67,7 +68,10 @@ class TaskModule(nn.Module):
         """Compile the task with `torch.compile`, or only the model if the task takes `progress`."""
         # Without dynamic=False, torch switches to other kernels once it has seen a second shape,
         # so the bits of a step would depend on the steps before it.
-        compiled = torch.compile(_call, dynamic=False)
+        if torch.__version__ < "2.13":
+            self._frozen_guard = _FrozenGuard()
+        call = self._frozen_guard.call if self._frozen_guard else _call
+        compiled = torch.compile(call, dynamic=False)
         if self._takes_progress:  # its numbers would become constants of the compiled code
             notices.add("the task takes `progress`, so only its calls of the model are compiled")
             # Module.compile() would not do: it skips torch's own classes, such as Sequential.
@@ -103,6 +107,8 @@ class TaskModule(nn.Module):
         )
 
     def call_task(self, batch: Any, micro_batch: MicroBatch | None = None) -> Any:
+        if self._frozen_guard:
+            self._frozen_guard.update(self.parameters())
         if self._takes_progress:
             return self.task(self.model, batch, self.progress_of(micro_batch))
         return self._call(self.task, self.model, batch)
@@ -187,6 +193,23 @@ def _function_of(task: Callable[..., Any]) -> Callable[..., Any]:
 def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
     """Call the function. Compiling this wrapper compiles whatever is passed to it."""
     return function(*arguments, **keywords)
+
+
+class _FrozenGuard:
+    """Makes compiled code depend on which parameters are frozen.
+
+    torch 2.11 has no guard for that, so a parameter that is unfrozen later gets no gradient.
+    """
+
+    def __init__(self) -> None:
+        self._flags = ""
+
+    def update(self, parameters: Iterable[nn.Parameter]) -> None:
+        self._flags = "".join("1" if parameter.requires_grad else "0" for parameter in parameters)
+
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        assert self._flags != "unread"  # torch guards on a value that the code has compared
+        return function(*arguments, **keywords)
 
 
 def scalars_of(returned: Mapping[str, Any]) -> dict[str, Any]:
