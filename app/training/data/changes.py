@@ -116,15 +116,16 @@ class DataWatch:
         for name in self._checksums:
             own = [path for path in paths if path.startswith(f"{name}.")]
             if _differ(self._checksums[name], now.get(name, [])):
-                fills_itself = any(path.startswith(f"{name}.") for path in self._changed_by_reading)
-                if fills_itself and not any(path in overwritten for path in own):
+                is_repeatable = self._is_repeatable(name, now)
+                fills_itself = any(p.startswith(f"{name}.") for p in self._changed_by_reading)
+                if is_repeatable and fills_itself and own and set(own).isdisjoint(overwritten):
                     self._runtime.notices.warn(
                         f"{name} gives other samples once it has been read, as with a cache of "
                         "augmented samples, so workers and a continued run will not see the same "
                         "data; cache only what is not random",
                         kind="data keeps state",
                     )
-                elif self._is_repeatable(name, now):
+                elif is_repeatable:
                     what = "order" if name in self._samplers else "samples"
                     cause = f", since {(own or paths)[0]} has changed" if paths else ""
                     return f"the {what} of {name} changed during the run{cause}"
