@@ -142,7 +142,9 @@ def test_a_ready_batch_trains_as_under_a_dataloader(here, kind, workers):
     )
 
 
-def test_a_dataset_that_caches_its_own_random_samples_is_named_and_not_stopped(here):
-    run = "experiment=parts data.train._target_=parts.Caching +data.train.size=5000"
-    output = here.run(f"{run} train.max_steps=4 {stopped_after(9)}")
+@pytest.mark.parametrize("size", [24, 160])
+def test_a_dataset_that_caches_its_own_random_samples_is_named_and_not_stopped(here, size):
+    # The run reads every sample, since a busy machine's trial compares only a few of them.
+    run = f"experiment=parts data.train._target_=parts.Caching +data.train.size={size}"
+    output = here.run(f"{run} train.max_steps=20 {stopped_after(99)}")
     assert output.count("data.train gives other samples once it has been read") == 1

@@ -72,6 +72,9 @@ class DataWatch:
             return self._trial(), set(changed(self._state, self._fingerprints()))
 
         self._checksums, self._changed_by_reading = try_in_fork(first_trial, (unknown, set[str]()))
+        self._remembers_draws: set[str] = set()
+        if self._changed_by_reading:
+            self._remembers_draws = try_in_fork(self._sets_that_remember_draws, set[str]())
 
     def check(self, with_trial: bool = False, at_any_cost: bool = False) -> None:
         """Check the data. `with_trial` also finds a change that no attribute shows."""
@@ -117,8 +120,8 @@ class DataWatch:
             own = [path for path in paths if path.startswith(f"{name}.")]
             if _differ(self._checksums[name], now.get(name, [])):
                 is_repeatable = self._is_repeatable(name, now)
-                fills_itself = any(p.startswith(f"{name}.") for p in self._changed_by_reading)
-                if is_repeatable and fills_itself and own and set(own).isdisjoint(overwritten):
+                is_own_doing = name in self._remembers_draws and set(own).isdisjoint(overwritten)
+                if is_repeatable and is_own_doing:
                     self._runtime.notices.warn(
                         f"{name} gives other samples once it has been read, as with a cache of "
                         "augmented samples, so workers and a continued run will not see the same "
@@ -137,6 +140,13 @@ class DataWatch:
                     kind="data may change",
                 )
         return None
+
+    def _sets_that_remember_draws(self) -> set[str]:
+        """Name the sets whose samples differ once they have been read with other seeds."""
+        for name, reader in self._readers.items():
+            _sample_checksums(reader, self._checksums[name], seed=1)
+        now = self._trial(self._checksums)
+        return {name for name in self._readers if _differ(self._checksums[name], now[name])}
 
     def _is_repeatable(self, name: str, now: Checksums) -> bool:
         """Tell whether further trials agree, as they do not if the data has its own generator."""
@@ -174,12 +184,14 @@ class DataWatch:
         return {path: (first.get(path), value) for path, value in current.items()}
 
 
-def _sample_checksums(reader: Reader, like: list[int | None] | None) -> list[int | None]:
+def _sample_checksums(
+    reader: Reader, like: list[int | None] | None, seed: int = 0
+) -> list[int | None]:
     """Read ever larger groups of a set's samples: as many as `like` has, or as time allows."""
     reader.cache = None
     length, began = len(reader.dataset), time.monotonic()
     indices = np.random.default_rng(0).choice(length, min(length, _MOST_SAMPLES), replace=False)
-    samples, start = with_sample_seeds(indices, 0), 0
+    samples, start = with_sample_seeds(indices, seed), 0
     found: list[int | None] = []
     while start < len(samples):
         seconds = 1.0 if start < _FEW_SAMPLES else 0.05
