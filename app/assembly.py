@@ -2,18 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from pathlib import Path
-
-import torch
 
 from app.config.job import Job
 from app.config.optimizers import check_lightning_keys
-from app.core.checkpoint import folders as checkpoint_folders
 from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.checkpoint.initial import load_initial
 from app.core.checkpoint.stored import Checkpoint, Stateful
-from app.core.checkpoint.writing import Destination
 from app.core.distributed.base import Runtime
 from app.core.seeding import derive, seed_all
 from app.core.stop_sync import StopSync
@@ -23,9 +18,7 @@ from app.errors import Failure, Refusal
 from app.launch.hangs.watchdog import Heartbeats, watched
 from app.launch.imports import import_targets
 from app.launch.stopping import Stop, raise_if_stopped
-from app.runs.attempt import checked_folder
 from app.runs.continuing import Start
-from app.runs.folder import RunFolder, as_yaml
 from app.runs.monitoring.callbacks import Callbacks
 from app.runs.monitoring.gauges import Gauges
 from app.runs.monitoring.observer import Observer, Observers
@@ -36,6 +29,7 @@ from app.runs.provenance.origin import Origin
 from app.runs.provenance.user_code import sources_of
 from app.runs.results import begin_run
 from app.runs.resume_paths import initial_weights, stored_config
+from app.training.base_loop import checkpoint_destination
 from app.training.checkpoint_timer import CheckpointTimer
 from app.training.data.data_loaders import DataLoaders
 from app.training.data.notices import reading_notices
@@ -157,23 +151,18 @@ def open_trainer(
     check_schedules(start, loaders, optimizers)
     note_epoch_ended_early(start, state.step, loaders, model.module.task, notices)
 
-    folder, loaded = RunFolder(job.folder), start.checkpoint if start.in_place else None
-    destination = Destination(
-        folder.checkpoints,
-        keep_every=config.train.keep_every,
-        best_weights=folder.best,
-        texts={"portable.yaml": as_yaml(job.portable)},
-        check=partial(checked_folder, job),
-    )
+    loaded = start.checkpoint if start.in_place else None
     trainer = Trainer(
         config=config,
         objective=objective,
         state=state,
+        runtime=runtime,
+        bad_steps=train_step.bad_steps,
         loaders=loaders,
         model=model,
         optimizers=optimizers,
         train_step=train_step,
-        checkpointer=Checkpointer(parts, destination, runtime, loaded),
+        checkpointer=Checkpointer(parts, checkpoint_destination(job), runtime, loaded),
         recorder=recorder,
         checkpoint_timer=checkpoint_timer,
         stop_sync=stop_sync,
@@ -197,14 +186,8 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
 
     Only rank 0 calls this.
     """
-    state, loaders, recorder = trainer.state, trainer.loaders, trainer.recorder
-    runtime.notices.add(*start.notices)
-    threads = recorder.folder.result().get("execution", {}).get("threads")
-    if start.in_place and not job.config.threads and threads not in (None, torch.get_num_threads()):
-        runtime.notices.add(
-            "rounding may differ from here on: the number of threads per rank is now "
-            f"{torch.get_num_threads()}, not {threads}"
-        )
+    state, loaders = trainer.state, trainer.loaders
+    trainer.note_start(start)
     if trainer.is_done() and not start.in_place:
         cause = f"this run has {loaders.total_steps} steps; raise train.epochs or train.max_steps"
         if state.is_out_of_patience(job.config.train.patience):
@@ -227,8 +210,4 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         classes=loaders.splits.class_names(),
         follows_validation=trainer.optimizers.has_plateau_scheduler,
     )
-    if start.checkpoint and state.best is not None:
-        Checkpoint(start.checkpoint).copy_best_to(recorder.folder.best)
-    else:
-        recorder.folder.best.unlink(missing_ok=True)
-    recorder.open(state.step, checkpoint_folders.rewind(start.checkpoint, start.in_place))
+    trainer.open_logs(start)

@@ -43,7 +43,9 @@ def main() -> None:
         elif {"--help", "-h"} & set(words):
             print(usage(Command.read(words).config_dirs))
         else:
-            compose_and_run(Command.read(words)).conclude_sweep()
+            runner = Runner(Command.read(words))
+            compose_and_run(runner)
+            runner.conclude_sweep()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
@@ -57,14 +59,14 @@ def _skip_gc_at_exit() -> None:
         gc.freeze()
 
 
-def compose_and_run(command: Command) -> Runner:
-    """Have Hydra compose the command's config and run its jobs, and return their runner."""
+def compose_and_run(runner: Runner) -> None:
+    """Have Hydra compose the config of the runner's command, and give the runner each job."""
+    command = runner.command
     ConfigStore.instance().store("schema", Config)
     register_resolvers()
     read_headers_leniently()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises an error instead of printing it
     overrides = with_stored_configs(command.overrides)
-    runner = Runner(command)
     begin_command()
     with ExitStack() as cleanup:
         cleanup.callback(import_from, None)
@@ -80,4 +82,3 @@ def compose_and_run(command: Command) -> Runner:
             raise as_refusal(error) from None
         except JobFailed as carrier:
             raise carrier.args[0] from carrier.args[0].__cause__
-    return runner

@@ -6,12 +6,25 @@ import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 
 # A traceback that stays within these packages says nothing about the user's code.
-_NOT_THE_USERS = {"app", "contextlib", "hydra", "importlib", "lightning", "omegaconf", "torch"}
+_NOT_THE_USERS = {
+    "app",
+    "contextlib",
+    "hydra",
+    "importlib",
+    "lightning",
+    "omegaconf",
+    "samerun",
+    "torch",
+}
 
 _MOST_NAMES = 6
+
+# The way out that a message names where the built-in loop cannot do something.
+OWN_LOOP = "a loop of your own (docs/own-loop.md)"
 
 _UNUSABLE_PATH_ERRNOS = (
     errno.EACCES,
@@ -139,6 +152,15 @@ def users_frames(error: BaseException) -> traceback.StackSummary:
     """Return the frames of the error's traceback that are in the user's code."""
     frames = traceback.walk_tb(error.__traceback__)
     return traceback.StackSummary.extract(pair for pair in frames if _is_user_frame(pair[0]))
+
+
+def with_users_line(error: Refusal) -> Refusal:
+    """Return the refusal with the line of the user's code that has led to it, if there is one."""
+    if not (frames := users_frames(error)):
+        return error
+    return Refusal(
+        f"{error}\n  {Path(frames[-1].filename).name}:{frames[-1].lineno}: {frames[-1].line}"
+    )
 
 
 def describe(error: BaseException) -> str:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
@@ -22,8 +22,9 @@ from app.config.job import Job, Rung, resolved, resolved_except_paths, unresolve
 from app.config.optimizers import check_overrides, optimizer_overrides
 from app.config.relative_paths import with_absolute_paths
 from app.config.schema import config_from_dict
+from app.config.scripts import ScriptSettings, flags_of, for_script
 from app.core.distributed.allocation import is_follower
-from app.errors import Failure, Refusal, describe
+from app.errors import Failure, Refusal, describe, refusing_unwritable
 from app.launch.imports import import_modules, import_targets
 from app.runs.provenance.code_copies import STORE, find_stored_copy
 from app.runs.provenance.stored_code import import_from
@@ -49,12 +50,16 @@ class Runner:
     # The error is kept here because reading it from Hydra's JobReturn would print a line.
     last_error: Exception | None = None
     folders: list[Path] = field(default_factory=list)  # the run folder of each job
+    # What each script has given to its `Session`, by the script and its flags.
+    script_settings: dict[tuple[str, ...], ScriptSettings] = field(default_factory=dict)
 
     def __call__(self, composed: DictConfig) -> float | None:
         """Run the job for one composed config, and return its objective to Hydra."""
         settings = HydraConfig.get()
         try:
             job = self.job(composed)
+            with refusing_unwritable():
+                job.folder.mkdir(parents=True, exist_ok=True)  # a script may have named it
             if not self.sweep_folder:  # samerun's launchers list a sweep's folders themselves
                 self.folders.append(job.folder)
             from app.modes import run  # after the checks, which are quicker than this import
@@ -80,7 +85,7 @@ class Runner:
         if not in_sweep:
             _refuse_what_needs_a_sweep(settings)
         workdir = Path(settings.runtime.cwd)
-        folder = Path(settings.runtime.output_dir)
+        folder, is_named_by_script = Path(settings.runtime.output_dir), False
         try:
             code = self.submitted_code
             if composed.code == "stored":
@@ -89,6 +94,10 @@ class Runner:
             import_from(code)
             import_modules(composed.imports, workdir)
             self.command.drop_leftover_keys(composed)
+            if composed.script is not None:
+                composed, named = self._with_script_settings(composed, workdir, code)
+                if named and not (in_sweep or self.command.names_folder("hydra.run.dir")):
+                    folder, is_named_by_script = workdir / named, True
             values, written = resolved(composed), unresolved(composed)
             except_paths = resolved_except_paths(values, written)
         except CONFIG_ERRORS as error:
@@ -108,7 +117,8 @@ class Runner:
                 import_targets(config, workdir)
             sys.path[:] = import_path
         check_config(config)
-        check_overrides(config, written, list(settings.overrides.task))
+        if not config.script:
+            check_overrides(config, written, list(settings.overrides.task))
         dir_key = "hydra.sweep.dir" if in_sweep else "hydra.run.dir"
         command_dir = settings.sweep.dir if in_sweep else settings.run.dir
         return Job(
@@ -121,7 +131,9 @@ class Runner:
                 for line in unresolved(settings.overrides)["task"]  # type: ignore[arg-type]
             ],
             workdir=workdir,
-            continue_command=self.command.continue_command(dir_key, command_dir),
+            continue_command=self.command.continue_command(
+                dir_key, None if is_named_by_script else command_dir
+            ),
             in_sweep=in_sweep,
             isolated=self.isolate_jobs,
             config_dirs=self.command.config_dirs,
@@ -129,9 +141,35 @@ class Runner:
             definitions=read_definitions(values),
             code_store=(workdir / command_dir if in_sweep else folder) / STORE,
             stored_code=code,
+            is_named=self.command.names_folder(dir_key),
             rung=self.rung,
             optimizer_overrides=tuple(optimizer_overrides(written, list(settings.overrides.task))),
         )
+
+    def ask_script(self, composed: DictConfig, workdir: Path, code: Path | None) -> ScriptSettings:
+        """Return what the script gives to its `Session`."""
+        from app.scripts.asking import ask_for_settings
+
+        if composed.resume:  # the stored config has them already
+            return ScriptSettings()
+        script = str(composed.script)
+        flags = flags_of(resolved(composed.args))
+        if (script, *flags) not in self.script_settings:
+            with_fabric = composed.strategy.name in ("ddp", "fsdp")
+            asked = ask_for_settings(script, flags, workdir, code, with_fabric)
+            self.script_settings[script, *flags] = asked
+        return self.script_settings[script, *flags]
+
+    def _with_script_settings(
+        self, composed: DictConfig, workdir: Path, code: Path | None
+    ) -> tuple[DictConfig, str | None]:
+        """Return the config of a script's job, and the folder that the script names, if any."""
+        lines = unresolved(HydraConfig.get().overrides)["task"]  # type: ignore[arg-type]
+        typed = [line.lstrip("+~").partition("=")[0] for line in lines]
+        composed = for_script(composed, typed, workdir)
+        own = self.ask_script(composed, workdir, code)
+        own.apply_to(composed, typed)
+        return composed, own.folder
 
     def report(self) -> None:
         """Print the sweep's report and the winner of a halving sweep, if there are any."""
@@ -149,6 +187,28 @@ class Runner:
             raise self.verdict
         if (unfinished := self.finished.count(False)) and not is_follower():
             raise Failure(f"error: {unfinished} of {len(self.finished)} jobs did not finish.")
+
+
+@dataclass(eq=False)
+class Composer(Runner):
+    """Only composes the job of a script that is running already, and has these `args`."""
+
+    script: str = ""
+    args: dict[str, Any] = field(default_factory=dict)
+    composed_job: Job | None = None
+
+    def __call__(self, composed: DictConfig) -> None:
+        composed.script, composed.args = self.script, self.args
+        try:
+            self.composed_job = self.job(composed)
+        except Exception as error:
+            raise JobFailed(error) from None
+        finally:
+            with suppress(OSError):
+                Path(HydraConfig.get().runtime.output_dir).rmdir()
+
+    def ask_script(self, composed: DictConfig, workdir: Path, code: Path | None) -> ScriptSettings:
+        return ScriptSettings()  # they are this command's overrides
 
 
 def _chosen_files(command: Command, settings: HydraConf) -> list[Path]:

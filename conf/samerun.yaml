@@ -21,6 +21,8 @@ defaults:
 
 mode: train # train, eval, predict, verify, tune, profile or replay
 name: null # the folder under outputs/; repeating a named command continues its run
+script: null # a Python file with a loop of its own and a samerun.Session
+args: {} # the script's flags: +args.lr=0.1 reaches it as --lr 0.1
 resume: null # a run folder or checkpoint to start a new run from
 code: current # current, or stored to run the copy in the run's code/
 init: null # a weights file or run folder to start from, at step 0

@@ -1,5 +1,7 @@
 """Train with `run` or `sweep`, and read a run with `load`. docs/python.md is the guide.
 
+A script that keeps its own loop uses `Session` instead.
+
 Bad input raises `Refusal`, and a run that fails raises `Failure`.
 
 Example:
@@ -21,6 +23,7 @@ runpy.run_path(str(Path(__file__).parents[1] / "app/config/own_package.py"))["cl
 
 from app.errors import Failure, Refusal  # noqa: E402
 from samerun.running import run, sweep  # noqa: E402
+from samerun.session import Session  # noqa: E402
 from samerun.stored import Run, load  # noqa: E402
 
-__all__ = ["Failure", "Refusal", "Run", "load", "run", "sweep"]
+__all__ = ["Failure", "Refusal", "Run", "Session", "load", "run", "sweep"]

@@ -2,12 +2,18 @@
 
 import os
 import signal
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from app.errors import Interrupted, Refusal
 from samerun.stored import Run
 
+if TYPE_CHECKING:
+    from app.config.command import Command
+    from app.runner import Runner
+
 Folder = str | os.PathLike[str]
+AnyRunner = TypeVar("AnyRunner", bound="Runner")
 
 
 def run(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> Run:
@@ -42,8 +48,28 @@ def sweep(*overrides: str, config_dir: Folder | None = None, **keys: Any) -> lis
 
 
 def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) -> list[Run]:
-    """Run a command, restore the caller's process, and return the command's runs."""
+    """Run a command, and return its runs."""
     # Imported here, so that `import samerun` and `load` need neither Hydra nor torch.
+    from app.runner import Runner
+
+    try:
+        runner = compose_with(Runner, words, config_dir, keys)
+    except Interrupted as stop:
+        # The run is saved, and the caller's own handler now gets the signal.
+        signal.raise_signal(stop.signal_number)
+        raise KeyboardInterrupt from None
+    if not runner.folders:
+        raise Refusal("no run was made in this process. Leave out flags such as --cfg.")
+    return [Run(folder) for folder in dict.fromkeys(runner.folders)]
+
+
+def compose_with(
+    make_runner: "Callable[[Command], AnyRunner]",
+    words: list[str],
+    config_dir: Folder | None,
+    keys: dict[str, Any],
+) -> AnyRunner:
+    """Give a command's jobs to a new runner, restore the caller's process, and return it."""
     from hydra.core.plugins import Plugins
 
     from app.cli import compose_and_run
@@ -60,14 +86,8 @@ def _execute(words: list[str], config_dir: Folder | None, keys: dict[str, Any]) 
     words += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
     # Plugins register their configs once, on import. Within the block, that would be undone.
     Plugins.instance()
-    try:
-        with leaving_no_trace() as undo, surviving_closed_output():
-            runner = compose_and_run(command_with(words, keys, undo))
-            runner.report()
-    except Interrupted as stop:
-        # The run is saved, and the caller's own handler now gets the signal.
-        signal.raise_signal(stop.signal_number)
-        raise KeyboardInterrupt from None
-    if not runner.folders:
-        raise Refusal("no run was made in this process. Leave out flags such as --cfg.")
-    return [Run(folder) for folder in dict.fromkeys(runner.folders)]
+    with leaving_no_trace() as undo, surviving_closed_output():
+        runner = make_runner(command_with(words, keys, undo))
+        compose_and_run(runner)
+        runner.report()
+    return runner

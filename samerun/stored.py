@@ -107,6 +107,11 @@ class Run:
         from app.runs.provenance.recording import edited_code
 
         config = read_config(self.folder / "config.yaml")
+        if config.script:
+            raise Refusal(
+                f"only the script of {self.folder} can build its model and batches. Build the "
+                "model, and load the state_dict in the run's weights.pt or best.pt."
+            )
         before, definitions = Origin.read(self.folder), read_definitions(config_to_dict(config))
         if before and (edited := edited_code(before, Path.cwd(), definitions)):
             terminal.notice(

@@ -114,3 +114,19 @@ def write_workloads(data):
         "shakespeare_large": text,
         "images": "data.size=40 model.width=16 dataloader.batch_size=6 dataloader.num_workers=1",
     }
+
+
+def write_tiny_gpt2(folder, dropout=0.1):
+    """Save a tiny model of distilgpt2's class with a tokenizer for `TEXT`, and return both."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    encoder = ByteLevelBPETokenizer()
+    encoder.train_from_iterator([TEXT], 280, special_tokens=["<end>"], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=encoder._tokenizer, eos_token="<end>")
+    sizes = {"n_embd": 8, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], dropout)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **sizes, **dropouts))
+    for part in (tokenizer, model):
+        part.save_pretrained(folder)
+    return model, tokenizer

@@ -13,7 +13,17 @@ from tests import write_keys
 from tests.harness import ROOT
 
 # A part may import only parts that come after it, and itself.
-LAYERS = ["cli", "resuming", "sweeps", "runner", "modes", "assembly", "tuning", "diagnostics"]
+LAYERS = [
+    "cli",
+    "resuming",
+    "sweeps",
+    "runner",
+    "modes",
+    "scripts",
+    "assembly",
+    "tuning",
+    "diagnostics",
+]
 LAYERS += ["training", "adapters", "safeguards", "launch", "reports", "runs", "config", "terminal"]
 LAYERS += ["core", "errors"]
 BUILT_INS = {"tasks", "models", "data", "callbacks", "schedules", "parameter_groups"}

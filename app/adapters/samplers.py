@@ -38,19 +38,25 @@ class EpochSampler:
         The random generators that the sampler holds are first replaced by ones seeded for this
         epoch. So are those of the sampler within a batch sampler.
         """
-        seed = generator.initial_seed()
         for each in (self.sampler, getattr(self.sampler, "sampler", None)):
             if hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)  # type: ignore[union-attr]
-            attributes = getattr(each, "__dict__", {})
-            for name, value in attributes.items():
-                if isinstance(value, torch.Generator):
-                    attributes[name] = generator
-                elif isinstance(value, np.random.Generator):
-                    attributes[name] = np.random.default_rng(seed)
-                elif isinstance(value, np.random.RandomState | random.Random):
-                    attributes[name] = type(value)(seed % 2**32)
+        replace_generators(self.sampler, generator)
         return list(self.sampler)
+
+
+def replace_generators(sampler: Any, generator: torch.Generator) -> None:
+    """Give a sampler, and the one within a batch sampler, generators with this one's seed."""
+    seed = generator.initial_seed()
+    for each in (sampler, getattr(sampler, "sampler", None)):
+        attributes = getattr(each, "__dict__", {})
+        for name, value in attributes.items():
+            if isinstance(value, torch.Generator):
+                attributes[name] = generator
+            elif isinstance(value, np.random.Generator):
+                attributes[name] = np.random.default_rng(seed)
+            elif isinstance(value, np.random.RandomState | random.Random):
+                attributes[name] = type(value)(seed % 2**32)
 
 
 class SampledSubset(Subset[Any]):

@@ -5,6 +5,7 @@ from typing import Any
 
 from app.config.optimizers import check_optimizers
 from app.config.schema import AUTO_KEYS, MODES, Config, has_target, require_target
+from app.config.scripts import check_script
 from app.errors import Refusal, suggest
 
 MAX_RANKS_A_NODE = 64
@@ -83,10 +84,10 @@ def check_config(config: Config) -> None:
                 f"callbacks.{name} has no `_target_`. Give each callback a name, as in "
                 "`tracker: {_target_: mine.Tracker}`."
             )
-    require_target("task", config.task)
-    require_target("model", config.model)
-    _check_built(config)
-    check_optimizers(config)
+    if config.script:
+        check_script(config)
+    else:
+        _check_components(config)
     if config.init_skip and config.init is None:
         raise Refusal("init_skip has no effect without weights to start from. Add init=PATH.")
     if config.mode in ("eval", "predict") and config.resume is None and config.init is None:
@@ -100,13 +101,17 @@ def check_config(config: Config) -> None:
         raise Refusal("mode=verify runs on one node. Add nodes=1.")
     _check_devices(config)
     _check_strategy(config)
-    if fault := _fault_of_objective(config, config.is_lightning()):
+    if fault := _fault_of_objective(config, config.is_lightning() or bool(config.script)):
         raise Refusal(fault)
 
 
 def objective_needs_lightning(config: Config) -> bool:
     """Tell whether the objective is valid only if the user's task subclasses `LightningTask`."""
-    if config.is_lightning() or str(config.task.get("_target_")).startswith("app.tasks."):
+    if (
+        config.script
+        or config.is_lightning()
+        or str(config.task.get("_target_")).startswith("app.tasks.")
+    ):
         return False
     return bool(_fault_of_objective(config, False)) and not _fault_of_objective(config, True)
 
@@ -116,6 +121,18 @@ def requested_ranks(config: Config) -> int | None:
     if config.devices == "auto":
         return None
     return len(config.devices) if isinstance(config.devices, list) else int(config.devices)
+
+
+def _check_components(config: Config) -> None:
+    """Check what the built-in loop is made from."""
+    if config.args:
+        raise Refusal("`args` are the flags of a script. Add script=PATH, or leave them out.")
+    if config.dataloader.num_workers is None:
+        raise Refusal("dataloader.num_workers=null is not valid. Give a count, or auto.")
+    require_target("task", config.task)
+    require_target("model", config.model)
+    _check_built(config)
+    check_optimizers(config)
 
 
 def _check_built(config: Config) -> None:
@@ -190,17 +207,17 @@ def _check_strategy(config: Config) -> None:
     )
 
 
-def _fault_of_objective(config: Config, is_lightning: bool) -> str | None:
+def _fault_of_objective(config: Config, has_own_names: bool) -> str | None:
     split, _, metric = config.objective.partition("/")
-    # A Lightning module names its own metrics, so they need no `train/` or `val/` prefix.
-    is_lightning_metric = is_lightning and not split.startswith("test")
-    if not is_lightning_metric and (split not in ("train", "val") or not metric):
+    # A Lightning module or a script names its own metrics, which need no `train/` or `val/`.
+    is_own_name = has_own_names and not split.startswith("test")
+    if not is_own_name and (split not in ("train", "val") or not metric):
         return (
             f"objective={config.objective} is not valid. Name a metric of val or train, "
             "such as val/loss."
         )
     if config.goal is None and not (
-        metric.endswith("loss") or (is_lightning_metric and "loss" in config.objective)
+        metric.endswith("loss") or (is_own_name and "loss" in config.objective)
     ):
         return f"objective={config.objective} is not a loss. Add goal=max or goal=min."
     return None

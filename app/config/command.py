@@ -91,13 +91,17 @@ class Command:
         for key in self.replaced:
             _keep_only(given, OmegaConf.select(composed, key), key)
 
-    def continue_command(self, key: str, folder: str) -> str:
+    def names_folder(self, key: str) -> bool:
+        """Tell whether the command names its folder, by `name` or by this key of Hydra's."""
+        return any(override.key_or_group in ("name", key) for override in self.overrides)
+
+    def continue_command(self, key: str, folder: str | None) -> str:
         """Return the command that continues this run or sweep, as text to show to the user.
 
         It is this command with `key=folder` added, unless the command already names its folder.
+        `folder` is None if a script names it.
         """
-        keys = {override.key_or_group for override in self.overrides}
-        pinned = [] if keys & {"name", key} else [f"{key}={quoted(folder)}"]
+        pinned = [] if folder is None or self.names_folder(key) else [f"{key}={quoted(folder)}"]
         if not self.program:  # the command is a call of samerun.run or samerun.sweep
             return "repeat the call" + "".join(f", with {line!r} added" for line in pinned)
         return shlex.join([*self.program, *self.words, *pinned])

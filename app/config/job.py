@@ -43,6 +43,7 @@ class Job:
     stored_code: Path | None  # the copy that the job runs, instead of the current files
     # The inode of the folder's lock file. It shows if the folder was deleted and created again.
     lock_inode: int | None = None
+    is_named: bool = False  # whether the command itself names the folder
     # Where a halving sweep pauses the job. It becomes `train.stop_at` once the length is known.
     rung: Rung | None = None
     # The overrides that a subclass of the Lightning task would ignore, once it proves to be one.
@@ -52,6 +53,20 @@ class Job:
 def step_of(rung: Rung, total_steps: int) -> int:
     """Return the step at which a job of `total_steps` steps reaches `rung`."""
     return min(rung, total_steps) if isinstance(rung, int) else math.ceil(rung * total_steps)
+
+
+def step_in_run(rung: Rung, result: dict[str, Any]) -> int | None:
+    """Return the step of a stored run's `rung`, or None before the run knows its length.
+
+    A script's length is never certain, so only a fraction is taken of its `planned_steps`.
+    """
+    if result.get("total_steps") is not None:
+        return step_of(rung, result["total_steps"])
+    if "planned_steps" not in result:
+        return None
+    if isinstance(rung, int):
+        return rung
+    return step_of(rung, result["planned_steps"]) if result["planned_steps"] else None
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:

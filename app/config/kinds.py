@@ -140,7 +140,7 @@ def _pinned(config: Config) -> frozenset[str]:
 def _flat_values(config: Config, pinned: frozenset[str]) -> dict[str, Any]:
     """Return the config's values by dotted key, in the form in which they are compared."""
     values = flatten(config_to_dict(config))
-    if MICRO_BATCH in pinned:
+    if MICRO_BATCH in pinned and not config.script:  # a script's batch is not in its config
         values[MICRO_BATCH] = config.micro_batch_size(ranks=1)
     if config.optimizers:  # their order decides which of them gets a parameter
         values["optimizers"] = list(config.optimizers)

@@ -14,6 +14,7 @@ MODES = ("train", "eval", "predict", "verify", "tune", "profile", "replay")
 # The sections whose keys are the user's own.
 FREE_FORM = (
     "paths",
+    "args",
     "task",
     "data",
     "model",
@@ -57,7 +58,7 @@ class Loading:
     shuffle: str = "samples"
     streams: int = 8
     shuffle_window: int = 4
-    num_workers: int | str = 0
+    num_workers: int | str | None = 0  # for a script, None leaves it to each DataLoader
     pin_memory: bool = True
     prefetch_factor: int | None = 2
     persistent_workers: bool = True
@@ -116,6 +117,8 @@ class Config:
 
     mode: str = "train"
     name: str | None = None
+    script: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
     resume: str | None = None
     code: str = "current"
     init: str | None = None

@@ -13,6 +13,7 @@ Examples (`samerun` does the same as `python -m app`):
   python -m app experiment=fashion name=first         outputs/first; repeat it to continue
   python -m app resume=outputs/first strategy=fsdp    a new run from that one's checkpoint
   python -m app --config-dir my_conf model=mine       your own code
+  python -m app script=train.py +args.lr=0.1          your own loop, with a samerun.Session
   python -m app -m seed=0,1,2 optimizer=adamw,sgd     a sweep, with a report
   python -m app -m hydra/launcher=slurm seed=0,1,2    the same on SLURM
   python -m app mode=eval resume=outputs/first        score its weights

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -48,6 +49,14 @@ def back_to_gpu(value: Any, were_on_gpu: list[bool], device: torch.device) -> An
         return value
     flags = iter(were_on_gpu)
     return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, value)
+
+
+def slice_rows(batch: Any, rows: slice, count: int) -> Any:
+    """Take these rows of a batch of `count` samples, from its tensors, arrays and plain lists."""
+    is_plain_list = isinstance(batch, list | tuple) and not tensors_in(batch)
+    if is_plain_list or (isinstance(batch, Tensor | np.ndarray) and batch.ndim):
+        return batch[rows] if len(batch) == count else batch
+    return _map_parts(lambda part: slice_rows(part, rows, count), batch)
 
 
 def attributes_of(owner: object) -> Iterator[tuple[str, Any]]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from app.core.checkpoint import weights
+from app.core.distributed.base import Runtime
 from app.core.fingerprints import changed, digest
 from app.runs.logs import training_losses
 from app.runs.monitoring.metrics import StepMetrics
@@ -68,6 +69,7 @@ class Record:
     written: list[str] = field(default_factory=list)  # parameters that a forward pass changes
     # Faults that every run shares, so that no comparison shows them, as (step, what, cause).
     faults: list[tuple[int, str, str]] = field(default_factory=list)
+    lost_by_a_stop: list[tuple[int, str, str]] = field(default_factory=list)  # in the same form
     execution: dict[str, Any] = field(default_factory=dict)
     follows_validation: bool = False  # whether validation affects training, as in ReduceLROnPlateau
 
@@ -77,32 +79,21 @@ class Tracer(Observer):
 
     reads_step_values = True
 
-    def __init__(self, model: WrappedModel) -> None:
-        self.record = Record()
-        self.trace = self.record.trace
-        self._model, self._module, self._runtime = model, model.module, model.runtime
+    def __init__(self, module: nn.Module, runtime: Runtime, record: Record) -> None:
+        self.record, self.trace = record, record.trace
+        self._module, self._runtime = module, runtime
         # Only the inputs of a step's first gradient are recorded, since later ones see the same.
         self._batch_digests: list[str] = []
         self._gradient_digests: list[str] = []
         self._gradient_samples: list[Tensor] = []
-        self._parameters_before_passes: Fingerprints = {}
 
     def on_start(self, step: int) -> None:
         if step == 0:
             self.trace[0, "initial weights"] = self._weights()
 
     def before_forward(self, inputs: Any, is_padding: bool) -> None:
-        if not self._parameters_before_passes:
-            self._parameters_before_passes = self._model.inventory.fingerprints(Kind.PARAMETER)
         if not is_padding and not self._gradient_digests:
             self._batch_digests.append(digest(inputs))
-
-    def after_last_backward(self) -> None:
-        after = self._model.inventory.fingerprints(Kind.PARAMETER)
-        self.record.written += [
-            entry.path for entry in changed(self._parameters_before_passes, after)
-        ]
-        self._parameters_before_passes = {}
 
     def before_update(self) -> None:
         digests, samples = self._gradient_digests, self._gradient_samples
@@ -126,8 +117,35 @@ class Tracer(Observer):
             torch.cat([torch.zeros(1), *self._gradient_samples]).numpy(),
         )
         self.trace[step, "weights"] = self._weights()
-        self.record.faults += [(step, *fault) for fault in self._faults()]
         self._batch_digests, self._gradient_digests, self._gradient_samples = [], [], []
+
+    def _weights(self) -> Mark:
+        return Mark(weights.sha256(weights.gather(self._module, self._runtime)))
+
+
+class TaskTracer(Tracer):
+    """Traces the built-in loop, and also looks for faults of its model and its task."""
+
+    def __init__(self, model: WrappedModel) -> None:
+        super().__init__(model.module, model.runtime, Record())
+        self._model = model
+        self._parameters_before_passes: Fingerprints = {}
+
+    def before_forward(self, inputs: Any, is_padding: bool) -> None:
+        if not self._parameters_before_passes:
+            self._parameters_before_passes = self._model.inventory.fingerprints(Kind.PARAMETER)
+        super().before_forward(inputs, is_padding)
+
+    def after_last_backward(self) -> None:
+        after = self._model.inventory.fingerprints(Kind.PARAMETER)
+        self.record.written += [
+            entry.path for entry in changed(self._parameters_before_passes, after)
+        ]
+        self._parameters_before_passes = {}
+
+    def on_step(self, metrics: StepMetrics) -> None:
+        super().on_step(metrics)
+        self.record.faults += [(metrics.step, *fault) for fault in self._faults()]
 
     def _faults(self) -> Iterator[tuple[str, str]]:
         """Yield (what, cause) for each fault that the model shows after a step."""
@@ -136,10 +154,8 @@ class Tracer(Observer):
                 yield "gradient", f"{name} gets a gradient, but no optimizer has it"
             if not self._runtime.to_local(parameter).isfinite().all():
                 yield "weights", f"{name} is not finite"
+        task_module = self._model.module
         for name, module in self._module.named_modules():
-            is_kept = module in self._module.kept_in_eval_mode and not self._module.has_hooks
+            is_kept = module in task_module.kept_in_eval_mode and not task_module.has_hooks
             if module.training and is_kept:
                 yield "mode", f"{name} is frozen and was built in eval mode, but is in train mode"
-
-    def _weights(self) -> Mark:
-        return Mark(weights.sha256(weights.gather(self._module, self._runtime)))

@@ -46,6 +46,14 @@ _KERNEL = (
 )
 _HIDDEN_STATE = "state kept outside the state_dict; make it a buffer with register_buffer()"
 _RANK_STATE = f"code that depends on the rank, or {_HIDDEN_STATE}"
+_SCRIPT_STATE = (
+    "state that the script does not track, such as a counter; keep it in a dict and give that to "
+    "session.track, or use step.number and step.index"
+)
+_SCRIPT_RANK_STATE = (
+    "a value from within `for batch in step`, which covers only this rank's micro-batches, that "
+    "changes what the script does later; use step.mean_loss(), step.carry or session.predict"
+)
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,10 @@ class ShortRuns:
         for key in AUTO_KEYS:
             if getattr(base.dataloader, key) == "auto":
                 setattr(base.dataloader, key, self.execution[key])
+        if base.dataloader.num_workers is None:  # a script's loader has decided
+            base.dataloader.num_workers = self.execution["num_workers"]
+        last_step = max(step for step, _ in first)
+        stop_after = max(1, min(STEPS // 2, last_step - 1))  # a script may have only a few steps
         workers = base.with_dataloader(num_workers=0 if base.dataloader.workers else 2)
         if not self._records[0].follows_validation:
             workers.train = replace(base.train, validate_every=1)
@@ -119,7 +131,7 @@ class ShortRuns:
             "repeat": lambda: first_difference(first, self._run("second", base)),
             "workers": lambda: first_difference(first, self._run("workers", workers)),
             "resume": lambda: first_difference(
-                first, self._run("resume", base, STEPS // 2) | self._run("resume", base)
+                first, self._run("resume", base, stop_after) | self._run("resume", base)
             ),
             "ranks": self._compare_ranks,
         }
@@ -135,6 +147,8 @@ class ShortRuns:
         faults = [fault for record in self._records for fault in record.faults]
         if faults and not found["repeat"]:
             found["repeat"] = Difference(*faults[0])
+        if self._records[0].lost_by_a_stop:
+            found["resume"] = Difference(*self._records[0].lost_by_a_stop[0])
         return found
 
     def _cause(
@@ -157,6 +171,8 @@ class ShortRuns:
             return f"the forward pass changes {written[0]}, once for each pass that a rank runs"
         if check == "workers":
             return _VALIDATION
+        if self._base.script:
+            return _SCRIPT_STATE if check == "resume" else _SCRIPT_RANK_STATE
         if check == "resume":
             return _OPTIMIZER if what == "weights" else _HIDDEN_STATE
         return _RANK_STATE
@@ -172,8 +188,9 @@ class ShortRuns:
         ran = math.prod(
             self.execution[k] for k in ("world_size", "micro_batch_size", "accumulation")
         )
-        half = math.ceil(min(ran, self._base.dataloader.batch_size) / 2)
-        return min(half, self._base.micro_batch_size(self.execution["world_size"]))
+        base = self._base.with_dataloader(batch_size=ran) if self._base.script else self._base
+        half = math.ceil(min(ran, base.dataloader.batch_size) / 2)
+        return min(half, base.micro_batch_size(self.execution["world_size"]))
 
     def depends_on_micro_batch(self) -> bool | None:
         """Return whether another micro-batch size changes the first step beyond rounding.

@@ -76,7 +76,7 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
         _check_replicas(config.strategy.replicas, ranks * nodes)
     elif config.strategy.replicas > 1 or config.strategy.low_precision:
         notices.append("without FSDP, strategy.replicas and strategy.low_precision have no effect")
-    if config.exact:
+    if config.exact and not config.script:  # whose batch is not known yet
         _check_every_rank_has_work(config, ranks * nodes)
     return Placement(strategy, ranks, nodes, gpus, notices)
 

@@ -77,7 +77,7 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     if allocation() or (placement.strategy == "none" and not job.isolated):
         return _run_in_this_process(work, config, placement, started_ranks(config), stop)
     if not placement.gpus:
-        _start_fork_server(placement.backend == "fabric")
+        start_fork_server(placement.backend == "fabric")
     ranks: dict[Connection, BaseProcess] = {}
     definitions = pickled_definitions(config)
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
@@ -142,10 +142,10 @@ def prestart_fork_server(jobs: list[Job]) -> None:
     likely = [job for job in jobs if job.config.accelerator in on_cpu]
     with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
     if with_fabric or any(job.isolated for job in likely):
-        _start_fork_server(with_fabric)
+        start_fork_server(with_fabric)
 
 
-def _start_fork_server(with_fabric: bool) -> None:
+def start_fork_server(with_fabric: bool) -> None:
     """Start multiprocessing's fork server with torch preloaded, unless it is already running."""
     multiprocessing.set_forkserver_preload(
         _PRELOADED + (_PRELOADED_FOR_FABRIC if with_fabric else [])
@@ -272,7 +272,15 @@ def _rank_main(
 def _run_in_this_process(
     work: Work[T], config: Config, placement: Placement, ranks: Ranks, stop: Stop
 ) -> T:
-    """Set torch's switches, build this rank's runtime, and call `work` with it."""
+    with rank_runtime(config, placement, ranks, stop) as runtime:
+        return work(runtime, stop)
+
+
+@contextmanager
+def rank_runtime(
+    config: Config, placement: Placement, ranks: Ranks, stop: Stop
+) -> Iterator["Runtime"]:
+    """Set torch's switches for the block, and yield this rank's runtime."""
     from app.core.distributed.base import runtime_class
     from app.core.system.memory import release_memory
     from app.launch.numerics import numerics
@@ -288,7 +296,7 @@ def _run_in_this_process(
             if placement.gpus and config.cudnn_mode() != config.cudnn.name:
                 runtime.notices.add("exact=true implies cudnn=deterministic")
             stop.act_at_once()  # a signal interrupts the work until there is something to save
-            return work(runtime, stop)
+            yield runtime
     except Exception:
         ranks.note_outcome(has_failed=True)
         raise

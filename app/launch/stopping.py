@@ -50,12 +50,13 @@ def raise_if_stopped(stop: Stop, ranks: Ranks) -> None:
 
 
 @contextmanager
-def catching_signals(announce: bool) -> Iterator[Stop]:
+def catching_signals(announce: bool, given: Stop | None = None) -> Iterator[Stop]:
     """Record stop signals in the `Stop` that is yielded, instead of letting them end the process.
 
     A second Ctrl-C raises `KeyboardInterrupt` at once. With `announce`, the first one says so.
+    The `Stop` is a new one, unless one is `given`.
     """
-    stop = Stop()
+    stop = given or Stop()
     pressed_before = False
 
     def handle(number: int, frame: object) -> None:

@@ -5,11 +5,13 @@ Each mode is a module here, with a `run(job, ranks, stop)` that returns the stor
 
 import importlib
 import signal
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from app.config.job import Job
+from app.core.distributed.ranks import Ranks
 from app.errors import Failure
 from app.launch import slurm_job
 from app.launch.requeueing import Requeueing
@@ -42,13 +44,20 @@ def attempt(job: Job, stop: Stop) -> dict[str, Any]:
 
     The caller decides what happens after a signal, such as whether the job is requeued.
     """
-    slurm_job.require_granted_gpus(job.config)
-    ranks = started_ranks(job.config)
-    mode = importlib.import_module(f"app.modes.{job.config.mode}")
-    with lock_job_folder(job) if ranks.is_main else nullcontext(job) as job:
-        job = replace(job, folder=ranks.broadcast(job.folder))
+    with locked_job(job) as (job, ranks):
+        # Some modes import torch, which must find the environment that `locked_job` has set.
+        mode = importlib.import_module(f"app.modes.{job.config.mode}")
         with recording_failure(job, ranks.size > 1, lambda: stop.signal):
             result: dict[str, Any] = mode.run(job, ranks, stop)
         if ranks.is_main:
             summarize(result, job)
     return result
+
+
+@contextmanager
+def locked_job(job: Job) -> Iterator[tuple[Job, Ranks]]:
+    """Join the ranks that srun or torchrun has started, and lock the job's folder for the block."""
+    slurm_job.require_granted_gpus(job.config)
+    ranks = started_ranks(job.config)
+    with lock_job_folder(job) if ranks.is_main else nullcontext(job) as job:
+        yield replace(job, folder=ranks.broadcast(job.folder)), ranks

@@ -22,6 +22,7 @@ from app.runs.provenance.recording import (
     describe_stale_start,
 )
 from app.runs.summary import advise_on_workers
+from app.scripts.running import train_script
 
 if TYPE_CHECKING:
     from app.core.distributed.base import Runtime
@@ -29,15 +30,22 @@ if TYPE_CHECKING:
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     folder = RunFolder(job.folder)
-    start = _find_start_together(job, ranks)
+    start = find_start_together(job, ranks)
     if start is not None:
-        result = launch(partial(_train, job, start), job, stop)
+        train = _train_script if job.config.script else _train
+        result = launch(partial(train, job, start), job, stop)
         if ranks.is_main:
             terminal.copy_to(folder.log)  # rank 0 may have been another process
             if result["status"] == "interrupted" and stop.signal not in (0, result["signal"]):
                 # The ranks were stopped with SIGTERM, so store the signal that really arrived.
                 result = folder.update_result(signal=stop.signal)
         return result
+    return leave_as_it_is(job, ranks)
+
+
+def leave_as_it_is(job: Job, ranks: Ranks) -> dict[str, Any]:
+    """Say that the job's run has already ended, and return its result."""
+    folder = RunFolder(job.folder)
     if ranks.is_main:
         terminal.notice(f"this run has already {folder.result()['status']}, and is left as it is")
         if changes := changed_since(job):
@@ -50,7 +58,7 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     return ranks.broadcast(folder.result())
 
 
-def _find_start_together(job: Job, ranks: Ranks) -> Start | None:
+def find_start_together(job: Job, ranks: Ranks) -> Start | None:
     """Return where training starts, or None if the run has ended. Every rank must call this.
 
     Rank 0 decides, and all ranks share the work of checksumming a checkpoint's files.
@@ -71,6 +79,12 @@ def _find_start_together(job: Job, ranks: Ranks) -> Start | None:
     while isinstance(message := ranks.broadcast(message), list):
         shared_checksums(message)
     return message
+
+
+def _train_script(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:
+    from app.scripts.loop import ScriptLoop
+
+    return train_script(job, partial(ScriptLoop, job, start, runtime, stop))
 
 
 def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:

@@ -14,13 +14,14 @@ from app.config.job import Job
 from app.core.distributed.allocation import allocation
 from app.core.distributed.base import Runtime
 from app.core.distributed.ranks import Ranks
-from app.diagnostics.trace import Record, Tracer
+from app.diagnostics.trace import Record, TaskTracer
 from app.diagnostics.verify import STEPS, Difference, ShortRuns, shorten_epochs
 from app.errors import Refusal
 from app.launch.stopping import Stop
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
 from app.runs.provenance.recording import environment
+from app.scripts.verifying import traced_script
 from app.training.model.wrapped import WrappedModel
 
 _TITLES = {
@@ -56,10 +57,12 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
 def _traced_run(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Record:
     """Train one short run on this rank, and return the record of its steps."""
     terminal.console.quiet = True
+    if job.config.script:
+        return traced_script(job, start, runtime, stop)
     with open_data(job, runtime, stop, start) as loaders:
         model = WrappedModel(loaders, runtime, job.folder)
         shorten_epochs(loaders)
-        tracer = Tracer(model)
+        tracer = TaskTracer(model)
         with open_trainer(job, start, model, loaders, stop, tracer) as trainer:
             result = trainer.fit()
         tracer.record.execution = result["execution"]

@@ -120,12 +120,14 @@ def _check_same_origin(job: Job, began_from: str | None) -> None:
 def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> bool:
     """Refuse any change to the experiment but a greater length. Return whether it is longer."""
     changed, gain = changes(stored, job.portable, result.get("follows_validation", False)), 0
-    if "total_steps" in result:
+    if result.get("total_steps") is not None:
         gain = _steps_gained(stored.train, job.config.train, result)
     refused = [
         c for c in changed if c.kind is KeyKind.EXPERIMENT and (c.key not in LENGTH or gain < 0)
     ]
     if refused:
+        if (stored.script is None) != (job.config.script is None):  # all components differ too
+            refused = [change for change in refused if change.key == "script"]
         listed = "".join(f"\n  {change}" for change in refused)
         raise Refusal(
             f"{job.folder} holds another experiment:{listed}\nChoose another name. To go on from "

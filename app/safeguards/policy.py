@@ -11,7 +11,7 @@ from app.core.fingerprints import changed
 from app.core.notices import Notices
 from app.core.system.machine import free_bytes
 from app.core.system.memory import free_gpu_bytes
-from app.errors import join_names
+from app.errors import OWN_LOOP, join_names
 from app.safeguards.inventory import Entry, Inventory, Kind, Snapshot
 
 # A copy of the parameters may take these shares of the free memory. The rest is for the passes.
@@ -50,6 +50,7 @@ class Rule(NamedTuple):
     message: str = ""  # a format string, which is given the entry's `path`
 
 
+_CARRY_IT = f"For a state of each sample, such as an LSTM's, use step.carry in {OWN_LOOP}."
 _RANKS_DIFFER = Rule(
     Action.STOP,
     "{path} differs between rank 0 and rank {rank} after step {step}: the task or the optimizer "
@@ -129,7 +130,7 @@ POLICY = {
         Action.STOP,
         "{path} was built frozen and has become trainable in step {step}, but only what is built "
         "trainable is trained. Build it trainable, and freeze it in the task's "
-        "before_step(model, progress) until it is needed.",
+        f"before_step(model, progress) until it is needed. Or unfreeze it in {OWN_LOOP}.",
     ),
     (Change.GOT_GRADIENT, Kind.UNSAVED_PARAMETER): Rule(
         Action.WARN,
@@ -146,12 +147,13 @@ POLICY = {
         Action.STOP_IF_EXACT,
         "{path} changes the loss, and each micro-batch changes it for the next, so the result "
         "depends on the number of micro-batches. Keep it in a buffer, which changes once a step, "
-        "or set it in the task's before_step(model, progress).",
+        "or set it in the task's before_step(model, progress). " + _CARRY_IT,
     ),
     (Change.BETWEEN_RANKS, Kind.LOOSE): Rule(
         Action.STOP_IF_EXACT,
         "{path} changes the loss, and each rank has its own, so the result depends on the number "
-        "of ranks and the run cannot be continued. Keep it in a buffer, or use strategy=none.",
+        "of ranks and the run cannot be continued. Keep it in a buffer, or use strategy=none. "
+        + _CARRY_IT,
     ),
     (Change.IN_EVALUATION, Kind.LOOSE): Rule(
         Action.WARN,

@@ -13,7 +13,7 @@ from hydra.core.utils import JobReturn, JobStatus, run_job
 from omegaconf import DictConfig, OmegaConf
 
 from app import terminal
-from app.config.job import Job, Rung, step_of
+from app.config.job import Job, Rung, step_in_run
 from app.core.distributed.allocation import is_follower
 from app.errors import Failure, Refusal
 from app.launch.imports import import_targets
@@ -49,7 +49,8 @@ class PlannedJob:
         A shorter run that finished in the same folder does not count.
         """
         if self.job.rung and (result := self.folder.result()).get("status") == "paused":
-            return bool(result["step"] >= step_of(self.job.rung, result["total_steps"]))
+            step = step_in_run(self.job.rung, result)
+            return step is not None and bool(result["step"] >= step)
         if self.job.config.mode == "train":
             return self.was_finished or is_finished(self.job)
         return self.folder.result().get("status") == "finished"
@@ -165,7 +166,9 @@ def frozen_code(runner: Runner, entries: list[PlannedJob]) -> Iterator[None]:
     A runner that is pickled in this block runs its job from that copy.
     """
     jobs = [entry.job for entry in entries if not entry.job.stored_code]
-    distinct = list({frozenset(named_modules(job.config)): job for job in jobs}.values())
+    distinct = list(
+        {(frozenset(named_modules(job.config)), job.config.script): job for job in jobs}.values()
+    )
     sources: Sources = {}
     for job in distinct:
         sources |= sources_of(job, has_run=True)

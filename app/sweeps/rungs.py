@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import ListConfig
 
-from app.config.job import Rung, step_of
+from app.config.job import Rung, step_in_run
 from app.errors import Refusal
 from app.runs.continuing import holds_work
 from app.runs.summary import objective_of
@@ -92,8 +92,8 @@ def _score_key(rung: Rung, result: dict[str, Any]) -> str | None:
     The key is "step/total". It includes the length because the learning rate schedule depends on
     it.
     """
-    total = result.get("total_steps")
-    return None if total is None else f"{step_of(rung, total)}/{total}"
+    step = step_in_run(rung, result)
+    return None if step is None else f"{step}/{result['total_steps']}"
 
 
 def _check_stored(entry: PlannedJob, rungs: list[Rung]) -> None:
@@ -113,7 +113,10 @@ def _check_stored(entry: PlannedJob, rungs: list[Rung]) -> None:
 def _check_not_beyond(rung: Rung, entry: PlannedJob) -> None:
     """Refuse a job that has already trained past the rung."""
     result = entry.folder.result()
-    if "total_steps" in result and result["step"] > (step := step_of(rung, result["total_steps"])):
+    step = step_in_run(rung, result)
+    # A script is scored by its own first evaluation at or after the rung.
+    scored_before = result.get("previous_score_step", result.get("step", 0) - 1)
+    if step is not None and scored_before >= step:
         raise Refusal(
             f"{entry.job.folder} is at step {result['step']}, and was not scored at step {step}. "
             "Set hydra.sweeper.rungs to steps that this job has paused at or not yet reached, or "

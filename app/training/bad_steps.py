@@ -6,6 +6,7 @@ the host learns of a bad step a few steps later.
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ from app.runs.monitoring.metrics import (
     UpdateMetrics,
     require_finite,
 )
-from app.training.optim.updates import Optimizers, Update
 
 # fp16's GradScaler halves its scale at each overflow. After this many overflows in a row, the scale
 # cannot be their cause.
@@ -39,7 +39,10 @@ class NotFinite(Failure):
 class BadSteps:
     """Decides which updates to skip, and ends the run after over `limit` bad steps in a row."""
 
-    def __init__(self, limit: int, optimizers: Optimizers, runtime: Runtime) -> None:
+    def __init__(
+        self, limit: int, runtime: Runtime, are_fused: bool = False, needs_closure: bool = False
+    ) -> None:
+        """`are_fused` says that all optimizers can skip an update by a flag on the GPU."""
         self._limit, self._runtime = limit, runtime
         self.allows_skipping = limit > 0
         self._checked_step = 0
@@ -47,7 +50,6 @@ class BadSteps:
         self._counts = {"bad": 0, "overflows": 0}  # each counts consecutive steps
         # These are kept by step, so that an error can name the first gradient that is not finite.
         self._gradient_norms: defaultdict[int, _GradientNorms] = defaultdict(dict)
-        are_fused = all(optimizer.is_fused for optimizer in optimizers.all)
         # With a limit of 0 the run fails before it stores anything, so nothing needs undoing.
         waits_for_limit = limit > 0 and (self._has_scaler or not are_fused)
         # Otherwise the decision to skip stays on the GPU, and the step needs no sync.
@@ -55,7 +57,7 @@ class BadSteps:
             runtime.device.type == "cpu"
             or waits_for_limit
             or (self._has_scaler and not are_fused)  # as GradScaler.step would
-            or any(update.needs_closure for update in optimizers.updates)
+            or needs_closure
         )
         if waits_for_limit and runtime.device.type != "cpu":
             runtime.notices.add(
@@ -63,18 +65,20 @@ class BadSteps:
                 "16-mixed or an optimizer that is not fused"
             )
 
-    def should_skip(self, step: int, update: Update, norm: Tensor) -> bool | Tensor:
-        """Tell whether to skip this update, with a bool or with a flag on the GPU.
+    def should_skip(
+        self, step: int, update: str | None, parameters: Mapping[str, Tensor], norm: Tensor
+    ) -> bool | Tensor:
+        """Tell whether to skip the update of this name, with a bool or with a flag on the GPU.
 
         Call this before clipping, which would spread a NaN to all gradients.
         """
         if self.decides_on_host and math.isfinite(norm):
             return False
-        gradients = {n: p.grad for n, p in update.parameters.items() if p.grad is not None}
+        gradients = {n: p.grad for n, p in parameters.items() if p.grad is not None}
         local = [self._runtime.to_local(dense_values(each)) for each in gradients.values()]
         # One kernel computes all norms. torch's public `get_total_norm` returns only their total.
         norms = torch.stack(torch._foreach_norm(local)).to("cpu", non_blocking=True)
-        self._gradient_norms[step + 1][update.name] = list(gradients), norms
+        self._gradient_norms[step + 1][update] = list(gradients), norms
         return self.decides_on_host or ~norm.isfinite()
 
     def should_undo_buffers(self, is_bad: bool | Tensor, update: UpdateMetrics) -> bool | Tensor:

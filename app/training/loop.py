@@ -1,56 +1,35 @@
 """The built-in training loop. Every rank runs it, and app/assembly.py builds its parts."""
 
-import math
-import time
-from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config
-from app.core.checkpoint.checkpointer import Checkpointer
 from app.core.loading.bad_samples import BadSample
-from app.core.stop_sync import StopSync
 from app.core.system.memory import PassOutOfMemory
 from app.errors import Refusal, suggest
-from app.launch import slurm_job
 from app.launch.stopping import ValidationInterrupted
 from app.runs.logs import only_numbers
 from app.runs.monitoring.metrics import StepMetrics, require_finite
-from app.runs.monitoring.observer import Observers
-from app.runs.monitoring.recorder import Recorder
-from app.training.checkpoint_timer import CheckpointTimer
+from app.training.base_loop import BaseLoop
 from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import evaluate
 from app.training.mean_check import MeanCheck
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers
 from app.training.progress import progress_at
-from app.training.state import TrainState
 from app.training.step import TrainStep
-
-# A step is checked for NaN only once this many later steps are queued, so the GPU never idles.
-_GPU_LAG = 2
 
 
 @dataclass
-class Trainer:
+class Trainer(BaseLoop):
     """Runs the steps, validations and checkpoints of one training run, on one rank."""
 
-    config: Config
-    objective: str  # the metric that picks the best weights
-    state: TrainState
     loaders: DataLoaders
     model: WrappedModel
     optimizers: Optimizers
     train_step: TrainStep
-    checkpointer: Checkpointer
-    checkpoint_timer: CheckpointTimer
-    stop_sync: StopSync  # tells all ranks at once of a signal, or that a checkpoint is overdue
-    recorder: Recorder  # writes the logs and result.json
-    observer: Observers  # passes each event on to the stopwatch, the progress bar and callbacks
-    unchecked_steps: deque[StepMetrics] = field(default_factory=deque)
 
     def __post_init__(self) -> None:
         self.first_step = self.state.step
@@ -139,40 +118,10 @@ class Trainer:
         self.train_step.audit.after_step(state.step)
         return metrics
 
-    def report_step(self, metrics: StepMetrics) -> None:
-        """Show a step to the observers, and log the steps whose values have reached the host."""
-        # Observers must not be shown the values of a step that ends the run.
-        if self.observer.reads_step_values:
-            self.train_step.bad_steps.check(metrics)
-        self.observer.on_step(metrics)
-        self.unchecked_steps.append(metrics)
-        self.check_and_log_steps(leave=_GPU_LAG if self.model.runtime.device.type == "cuda" else 0)
-
-    def check_and_log_steps(self, leave: int = 0) -> None:
-        """Check the pending steps for NaN and log them, except for the newest `leave` steps."""
-        while len(self.unchecked_steps) > leave:
-            metrics = self.unchecked_steps.popleft()
-            self.train_step.bad_steps.check(metrics)
-            self.recorder.log_step(metrics)
-
     def is_done(self) -> bool:
         """Tell whether the run has made all its steps, or has stopped early."""
         is_out_of_patience = self.state.is_out_of_patience(self.config.train.patience)
         return self.state.step >= self.loaders.total_steps or is_out_of_patience
-
-    def is_paused(self) -> bool:
-        """Tell whether the run has reached `train.stop_at`."""
-        return self.state.step >= (self.config.train.stop_at or math.inf)
-
-    def is_checkpoint_due(self, is_overdue: bool) -> bool:
-        """Tell whether to save now. Without `train.checkpoint_every`, the clock decides.
-
-        `is_overdue` says whether five minutes have passed since the last checkpoint.
-        """
-        settings, step = self.config.train, self.state.step
-        is_due = step % settings.checkpoint_every == 0 if settings.checkpoint_every else is_overdue
-        is_kept = settings.keep_every is not None and step % settings.keep_every == 0
-        return is_due or is_kept or self.checkpoint_timer.should_measure_a_save
 
     def is_validation_due(self) -> bool:
         every, step = self.config.train.validate_every, self.state.step
@@ -239,55 +188,28 @@ class Trainer:
                     scores = evaluate(self.model, self.loaders, split, state.best_step)
                 state.best_metrics |= only_numbers(scores)
 
-    def save_checkpoint(self, fast_exit: bool = False, in_background: bool = False) -> None:
-        self.observer.on_phase("checkpoint")
-        step, began = self.state.step, time.monotonic()
+    def effective_config(self) -> Config:
+        return self.loaders.effective_config()
+
+    def save_weights(self, path: Path) -> str:
+        return self.model.save_weights(path)
+
+    def check_state(self, in_background: bool) -> None:
         self.train_step.audit.check_state()
         self.loaders.check_unchanged(with_trial=True, at_any_cost=not in_background)
-        fields = {"step": step, "best": self.state.best_so_far()}
-        fields |= self.recorder.log_speed_and_memory(step)
-        on_commit = partial(self.recorder.note_checkpoint, self.loaders.effective_config(), fields)
-        self.checkpointer.save(
-            step, self.recorder.flush_logs(), on_commit, fast_exit, in_background
-        )
-        self.checkpoint_timer.note_checkpoint(time.monotonic() - began)
 
     def save_last_weights(self, **result_fields: Any) -> dict[str, Any]:
-        """Write weights.pt, add its hash and these fields to result.json, and return the result."""
-        return self.recorder.update_result(
-            self.loaders.effective_config(),
-            weights_sha256=self.model.save_weights(self.recorder.folder.weights),
-            changed_by_forward=sorted(self.model.inventory.changed_by_forward),
-            **result_fields,
-        )
+        changed = sorted(self.model.inventory.changed_by_forward)
+        return super().save_last_weights(changed_by_forward=changed, **result_fields)
 
     def finish(self, status: str, signal: int | None = None) -> dict[str, Any]:
-        """Save a checkpoint and weights.pt, and write and return the run's result.
-
-        If SLURM is waiting to requeue the job, weights.pt is left out to save time.
-        """
-        state, ranks = self.state, self.model.runtime.ranks
-        fast_exit = False
-        if signal is not None:
-            fast_exit = ranks.broadcast(ranks.is_main and slurm_job.will_requeue_after(signal))
+        """Save a checkpoint and weights.pt, and write and return the run's result."""
+        state, fast_exit = self.state, self.is_slurm_waiting(signal)
         self.save_checkpoint(fast_exit)
         if status == "paused" and not state.scores("val"):
             # This comes after the checkpoint, so it has no effect on the run once that continues.
             self.score("val")
-        ending = {
-            "status": status,
-            "signal": signal,
-            "stopped_early": state.is_out_of_patience(self.config.train.patience),
-            "metrics": state.metrics,
-        }
-        if fast_exit:
-            if ranks.is_main:  # an older weights.pt would be taken for this step's
-                self.recorder.folder.weights.unlink(missing_ok=True)
-            result = self.recorder.update_result(
-                self.loaders.effective_config(), weights_sha256=None, **ending
-            )
-        else:
-            result = self.save_last_weights(**ending)
+        result = self.write_ending(status, signal, fast_exit)
         if status == "finished":
             self.train_step.hooks.call(
                 "after_training",

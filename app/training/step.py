@@ -58,7 +58,12 @@ class TrainStep:
             [each.optimizer for each in optimizers.all],
             partial(model.trial_loss, [update.name for update in optimizers.updates]),
         )
-        self.bad_steps = BadSteps(config.train.max_bad_steps, optimizers, runtime)
+        self.bad_steps = BadSteps(
+            config.train.max_bad_steps,
+            runtime,
+            are_fused=all(optimizer.is_fused for optimizer in optimizers.all),
+            needs_closure=any(update.needs_closure for update in optimizers.updates),
+        )
         # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
         self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks)
         self.accumulators = {
@@ -153,7 +158,9 @@ class TrainStep:
             accumulator.unscale()
             observer.before_update()
             metrics.grad_norm = gradient_norm(accumulator.parameters, self.runtime)
-            skip = self.bad_steps.should_skip(step, update, metrics.grad_norm)
+            skip = self.bad_steps.should_skip(
+                step, update.name, update.parameters, metrics.grad_norm
+            )
             if self.clip_norm is not None:
                 clip_gradients(accumulator.parameters, self.clip_norm, metrics.grad_norm)
         if in_closure:

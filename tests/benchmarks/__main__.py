@@ -11,6 +11,7 @@ from tests.benchmarks import (
     large_models,
     many_ranks,
     modules,
+    own_loop,
     sweeping,
     throughput,
     tuning,
@@ -25,6 +26,7 @@ PARTS |= {
     for part in (
         *(throughput.strategies, throughput.exact, throughput.rounding),
         modules.lightning_module,
+        *(own_loop.own_loop, own_loop.own_loop_on_two_ranks),
         *(tuning.tuning, tuning.verdicts),
         *(growth.sharding, growth.more_data, growth.more_steps),
         *(examples.dcgan, examples.simclr),

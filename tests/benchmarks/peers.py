@@ -8,7 +8,7 @@ import warnings
 
 import lightning
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedDataParallelKwargs
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -83,12 +83,10 @@ PEERS = {
 }
 
 
-def per_sample(address, workload, root, peer, workers, build=None):
-    work = begin(workload)
-    model = work.model().to(_device())
-    loader = DataLoader(
-        (build or work.per_sample)(root),
-        work.batch,
+def _loader(dataset, batch_size, workers):
+    return DataLoader(
+        dataset,
+        batch_size,
         shuffle=True,
         drop_last=True,
         num_workers=workers,
@@ -96,7 +94,36 @@ def per_sample(address, workload, root, peer, workers, build=None):
         pin_memory=_device() == "cuda",
         multiprocessing_context="fork" if workers else None,
     )
+
+
+def per_sample(address, workload, root, peer, workers, build=None):
+    work = begin(workload)
+    model = work.model().to(_device())
+    loader = _loader((build or work.per_sample)(root), work.batch, workers)
     PEERS[peer](work, model, torch.optim.AdamW(model.parameters(), RATE), loader, Clock(address))
+
+
+def accelerate_on_two_ranks(address, workload, root, workers, build, rank):
+    work, threads = begin(workload), _join_two_ranks(address, rank)
+    os.environ.update(OMP_NUM_THREADS=str(threads), LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    buckets = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    runner = Accelerator(cpu=_device() == "cpu", kwargs_handlers=[buckets])
+    torch.set_num_threads(threads)
+    model = work.model()
+    loader = _loader((build or work.per_sample)(root), work.batch // 2, workers)
+    prepared = runner.prepare(model, torch.optim.AdamW(model.parameters(), RATE), loader)
+    assert isinstance(prepared[0], torch.nn.parallel.DistributedDataParallel)
+    _loop(work, *prepared, Clock(address), runner.backward)
+
+
+def _join_two_ranks(address, rank):
+    """Return the number of threads for this rank."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    backend = "nccl" if _device() == "cuda" else "gloo"
+    torch.distributed.init_process_group(
+        backend, f"file://{address}.store", world_size=2, rank=rank
+    )
+    return max(1, torch.get_num_threads() // 2)
 
 
 def streamed(address, read, folder, workers):
@@ -125,13 +152,7 @@ def tuned(address, workload, root, loads=True):
 
 def on_two_ranks(address, workload, root, strategy, rank):
     """That pipeline under Fabric, with DDP or FSDP as their manuals set them up."""
-    work = begin(workload)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
-    threads = max(1, torch.get_num_threads() // 2)
-    backend = "nccl" if _device() == "cuda" else "gloo"
-    torch.distributed.init_process_group(
-        backend, f"file://{address}.store", world_size=2, rank=rank
-    )
+    work, threads = begin(workload), _join_two_ranks(address, rank)
 
     def shard(model, meshes):
         for part in [*getattr(model, "blocks", model), model]:

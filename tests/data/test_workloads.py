@@ -124,18 +124,9 @@ def test_channels_last_is_refused_where_the_cpus_kernel_is_faulty(shared, small)
 @pytest.mark.slow
 def test_the_pretrained_example(project):
     """On a tiny model of distilgpt2's class, so that no download is needed."""
-    from tokenizers import ByteLevelBPETokenizer
-    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
-
     shutil.copytree(ROOT / "examples/pretrained", project.path, dirs_exist_ok=True)
     project.write("text.txt", samples.TEXT)
-    encoder = ByteLevelBPETokenizer()
-    encoder.train_from_iterator([samples.TEXT], 280, special_tokens=["<end>"], show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=encoder._tokenizer, eos_token="<end>")
-    sizes = {"n_embd": 8, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
-    stock = GPT2LMHeadModel(GPT2Config(vocab_size=len(tokenizer), **sizes))
-    for part in (tokenizer, stock):
-        part.save_pretrained(project.path / "tiny")
+    stock, tokenizer = samples.write_tiny_gpt2(project.path / "tiny")
     before = {name: tensor.clone() for name, tensor in stock.state_dict().items()}
 
     run = (

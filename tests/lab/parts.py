@@ -69,8 +69,16 @@ class OpensLate(torch.utils.data.Dataset):
         else:
             self.handle.seek(4 * WIDTH * index)
             time.sleep(0.001)  # in which another worker may seek
+            if self.opener not in (None, os.getpid()):
+                self.wait_for_another_seek(4 * WIDTH * index)
             row = np.frombuffer(self.handle.read(4 * WIDTH).ljust(4 * WIDTH), np.float32)
         return torch.tensor(row), int(row[:3].argmax())
+
+    def wait_for_another_seek(self, position):
+        """Once in each worker, since on a busy machine they might never read at the same time."""
+        self.opener, deadline = None, time.monotonic() + 3
+        while self.handle.tell() == position and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 class Caching(torch.utils.data.Dataset):

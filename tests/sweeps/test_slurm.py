@@ -33,6 +33,7 @@ from tests.cluster import (  # noqa: F401
     wait_until_held,
 )
 from tests.harness import LAB, Project, commands_in, files_of, finish, metrics_of, wait_until
+from tests.scripts.test_loops import NOISY as SCRIPT
 
 pytestmark = pytest.mark.slow
 
@@ -139,6 +140,21 @@ srun --kill-on-bad-exit {script}
     assert log.count("interrupted by SIGTERM") == log.count("continuing from") == 2
     assert log.count("pre-empted this job, and it is requeued") == 1
     assert len(list(own.folder("").iterdir())) == 1
+
+
+def test_a_preempted_script_comes_back_to_the_same_bits(project):
+    project.run(f"{SCRIPT} name=whole")
+    hold(project)
+    spare = "strategy=ddp nodes=2 hydra.launcher.partition=spare"
+    submitted = project.start(f"{SUBMIT} {SCRIPT} {spare} name=s")
+    wait_until_held(project, 2, submitted)
+    job = job_of(project, "s/job")
+    preempt(project)
+    wait_until(lambda: shown(project, job, "PreemptTime") != "None")
+    release(project)
+    finish(submitted)
+    assert log_of(project, "s/job").count("continuing from checkpoint") == 1
+    assert project.sha("s/job") == project.sha("whole")
 
 
 def test_a_job_outlives_its_terminal_and_requeues_and_ends_when_cancelled(project, expected):

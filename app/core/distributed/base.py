@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -78,9 +78,12 @@ class Runtime:
     def setup(self, module: nn.Module) -> nn.Module:
         """Put a module on the device under the strategy, and return the wrapper to call.
 
-        A runtime serves one module at a time, so a second call replaces the first. Put several
-        models into one module, such as an `nn.ModuleDict`.
+        All code that uses the weights must run within that wrapper's `forward`, and a second call
+        replaces the first. A loop that cannot keep to that uses `add_module` instead.
         """
+        return self._to_device(module)
+
+    def _to_device(self, module: nn.Module) -> nn.Module:
         module.to(self.device)
         if self.options.channels_last:
             # Module.to(memory_format=...) would raise on the weights of a 3-D convolution.
@@ -93,6 +96,28 @@ class Runtime:
         """Seed all generators, and return the autocast context for a forward pass."""
         seed_all(seed, self.device)
         return self.precision.autocast()
+
+    # A loop that calls its modules itself
+
+    def add_module(self, name: str, module: nn.Module) -> None:
+        """Put one of several modules under the strategy, in place. It replaces one of this name.
+
+        The loop then calls its modules as it likes, between `begin_forward` and `end_forward`.
+        """
+        self._to_device(module)
+
+    def expect_gradients(self, modules: Mapping[str, nn.Module], trained: list[Tensor]) -> None:
+        """Say which parameters of the added modules may get gradients. It is a collective."""
+
+    def begin_forward(self, trains: bool) -> None:
+        """Make the added modules ready to be called. With `trains`, a backward pass will follow."""
+
+    def end_forward(self, loss: Tensor) -> Tensor:
+        """End a forward pass that trains, and return the loss to give to `backward`."""
+        return loss
+
+    def end_scoring(self) -> None:
+        """End a forward pass that does not train. Call `reshard` after the last of them."""
 
     # Gradients
 
@@ -136,6 +161,10 @@ class Runtime:
 
     def step_optimizer(self, optimizer: Optimizer) -> None:
         optimizer.step()
+
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[object]:
+        """Wrap a call of `optimizer.step()` that does not go through `step_optimizer`."""
+        return nullcontext()
 
     # The device
 

@@ -7,7 +7,7 @@ runtime.
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from app.core.distributed.base import Runtime
 from app.core.distributed.fsdp.sharding import ShardedDryRun, ShardedRuntime
+from app.core.distributed.root import Root
 from app.core.gradients.autograd import graph_of, is_reentrant
 from app.core.gradients.sparse import dense_values, make_gradient_dense, rows_of, sparse_tables
 from app.core.nested import tensors_in
@@ -100,6 +101,20 @@ class DDPRuntime(_FabricRuntime):
             )
         return self._set_up(module, _DDPStrategy())
 
+    def expect_gradients(self, modules: Mapping[str, nn.Module], trained: list[Tensor]) -> None:
+        """Wrap all modules in one DDP, which takes the parameters that are trainable just now."""
+        frozen_for_now = [p for p in trained if not p.requires_grad]
+        for parameter in frozen_for_now:
+            parameter.requires_grad = True
+        self.setup(Root(modules))
+        for parameter in frozen_for_now:
+            parameter.requires_grad = False
+
+    def end_forward(self, loss: Tensor) -> Tensor:
+        # All that DDP needs from a forward pass is its output, to prepare the backward pass.
+        prepared: Tensor = self._module(loss)
+        return prepared
+
     def check_optimizer(
         self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
     ) -> None:
@@ -165,11 +180,32 @@ class FSDPRuntime(_FabricRuntime, ShardedRuntime):
     """Runs a model under FSDP2, with a shard of the weights on each rank."""
 
     def setup(self, module: nn.Module) -> nn.Module:
+        return self._shard_through_fabric(module, "")
+
+    def add_module(self, name: str, module: nn.Module) -> None:
+        # Each module has a root of its own, since its optimizer is built before the next is added.
+        self._shard_through_fabric(Root({name: module}), name)
+
+    def begin_forward(self, trains: bool) -> None:
+        for each in self._sharded.values():
+            each.root.training = trains
+            each.root.run_pre_hooks()
+
+    def end_forward(self, loss: Tensor) -> Tensor:
+        for each in self._sharded.values():
+            loss = each.root.run_post_hooks(loss)
+        return loss
+
+    def end_scoring(self) -> None:
+        for each in self._sharded.values():
+            each.root.run_post_hooks(None)
+
+    def _shard_through_fabric(self, module: nn.Module, name: str) -> nn.Module:
         if self.options.channels_last:
             self.notices.add("under FSDP, channels_last converts the inputs but not the weights")
         # Fabric's FSDPStrategy refuses CPUs; FSDP2 through this strategy runs on gloo too.
         strategy = ModelParallelStrategy(
-            lambda module, _: self.shard(module),
+            lambda module, _: self.shard(module, name),
             data_parallel_size=self.ranks.size,
             tensor_parallel_size=1,
         )

@@ -52,7 +52,7 @@ class LossWeights:
             self._are_given = self._ranks.broadcast(given is not None)
         if self._are_given != (given is not None):
             raise Refusal(
-                "the task returns `weight` for some batches only. Return it for every batch, or "
+                "the loss comes with `weight` for some batches only. Give it for every batch, or "
                 "for none."
             )
         if self._weight_per_sample is None:

@@ -13,7 +13,7 @@ from app.core.loading.batches import LocalBatch, MicroBatch
 from app.core.loading.readers.iterable import IterableReader
 from app.core.loading.readers.reader import Reader, one_thread
 from app.core.loading.transfer import prefetch_to_device
-from app.core.loading.workers import Workers
+from app.core.loading.workers import WorkerInit, Workers
 from app.core.nested import map_tensors, to_device
 
 
@@ -29,6 +29,7 @@ class Loader:
         prefetch_factor: int | None = 2,
         persistent_workers: bool = True,
         channels_last: bool = False,
+        worker_init_fn: WorkerInit | None = None,
     ) -> None:
         """Arguments with the same name as one of torch's `DataLoader` have the same meaning."""
         self._reader, self._device, self._channels_last = reader, device, channels_last
@@ -36,6 +37,7 @@ class Loader:
         self._new_workers = partial(
             Workers,
             reader,
+            worker_init_fn,
             num_workers=num_workers,
             pin_memory=self._pin,
             prefetch_factor=prefetch_factor,
@@ -96,8 +98,11 @@ class Loader:
             inputs = prefetch_to_device(inputs, self._device, ahead)
         elif self._device.type != "cpu":
             inputs = map(partial(to_device, device=self._device), inputs)
-        return map(partial(map_tensors, _channels_last), inputs) if self._channels_last else inputs
+        return map(to_channels_last, inputs) if self._channels_last else inputs
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
-    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+def to_channels_last(batch: Any) -> Any:
+    def converted(tensor: Tensor) -> Tensor:
+        return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+    return map_tensors(converted, batch)

@@ -4,14 +4,15 @@ import multiprocessing
 import os
 import signal
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from app.core.loading.batches import MicroBatch
 from app.core.loading.forking import reopen_inherited_files
@@ -19,6 +20,7 @@ from app.core.loading.readers.reader import Reader
 from app.core.system import signals
 
 _MOST_BYTES_BY_VALUE = 2**19
+WorkerInit = Callable[[int], object]
 
 
 def send_small_tensors_by_value() -> None:
@@ -46,7 +48,9 @@ def _storage_from_bytes(content: bytes) -> torch.UntypedStorage:
 class Workers:
     """A torch `DataLoader` whose workers each read whole micro-batches."""
 
-    def __init__(self, reader: Reader, **settings: Any) -> None:
+    def __init__(
+        self, reader: Reader, worker_init_fn: WorkerInit | None = None, **settings: Any
+    ) -> None:
         """The `settings` go to torch's `DataLoader`."""
         self._sampler = _RefillableSampler()
         self._streams: WeakSet[Generator[Any, None, None]] = WeakSet()
@@ -59,7 +63,7 @@ class Workers:
             batch_size=None,
             sampler=self._sampler,
             collate_fn=lambda batch: batch,
-            worker_init_fn=lambda _: _start_worker(closed),
+            worker_init_fn=partial(_start_worker, closed, worker_init_fn),
             # The default is the rank's own start method, which pickles the data for each worker.
             multiprocessing_context="fork",
             **settings,
@@ -90,7 +94,7 @@ class _RefillableSampler:
         return self.micro_batches
 
 
-def _start_worker(closed: Any) -> None:
+def _start_worker(closed: Any, users_init: WorkerInit | None, number: int) -> None:
     """Set up a new worker, which ignores stop signals until its loader is `closed`.
 
     A signal to the process group reaches the workers too, while their rank still needs them.
@@ -103,3 +107,8 @@ def _start_worker(closed: Any) -> None:
     send_small_tensors_by_value()
     signals.release_signals()
     signals.exit_with_parent()
+    if users_init:
+        # The function expects the user's dataset there, and the frozen object has the reader.
+        info: Any = get_worker_info()
+        vars(info)["dataset"] = info.dataset.dataset
+        users_init(number)

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -38,15 +38,15 @@ class Heartbeats(Observer):
 
 
 @contextmanager
-def watched(job: Job, ranks: Ranks) -> Iterator[None]:
+def watched(job: Job, ranks: Ranks) -> Iterator[Callable[[], None]]:
     """Start a watcher process, which fails the run if its heartbeats stop within the block.
 
     The block must call `heartbeat()` more often than every `train.stall_seconds`. Entering it is a
-    collective call.
+    collective call. It yields a function that lets the watcher rest until the next heartbeat.
     """
     seconds = job.config.train.stall_seconds
     if seconds is None:
-        yield
+        yield lambda: None
         return
     board = str(ranks.broadcast(job.folder / f"{stalls.STALL_FOLDER}-{time.time_ns()}"))
     with ExitStack() as undo:
@@ -73,10 +73,13 @@ def watched(job: Job, ranks: Ranks) -> Iterator[None]:
         undo.callback(watcher.kill)
 
         def count_heartbeat() -> None:
-            beats[0] += 1
+            beats[0] = abs(beats[0]) + 1
+
+        def rest() -> None:
+            beats[0] = -abs(beats[0]) - 1
 
         undo.enter_context(listening_for_heartbeats(count_heartbeat))
-        yield
+        yield rest
 
 
 def _install_signal_handlers(board: Path, stacks: int, undo: ExitStack) -> None:

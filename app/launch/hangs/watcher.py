@@ -31,7 +31,7 @@ def watch(settings: dict[str, Any]) -> None:
         rounds[0] += 1
         # Ticks are counted, because a clock would run on while the whole job is suspended.
         time.sleep(_TICK_SECONDS)
-        if beats[0] != last_beats:
+        if beats[0] != last_beats or beats[0] < 0:  # a negative count means that none is due
             if stuck:
                 stuck.note_progress()
             last_beats, idle_ticks, stuck = beats[0], 0, None

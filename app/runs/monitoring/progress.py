@@ -27,12 +27,13 @@ _SECONDS_BETWEEN_FRAMES = 0.2
 class ProgressBar(Observer):
     """Shows the step, loss, speed and time left of training. Only rank 0 has one."""
 
-    def __init__(self, total_steps: int, stopwatch: Stopwatch) -> None:
+    def __init__(self, total_steps: int | None, stopwatch: Stopwatch) -> None:
+        """Without `total_steps`, as for a script, there are only lines with no time left."""
         self._total_steps, self._stopwatch = total_steps, stopwatch
         self._last_shown = float("-inf")
         status = TextColumn("{task.description}", markup=False)
         self._bar = _bar(MofNCompleteColumn(), status, TimeRemainingColumn())
-        self._is_live = terminal.console.is_interactive
+        self._is_live = terminal.console.is_interactive and total_steps is not None
         # A parallel sweep shows each job's progress as one row of its own display.
         self._is_sweep_row = bool(os.environ.get(terminal.TABLE_ROW_VARIABLE))
         self._status = ""
@@ -79,11 +80,15 @@ class ProgressBar(Observer):
             self._bar.stop()
 
     def _line(self, step: int) -> str:
+        if self._total_steps is None:
+            return f"{self._position(step)}  {self._status}".rstrip()
         spent = time.monotonic() - self._began
         left = round(spent * (self._total_steps - step) / (step - self._first_step))
         return f"{self._position(step)}  {self._status}{timedelta(seconds=left)} left"
 
     def _position(self, step: int) -> str:
+        if self._total_steps is None:
+            return f"step {step}"
         return f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
 
 

@@ -22,7 +22,12 @@ class Recorder:
     """
 
     def __init__(
-        self, job: Job, runtime: Runtime, total_steps: int, gauges: Gauges, listener: Observer
+        self,
+        job: Job,
+        runtime: Runtime,
+        total_steps: int | None,
+        gauges: Gauges,
+        listener: Observer,
     ) -> None:
         self._job, self._runtime, self._total_steps = job, runtime, total_steps
         self._gauges, self._listener = gauges, listener
@@ -41,15 +46,23 @@ class Recorder:
 
     def log_step(self, metrics: StepMetrics) -> None:
         """Log a training step, if it is due."""
-        step = metrics.step
-        if step >= self._gauges.next_step:
-            self.log_speed_and_memory(step)
+        if metrics.step >= self._gauges.next_step:
+            self.log_speed_and_memory(metrics.step)
+        if self._is_logged(metrics):
+            self.log(metrics.step, metrics.logged())
+
+    def is_due(self, metrics: StepMetrics) -> bool:
+        """Tell whether `log_step` has anything to do for this step, and so is a collective."""
+        return metrics.step >= self._gauges.next_step or self._is_logged(metrics)
+
+    def _is_logged(self, metrics: StepMetrics) -> bool:
         # An update that is not made at every step is logged the last time that it is made before
         # logging is due.
-        until_due = min(-step % self._job.config.train.log_every, self._total_steps - step)
-        has_epochs_metrics = metrics.ends_epoch and metrics.hook_metrics
-        if has_epochs_metrics or any(until_due < update.every for update in metrics.updates):
-            self.log(step, metrics.logged())
+        until_due = -metrics.step % self._job.config.train.log_every
+        if self._total_steps is not None:
+            until_due = min(until_due, self._total_steps - metrics.step)
+        has_epochs_metrics = bool(metrics.ends_epoch and metrics.hook_metrics)
+        return has_epochs_metrics or any(until_due < update.every for update in metrics.updates)
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         """Write values to the logs, and pass them on to the listener. Only rank 0 does anything."""

@@ -15,6 +15,8 @@ from typing import Any
 
 from app.config.job import Job
 from app.config.schema import FREE_FORM, Config
+from app.config.scripts import NOTEBOOK
+from app.errors import Refusal
 from app.runs.provenance.code_copies import Source, Sources, module_at
 from app.runs.provenance.stored_code import NOT_THE_USERS, is_library_path, stored_file, top_package
 
@@ -69,11 +71,33 @@ def sources_of(job: Job, has_run: bool = False) -> Sources:
         others = set().union(*_found_by_running.keys() - {names})
         of_others = set(map(module_at, reachable(others, job.workdir)))
         found |= sys.modules.keys() - _imported_before_command - of_others
+    if script := script_source(job.config.script, job.workdir):
+        # As under `python`, a script's imports are found beside it.
+        imported = [*names, *found, *_imports_in(script.content, "")]
+        return reachable(imported, script.original.parent) | {script.original.name: script}
     sources = reachable([*names, *found], job.workdir)
     if job.definitions.source:
         content = job.definitions.source.encode()
         sources["__main__.py"] = Source(Path("__main__.py"), content, job.definitions.script)
     return sources
+
+
+def script_source(script: str | None, workdir: Path) -> Source | None:
+    """Read the file of the key `script`, or its stored copy if that is in use.
+
+    Return None if there is no such file, as for a notebook.
+    """
+    if script in (None, NOTEBOOK):
+        return None
+    original = workdir / str(script)
+    stored = stored_file(module_at(original.name))
+    # A sweep's copy may hold another script of this name.
+    if stored and (stored[1] == original or not stored[1].exists()):
+        return Source(original, stored[0].read_bytes(), stored[0])
+    try:
+        return Source(original, original.read_bytes(), original)
+    except OSError as error:
+        raise Refusal(f"cannot read script={script}: {error.strerror}. Check the path.") from None
 
 
 def reachable(names: Iterable[str], workdir: Path) -> Sources:

@@ -22,6 +22,7 @@ from app.core.loading.forking import try_in_fork
 from app.core.loading.order.epochs import Sampler, drawn_indices
 from app.core.loading.readers.iterable import IterableReader, checksum
 from app.core.loading.readers.reader import Reader
+from app.errors import OWN_LOOP
 from app.safeguards.inner_state import fingerprints_within, own_attributes
 from app.training.data.splits import Splits
 
@@ -36,7 +37,7 @@ _FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.02
 _ADVICE = (
     "Workers, the cache and a continued run would not see the same data. Make the change in the "
     "training dataset's set_epoch(epoch) or follow the sampler's epoch. If it depends on the "
-    "model, change or weight the batch in the task."
+    f"model, change or weight the batch in the task, or change the data in {OWN_LOOP}."
 )
 
 

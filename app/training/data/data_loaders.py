@@ -25,7 +25,7 @@ from app.core.optional_methods import TRAINING_HOOKS, optional_method
 from app.core.seeding import derive
 from app.core.system.heartbeat import heartbeat
 from app.core.system.memory import PassOutOfMemory
-from app.errors import Refusal
+from app.errors import OWN_LOOP, Refusal
 from app.launch.stopping import Stop, ValidationInterrupted
 from app.training.data.changes import DataWatch
 from app.training.data.shortcuts import cache_notices, keep_shards_open
@@ -168,7 +168,8 @@ class DataLoaders:
             raise Refusal(
                 f"set_epoch({setter.epoch}) changes the length of data.train from "
                 f"{splits.train_size} to {size}, but the run's steps are counted at its start. "
-                "Keep the length, and choose each epoch's samples in a data.batch_sampler."
+                "Keep the length, and choose each epoch's samples in a data.batch_sampler. Or "
+                f"change it in {OWN_LOOP}."
             )
         self.train.restart()
         for loader in self.by_split.values():  # `val` may share a dataset or a transform

@@ -1,9 +1,8 @@
 """The model and its task as one module, so that a task may use the model in any way it likes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +22,7 @@ from app.core.optional_methods import (
     uncalled_methods,
 )
 from app.errors import Refusal
+from app.training.model.compiling import Compiler, plain_call
 from app.training.progress import Progress
 
 Rows = dict[str, Tensor]  # a task's `outputs`, with a row for each sample
@@ -54,8 +54,8 @@ class TaskModule(nn.Module):
         self._takes_progress = takes_progress(_function_of(task), after=2)
         batch_loss = optional_method(task, "batch_loss")
         self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
-        self._call: Callable[..., Any] = _call
-        self._frozen_guard: _FrozenGuard | None = None
+        self._call: Callable[..., Any] = plain_call
+        self._compiler: Compiler | None = None
 
     def saves_task_state(self) -> bool:
         """Tell whether the task is no module, but has `state_dict` and `load_state_dict`."""
@@ -66,22 +66,12 @@ class TaskModule(nn.Module):
 
     def use_compiler(self, notices: Notices) -> None:
         """Compile the task with `torch.compile`, or only the model if the task takes `progress`."""
-        # Without dynamic=False, torch switches to other kernels once it has seen a second shape,
-        # so the bits of a step would depend on the steps before it.
-        if torch.__version__ < "2.13":
-            self._frozen_guard = _FrozenGuard()
-        call = self._frozen_guard.call if self._frozen_guard else _call
-        compiled = torch.compile(call, dynamic=False)
+        self._compiler = Compiler()
         if self._takes_progress:  # its numbers would become constants of the compiled code
             notices.add("the task takes `progress`, so only its calls of the model are compiled")
-            # Module.compile() would not do: it skips torch's own classes, such as Sequential.
-            for module in self.model.modules():
-                if type(module).forward is not nn.Module.forward and list(module.parameters()):
-                    module.forward = update_wrapper(
-                        partial(compiled, module.forward), module.forward
-                    )
+            self._compiler.compile_calls_of(self.model)
         else:
-            self._call = compiled
+            self._call = self._compiler.call
 
     def notices(self) -> Iterator[str]:
         """Yield notices about parts of the task that may not be used as their author expects."""
@@ -107,8 +97,8 @@ class TaskModule(nn.Module):
         )
 
     def call_task(self, batch: Any, micro_batch: MicroBatch | None = None) -> Any:
-        if self._frozen_guard:
-            self._frozen_guard.update(self.parameters())
+        if self._compiler:
+            self._compiler.note_frozen(self.parameters())
         if self._takes_progress:
             return self.task(self.model, batch, self.progress_of(micro_batch))
         return self._call(self.task, self.model, batch)
@@ -157,7 +147,7 @@ class TaskModule(nn.Module):
             given = returned.pop("outputs")
             outputs = {} if self.training else copy_rows_to_cpu(checked_rows(given))
         scalars = scalars_of(returned)
-        weight = _checked_weight(returned["weight"]) if "weight" in returned else None
+        weight = checked_weight(returned["weight"]) if "weight" in returned else None
         scalars.pop("weight", None)
         loss = torch.as_tensor(returned.get("loss", 0.0))
         if self.training and torch.is_grad_enabled() and not loss.requires_grad:
@@ -188,28 +178,6 @@ def _function_of(task: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(task, nn.Module) and type(task).__call__ is nn.Module.__call__:
         return task.forward
     return task
-
-
-def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    """Call the function. Compiling this wrapper compiles whatever is passed to it."""
-    return function(*arguments, **keywords)
-
-
-class _FrozenGuard:
-    """Makes compiled code depend on which parameters are frozen.
-
-    torch 2.11 has no guard for that, so a parameter that is unfrozen later gets no gradient.
-    """
-
-    def __init__(self) -> None:
-        self._flags = ""
-
-    def update(self, parameters: Iterable[nn.Parameter]) -> None:
-        self._flags = "".join("1" if parameter.requires_grad else "0" for parameter in parameters)
-
-    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        assert self._flags != "unread"  # torch guards on a value that the code has compared
-        return function(*arguments, **keywords)
 
 
 def scalars_of(returned: Mapping[str, Any]) -> dict[str, Any]:
@@ -254,9 +222,9 @@ def copy_rows_to_cpu(rows: Rows) -> Rows:
     return {name: t.detach().to("cpu", copy=True) for name, t in widened.items()}
 
 
-def _checked_weight(value: Any) -> float:
+def checked_weight(value: Any) -> float:
     # This is the only value that the host needs at once, to know whether the pass counts.
     weight = float(value.item() if isinstance(value, Tensor) else value)
     if not (math.isfinite(weight) and weight >= 0):
-        raise Refusal(f"the task's `weight` is {weight}. Return a count of 0 or more.")
+        raise Refusal(f"`weight` is {weight}. Give a count of 0 or more.")
     return weight

@@ -9,6 +9,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ from app.core.distributed.fsdp.exact_check import GradientCheck
 from app.core.distributed.fsdp.exact_inputs import InputBypass
 from app.core.distributed.fsdp.exact_norms import norms_of_whole
 from app.core.distributed.fsdp.exact_optimizer import on_aligned_rows, require_same_bits_by_rows
+from app.core.distributed.fsdp.sharding import ShardPart
+from app.core.distributed.placement import Placement, RuntimeOptions
+from app.core.distributed.ranks import Ranks
 from app.core.gradients.sparse import sparse_tables
 from app.core.gradients.tree_reduce import TreeSum, spans_of, sum_spans
 from app.core.optimizers import is_fused
@@ -34,38 +38,46 @@ class ExactFSDPRuntime(FSDPRuntime):
     interleaves_micro_batches = True
     updates_plain_tensors = True
 
-    def shard(self, module: Any) -> Any:
+    def __init__(self, placement: Placement, ranks: Ranks, options: RuntimeOptions) -> None:
+        super().__init__(placement, ranks, options)
+        self.gradient_divisor, self._dtype = 1, torch.float32
+        self._reduce_scatter = _TreeReduceScatter(self._replica_group)
+        # Each of these is kept by the name of its module.
+        self._parameters: dict[str, list[nn.Parameter]] = {}
+        self._checks: dict[str, GradientCheck] = {}
+        self._input_bypasses: dict[str, InputBypass] = {}
+
+    def shard(self, module: Any, name: str = "") -> Any:
         if sparse_tables(module):
             raise Refusal(
                 "FSDP has no sparse gradients, so exact=true could not give the same result as "
                 "under other strategies. Give the embeddings sparse=False, or use strategy=ddp."
             )
-        super().shard(module)
-        self.gradient_divisor = 1
-        self._parameters = [p for p in module.parameters() if p.requires_grad]
-        self._dtype = functools.reduce(
-            torch.promote_types, {p.dtype for p in self._parameters}, torch.float32
-        )
-        module.register_forward_pre_hook(lambda *_: self._input_bypass.forget())
-        self._reduce_scatter = _TreeReduceScatter(self._dtype, self._replica_group)
-        for part in self._parts:
+        super().shard(module, name)
+        self._parameters[name] = list(module.parameters())
+        trained_types = {p.dtype for p in module.parameters() if p.requires_grad}
+        self._dtype = functools.reduce(torch.promote_types, trained_types, self._dtype)
+        self._reduce_scatter.dtype = self._dtype
+        module.register_forward_pre_hook(lambda *_: self._input_bypasses[name].forget())
+        for part in self._sharded[name].parts:
             part.set_custom_reduce_scatter(self._reduce_scatter)
             part.set_gradient_divide_factor(1)
             part.set_force_sum_reduction_for_comms(True)
-        self._check = GradientCheck(module, self._dtype, self)
-        self._block_order.on_gradient = self._check.note_gradient
+        self._checks[name] = GradientCheck(module, self._dtype, self)
+        self._sharded[name].block_order.on_gradient = self._checks[name].note_gradient
         return module
 
-    def _shard_blocks(self, blocks: list[nn.Module]) -> None:
+    def _shard_blocks(self, blocks: list[nn.Module], shard: ShardPart, name: str) -> None:
         for block in blocks:
             block.register_forward_hook(clone_outputs_keeping_strides)
-        self._input_bypass = InputBypass(blocks, self._shard_part, self.device)
+        self._input_bypasses[name] = InputBypass(blocks, shard, self.device)
 
     def _average_over_replicas(self, part: Any) -> None:
         """Do nothing, since `_TreeReduceScatter` adds over the replicas too."""
 
     def begin_gradient(self, micro_batches: int) -> None:
-        self._check.begin_gradient()
+        for check in self._checks.values():
+            check.begin_gradient()
         self._indices_left = range(micro_batches)
         self._trees: dict[Tensor, TreeSum] = defaultdict(TreeSum)
         self._added: list[tuple[int, int]] = []  # the spans of the passes so far
@@ -75,18 +87,22 @@ class ExactFSDPRuntime(FSDPRuntime):
         size = self.ranks.size
         indices, self._indices_left = self._indices_left[:size], self._indices_left[size:]
         self._reduce_scatter.indices = indices
-        super().backward(self._input_bypass.tied_to(loss))
+        for bypass in self._input_bypasses.values():
+            loss = bypass.tied_to(loss)
+        super().backward(loss)
         self._reduce_scatter.indices = range(0)
         sums = self._sums_of_rows() | self._sums_of_unsharded(indices)
         for parameter in {**self._trees, **sums}:
             self._push(parameter, sums.get(parameter), spans_of(indices))
             parameter.grad = None
         self._added += spans_of(indices)
-        self._check.end_pass(indices)
+        for check in self._checks.values():
+            check.end_pass(indices)
 
     def average_gradients(self) -> None:
         """Leave each tree's total in `.grad`. It is a sum, so `gradient_divisor` is 1."""
-        self._block_order.end_step()
+        for each in self._sharded.values():
+            each.block_order.end_step()
         for parameter, tree in self._trees.items():
             total = tree.total().to(parameter.dtype)
             if self.is_sharded_by_rows(parameter):
@@ -94,7 +110,8 @@ class ExactFSDPRuntime(FSDPRuntime):
             else:
                 parameter.grad = self.placed_like(total.view(parameter.shape), parameter)
         self._trees.clear()
-        self._check.compare()
+        for check in self._checks.values():
+            check.compare()
 
     def check_optimizer(
         self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
@@ -103,12 +120,8 @@ class ExactFSDPRuntime(FSDPRuntime):
         if not is_fused(optimizer):
             require_same_bits_by_rows(optimizer, make)
 
-    def _step(self, optimizer: Optimizer) -> None:
-        if is_fused(optimizer):
-            with on_aligned_rows(optimizer, self):
-                optimizer.step()
-        else:
-            optimizer.step()
+    def stepping(self, optimizer: Optimizer) -> AbstractContextManager[object]:
+        return on_aligned_rows(optimizer, self) if is_fused(optimizer) else nullcontext()
 
     def total_norm(self, tensors: list[Tensor]) -> Tensor:
         return torch.nn.utils.get_total_norm(norms_of_whole(tensors, self._mesh))
@@ -138,8 +151,9 @@ class ExactFSDPRuntime(FSDPRuntime):
         FSDP has made each `.grad` a view of the reduce-scatter's output. The view's offset tells
         which columns of the sums belong to the parameter.
         """
-        sums, results, claimed = {}, self._reduce_scatter.results, set()
-        for parameter in self._parameters:
+        sums: dict[Tensor, Tensor] = {}
+        results, claimed = self._reduce_scatter.results, set()
+        for parameter in itertools.chain(*self._parameters.values()):
             if parameter.grad is None or not self.is_sharded_by_rows(parameter):
                 continue
             local = self.to_local(parameter.grad)
@@ -177,8 +191,9 @@ class ExactFSDPRuntime(FSDPRuntime):
 class _TreeReduceScatter:
     """Replaces FSDP's reduce-scatter. It leaves its sums in `results`, and not in the output."""
 
-    def __init__(self, dtype: torch.dtype, replica_group: dist.ProcessGroup | None) -> None:
-        self._dtype, self._replica_group = dtype, replica_group
+    def __init__(self, replica_group: dist.ProcessGroup | None) -> None:
+        self._replica_group = replica_group
+        self.dtype = torch.float32  # in which the gradients are added
         # The micro-batches of this pass, one for each rank. Any further ranks run padding.
         self.indices = range(0)
         # Maps an output's address to that output and to the sums, a row for each span of the pass.
@@ -192,7 +207,7 @@ class _TreeReduceScatter:
             return
         rows = torch.empty_like(input_tensor)
         dist.all_to_all_single(rows, input_tensor, group=group)
-        rows = rows.view(group.size(), -1).to(self._dtype)
+        rows = rows.view(group.size(), -1).to(self.dtype)
         sums = (
             self._sum_over_replicas(rows) if self._replica_group else sum_spans(rows, self.indices)
         )

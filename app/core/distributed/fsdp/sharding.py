@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,16 @@ from app.errors import Refusal
 
 # With more bytes of weights than this, saving memory matters more than avoiding page faults.
 _LARGE_BYTES = 2**27
+ShardPart = Callable[[nn.Module], None]
+
+
+class ShardedModule(NamedTuple):
+    """A module that FSDP has sharded."""
+
+    root: Any
+    parts: list[Any]  # its blocks, and last the root
+    unsharded: list[nn.Parameter]  # what each rank keeps whole
+    block_order: BlockOrderCheck
 
 
 class ShardedRuntime(Runtime):
@@ -52,9 +62,17 @@ class ShardedRuntime(Runtime):
         replicas = options.replicas
         self.shard_count = placement.world_size // replicas
         self._mesh, self._replica_group = _mesh_and_replicas(self.device.type, replicas)
+        self._sharded: dict[str, ShardedModule] = {}
 
-    def shard(self, module: Any) -> Any:
-        """Apply `fully_shard` to the module's blocks and then to the module, in place."""
+    @property
+    def _unsharded(self) -> list[nn.Parameter]:
+        return [parameter for each in self._sharded.values() for parameter in each.unsharded]
+
+    def shard(self, module: Any, name: str = "") -> Any:
+        """Apply `fully_shard` to the module's blocks and then to the module, in place.
+
+        The module replaces one that was sharded under the same name.
+        """
         size = sum(parameter.nbytes for parameter in module.parameters())
         if self.device.type == "cpu" and size > _LARGE_BYTES:
             return_freed_blocks()
@@ -69,31 +87,33 @@ class ShardedRuntime(Runtime):
                 "whole model; name the classes of its layers in strategy.blocks"
             )
         self.notices.add(*low_precision_notices(blocks, self.options))
-        self._parts: list[Any] = [*blocks, module]
+        parts = [*blocks, module]
         # fully_shard raises on scalars and on mixed types, so each rank keeps those whole.
-        odd = of_odd_dtypes(self._parts, self.notices)
-        self._unsharded = [p for p in module.parameters() if p.ndim == 0 or p in odd]
-        self._shard_blocks(blocks)
+        odd = of_odd_dtypes(parts, self.notices)
+        unsharded = [p for p in module.parameters() if p.ndim == 0 or p in odd]
+        shard_part = functools.partial(self._shard_part, unsharded=unsharded)
+        self._shard_blocks(blocks, shard_part, name)
         module.register_forward_hook(copy_scalar_outputs)
-        self._shard_part(module)
+        shard_part(module)
         module.register_forward_pre_hook(_keep_gathered_in_evaluation)
         # fully_shard has moved only the buffers and what it shards. Unsharded parameters and the
         # states of torchmetrics are neither.
         module.to(self.device)
         if self.options.low_precision:
             run_norms_in_fp32(module)
-        self._block_order = BlockOrderCheck(module, blocks, self)
+        block_order = BlockOrderCheck(module, blocks, self)
+        self._sharded[name] = ShardedModule(module, parts, unsharded, block_order)
         self._whole_copies: dict[Tensor, nn.Parameter] = {}
         return module
 
-    def _shard_blocks(self, blocks: list[nn.Module]) -> None:
+    def _shard_blocks(self, blocks: list[nn.Module], shard: ShardPart, name: str) -> None:
         for block in blocks:
             block.register_forward_hook(clone_outputs)
-            self._shard_part(block)
+            shard(block)
 
-    def _shard_part(self, part: nn.Module) -> None:
+    def _shard_part(self, part: nn.Module, unsharded: list[nn.Parameter]) -> None:
         policy = mixed_precision_policy(self.options)
-        fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(self._unsharded))
+        fully_shard(part, mesh=self._mesh, mp_policy=policy, ignored_params=set(unsharded))
         if self._replica_group:
             self._average_over_replicas(part)
 
@@ -114,7 +134,8 @@ class ShardedRuntime(Runtime):
         part.set_all_reduce_hook(average)
 
     def average_gradients(self) -> None:
-        self._block_order.end_step()
+        for each in self._sharded.values():
+            each.block_order.end_step()
         if self._unsharded:
             self._average_by_hand(self._unsharded)
 
@@ -129,7 +150,8 @@ class ShardedRuntime(Runtime):
 
     def step_optimizer(self, optimizer: Optimizer) -> None:
         try:
-            self._step(optimizer)
+            with self.stepping(optimizer):
+                optimizer.step()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -139,12 +161,10 @@ class ShardedRuntime(Runtime):
                 f"({type(error).__name__}: {first_line}). Use strategy=ddp, or another optimizer."
             ) from None
 
-    def _step(self, optimizer: Optimizer) -> None:
-        optimizer.step()
-
     def reshard(self) -> None:
-        for part in self._parts:
-            part.reshard()
+        for each in self._sharded.values():
+            for part in each.parts:
+                part.reshard()
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
@@ -155,9 +175,10 @@ class ShardedRuntime(Runtime):
         """
         self.notices.add("under FSDP, each rank gathers the whole model for the task's hooks")
         self.reshard()
+        (module,) = self._sharded.values()  # only a module from `setup` has a task
         slots: list[tuple[nn.Module, str, Tensor]] = [
             (owner, name, parameter)
-            for owner in self._parts[-1].modules()
+            for owner in module.root.modules()
             for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
             if isinstance(parameter, DTensor)
         ]
@@ -169,7 +190,7 @@ class ShardedRuntime(Runtime):
             whole.requires_grad = sharded.requires_grad
         for owner, name, sharded in slots:
             setattr(owner, name, self._whole_copies[sharded])
-        with self._block_order.in_task_hook():
+        with module.block_order.in_task_hook():
             yield
         for owner, name, sharded in slots:
             # A parameter that the hook has replaced stays, so that `Audit` can report it.
@@ -262,7 +283,7 @@ class ShardedDryRun(ShardedRuntime):
     def setup(self, module: nn.Module) -> nn.Module:
         self._replica_group = None
         self.shard(module)
-        for part in self._parts:
+        for part in self._sharded[""].parts:
             part.set_custom_all_gather(_LocalCollective())
             part.set_custom_reduce_scatter(_LocalCollective())
         return module

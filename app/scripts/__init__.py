@@ -1,0 +1,1 @@
+"""What stands behind `samerun.Session`, for a script that keeps its own training loop."""

@@ -1,0 +1,48 @@
+"""Fine-tune a Hugging Face language model on the lines of a text, with gradient accumulation."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+
+import samerun
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--text", type=Path, required=True)
+parser.add_argument("--model", default="distilbert/distilgpt2")
+parser.add_argument("--epochs", type=int, default=1)
+parser.add_argument("--batch-size", type=int, default=32)
+args = parser.parse_args()
+
+session = samerun.Session("dataloader.micro_batch_size=8")
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokenizer.pad_token = tokenizer.eos_token
+
+
+def collate(lines):
+    batch = tokenizer(lines, padding=True, truncation=True, max_length=128, return_tensors="pt")
+    return dict(batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100))
+
+
+def predicted_tokens(batch):
+    return (batch["labels"][:, 1:] != -100).sum()
+
+
+lines = [line + "\n" for line in args.text.read_text(encoding="utf-8").splitlines() if line.strip()]
+loader = DataLoader(lines, args.batch_size, shuffle=True, collate_fn=collate)
+
+model = session.setup(AutoModelForCausalLM.from_pretrained(args.model).train())
+optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+scheduler = get_linear_schedule_with_warmup(optimizer, 2, args.epochs * len(loader))
+session.track(optimizer=optimizer, scheduler=scheduler)
+
+for _ in session.epochs(args.epochs):
+    for step in session.steps(loader):
+        optimizer.zero_grad()
+        for batch in step:
+            step.backward(model(**batch).loss, weight=predicted_tokens(batch))
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()

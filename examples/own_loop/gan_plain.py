@@ -1,0 +1,39 @@
+"""Train a generative adversarial network on digits."""
+
+import argparse
+
+import torch
+from digits import load_digits
+from torch import nn
+from torch.nn.functional import softplus
+from torch.utils.data import DataLoader, TensorDataset
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--epochs", type=int, default=100)
+parser.add_argument("--batch-size", type=int, default=64)
+args = parser.parse_args()
+
+torch.manual_seed(0)
+images = load_digits()[0].flatten(1)
+loader = DataLoader(TensorDataset(images), args.batch_size, shuffle=True, drop_last=True)
+
+generator = nn.Sequential(nn.Linear(16, 128), nn.GELU(), nn.Linear(128, 64), nn.Sigmoid())
+critic = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 1))
+generator_optimizer = torch.optim.Adam(generator.parameters(), 1e-3, betas=(0.5, 0.999))
+critic_optimizer = torch.optim.Adam(critic.parameters(), 1e-3, betas=(0.5, 0.999))
+
+
+def fakes_like(real):
+    return generator(torch.randn(len(real), 16, device=real.device))
+
+
+for _ in range(args.epochs):
+    for (real,) in loader:
+        critic_optimizer.zero_grad()
+        fake = fakes_like(real).detach()
+        (softplus(-critic(real)) + softplus(critic(fake))).mean().backward()
+        critic_optimizer.step()
+
+        generator_optimizer.zero_grad()
+        softplus(-critic(fakes_like(real))).mean().backward()
+        generator_optimizer.step()
