@@ -94,11 +94,11 @@ def for_script(composed: DictConfig, typed_keys: list[str], workdir: Path) -> Di
     changed = [key for key, value in flatten(written).items() if value != defaults.get(key)]
     for reason, unused in _UNUSED_KEYS.items():
         if found := [key for key in [*typed_keys, *changed] if is_under(key, unused)]:
-            flag = found[0].rpartition(".")[2]
-            raise Refusal(
-                f"a script does not use {found[0]}, since {reason}. If the script has a flag for "
-                f"that, give it under `args`, as in +args.{flag}=VALUE."
-            )
+            group, _, flag = found[0].rpartition(".")
+            advice = f"If the script has a flag for that, give it as in +args.{flag}=VALUE."
+            if not group or found[0].startswith(("dataloader.cache", "dataloader.persistent")):
+                advice = "Leave it out."
+            raise Refusal(f"a script does not use {found[0]}, since {reason}. {advice}")
     composed = copy.deepcopy(composed)
     for name in _COMPONENTS:
         composed[name] = {}

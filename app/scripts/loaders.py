@@ -94,8 +94,17 @@ class IndexedBatches:
         self._current: Samples | None = None
 
     def for_training(self, seed: int, first: int) -> Generator[LocalBatch]:
-        """Yield this rank's part of each global batch, from the batch of index `first` on."""
-        order = _Order(self._drawn(seed), seed)
+        """Draw the order now, and return this rank's part of each batch from index `first` on."""
+        drawn = self._drawn(seed)
+        begun = itertools.chain(list(itertools.islice(drawn, 1)), drawn)
+        return self._read(_Order(begun, seed), seed, first)
+
+    def order_checksum(self) -> int:
+        """Return a checksum of the current batch's indices."""
+        assert self._current is not None
+        return zlib.crc32(self._current.indices.tobytes())
+
+    def _read(self, order: "_Order", seed: int, first: int) -> Generator[LocalBatch]:
         micro_batch_size = cache(self._micro_batch_size)
         batches = TrainLoader(
             order, self._loader, self._runtime, seed, sys.maxsize, micro_batch_size
@@ -137,7 +146,7 @@ class IndexedBatches:
 
         # A fork reads them, since a read may open a file or advance the dataset's own generator.
         found = try_in_fork(read_twice, fallback=None)
-        return found and replace(found, order=zlib.crc32(samples.indices.tobytes()))
+        return found and replace(found, order=self.order_checksum())
 
     def origin(self) -> DataOrigin:
         """Describe the dataset by its size and first samples, by which runs are compared."""

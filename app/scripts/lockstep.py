@@ -9,21 +9,29 @@ from app.core.distributed.ranks import Ranks
 from app.core.fingerprints import Fingerprint
 from app.errors import Refusal
 
+DIFFERENT_BATCHES = (
+    "the ranks get different batches, but each must have the same ones, of which the session takes "
+    "its share. Do not split the data by rank, draw random numbers only from torch, np.random or "
+    "random, and change a sampler only by shared values, such as those of session.predict."
+)
 
-def meet_at(call: str, ranks: Ranks) -> None:
-    """Stop the run unless all ranks have come to this call.
+
+def meet_at(call: str, ranks: Ranks, checksum: int = 0) -> bool:
+    """Stop the run unless all ranks have come to this call. Return whether their checksums agree.
 
     Every call of a script that communicates begins with this. Ranks that have gone different ways
     then exchange messages of one kind, and so learn of it instead of waiting for each other.
     """
-    if ranks.size == 1 or ranks.agree([zlib.crc32(call.encode())]):
-        return
+    if ranks.size == 1 or ranks.agree([zlib.crc32(call.encode(), checksum)]):
+        return True
     calls = ranks.all_gather(call)
+    if len(set(calls)) == 1:
+        return False
     other = next(rank for rank, each in enumerate(calls) if each != calls[0])
     raise Refusal(
         f"rank 0 has come to {calls[0]}, but rank {other} to {calls[other]}. Every rank must make "
-        "the same calls, so keep only printing and writing under `if session.is_main`, and decide "
-        "by values that all ranks share, such as step.mean_loss()."
+        "the same calls, even to print a value, so make them before any `if session.is_main`. "
+        "Decide only by values that all ranks share, and not by one micro-batch's loss."
     )
 
 

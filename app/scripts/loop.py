@@ -3,10 +3,11 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sized
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
 
 from app.config.job import Job
@@ -29,11 +30,13 @@ from app.scripts.lockstep import meet_at, refuse_drift
 from app.scripts.modules import Modules
 from app.scripts.ready_batches import ReadyBatches
 from app.scripts.record import ScriptRecord
+from app.scripts.rewinding import Rewinding
 from app.scripts.rules import Rules
 from app.scripts.running import ScriptStopped
 from app.scripts.scoring import Function, Results, means_of, rows_of, run_on_batches
+from app.scripts.sharded_draws import ShardedDraws
 from app.scripts.step import Step, StepParts
-from app.scripts.summaries import NextBatch
+from app.scripts.summaries import NextBatch, refuse_different_data
 from app.scripts.tracked import Tracked
 from app.training.model.layers import note_batch_dependent_layers
 
@@ -71,10 +74,14 @@ class ScriptLoop:
             record.observer,
         )
         self._step_parts.begin_loop()
+        self._rewinding = Rewinding(runtime)
+        if self._checkpoint:
+            self._checkpoint.load({"rewinding": self._rewinding})
         self._next_batch = NextBatch(
             runtime, is_compared=not start.changed("args", "seed", "script")
         )
         self._step: Step | None = None  # the one that the script has been given
+        self._compared_loop = 0  # the last outermost loop whose data the ranks have compared
         self._epoch_count = 0  # of the `epochs` loop that is under way
         self._rest_watchdog: Callable[[], None] = lambda: None
         self.result: dict[str, Any] | None = None  # once the run has ended
@@ -84,22 +91,27 @@ class ScriptLoop:
         self.catches_signals = False  # a notebook replaces the handlers for each cell
         self.steps_to_verify: int | None = None  # epochs are cut short, so that these span several
 
-        self._undo = ExitStack()
+        self._undo, self._is_closed = ExitStack(), False
         self._undo.enter_context(self._rules.in_force())
+        self._sharded_draws = ShardedDraws(runtime)
+        self._undo.callback(self._sharded_draws.turn_off)
         if self._checkpoint:  # torch cannot know that the optimizer has stepped before the stop
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-        seed_all(job.config.seed, runtime.device)
+        # A later session of this process must not take this one's seed for its script's.
+        self._undo.callback(seed_all, derive(job.config.seed, "after the script"), runtime.device)
+        seed_all(_first_seed(job.config.seed, runtime), runtime.device)
 
     def setup(self, name: str, module: nn.Module) -> None:
         self._begin(f"session.setup of '{name}'")
         self.modules.add(name, module)
         self.record.forget_frozen_weights()
+        self._sharded_draws.turn_on()
 
     def epochs(self, numbers: range, site: CallSite) -> Iterator[int]:
         self._begin("session.epochs")
         cursor = self._cursor
         self._epoch_count = count = len(numbers)
-        with cursor.in_epochs(site) as first:
+        with self._rewound_at_end(with_weights=True), cursor.in_epochs(site) as first:
             if first is None:
                 return
             if cursor.target and cursor.target.batch == OUTSIDE:  # saved at the end of this loop
@@ -107,6 +119,8 @@ class ScriptLoop:
                 self._open()
             for epoch in range(first, count):
                 cursor.begin_epoch(epoch)
+                self._keep_or_rewind()
+                self._sharded_draws.turn_on()
                 yield numbers[epoch]
             self._begin("the end of session.epochs")
             if cursor.is_catching_up:
@@ -122,27 +136,34 @@ class ScriptLoop:
         self._begin("session.steps")
         record, signal = self.record, 0
         signals = catching_signals(True, self._stop) if self.catches_signals else nullcontext()
-        with self._cursor.in_steps(site) as first, signals, ExitStack() as undo:
+        in_steps = self._cursor.in_steps(site)
+        with self._rewound_at_end(), in_steps as first, signals, ExitStack() as undo:
             if first is None:
+                self._note_skipped_loop()
                 return
             undo.callback(self._rest)
             self._step_parts.begin_loop()
+            # The order is drawn from the tracked values as they were at this loop's start.
+            self._keep_or_rewind()
+            place = self._cursor.place
+            source = self._batches_of(loader, "train")
+            seed = derive(self._cursor.seed, "steps", *place[:3])
+            batches = undo.enter_context(closing(source.for_training(seed, first)))
             if self._cursor.is_catching_up:
                 self._restore()
             self.modules.refresh()
             self._stop.is_immediate = False  # from here on, a signal waits for the run to be saved
             record.stop_sync.send([])
             record.observer.on_phase("data")
-            place = self._cursor.place
-            source = self._batches_of(loader, "train")
-            seed = derive(self._cursor.seed, "steps", *place[:3])
-            batches = undo.enter_context(closing(source.for_training(seed, first)))
             for index, batch in enumerate(batches, first):
                 if self._is_cut_short(index):
                     return
                 self._cursor.place = place._replace(batch=index)
                 if not record.is_open:
                     self._open_at_first_step(loader, source, batch)
+                if index == first and place.loop > self._compared_loop:
+                    self._compared_loop = place.loop
+                    refuse_different_data(source, self.runtime)
                 flags = record.stop_sync.flags()
                 if (signal := flags.signal) or record.is_paused():
                     self._end_early(source, signal)
@@ -152,7 +173,7 @@ class ScriptLoop:
                     self._save(
                         source, in_background=not record.checkpoint_timer.should_measure_a_save
                     )
-                yield self._begin_step(batch, index)
+                yield self._begin_step(batch, index, source.order_checksum())
                 self._end_step()
                 record.observer.on_phase("data")
             else:
@@ -164,7 +185,9 @@ class ScriptLoop:
         def score(_: int) -> dict[str, float]:
             # Each evaluation of one name gets the same random numbers, so that scores compare.
             seed = derive(self._cursor.seed, "evaluate", name)
-            means: dict[str, float] = self._score(means_of, loader, function, name, seed)
+            means: dict[str, float] = self._score(
+                means_of, loader, function, name, seed, whole_dataset=False
+            )
             if not self._cursor.is_catching_up:
                 self.record.note_scores(name, {f"{name}/{n}": mean for n, mean in means.items()})
             return means
@@ -176,7 +199,7 @@ class ScriptLoop:
     def predict(self, loader: Any, function: Function) -> Any:
         self._begin("session.predict")
         return self._cursor.remembered(
-            lambda seed: self._score(rows_of, loader, function, "predict", seed)
+            lambda seed: self._score(rows_of, loader, function, "predict", seed, whole_dataset=True)
         )
 
     def log(self, values: dict[str, Any]) -> None:
@@ -206,15 +229,51 @@ class ScriptLoop:
         return self.result
 
     def close(self) -> None:
+        self._is_closed = True
         self._undo.close()
 
     def _begin(self, call: str) -> None:
         """Begin a call that all ranks must make."""
+        self._sharded_draws.turn_off()
         self._require_running()
         self._rules.require_between_passes(call)
         if self._step and self._cursor.place.batch == OUTSIDE:  # the script has left by `break`
             self._end_step()
         meet_at(call, self.runtime.ranks)
+
+    def _keep_or_rewind(self, with_weights: bool = False) -> None:
+        """Copy the state at this edge of a loop or, after a stop, put back that copy."""
+        self._sharded_draws.turn_off()
+        parts = self.tracked.values_by_name(with_weights)
+        if with_weights and self.modules.by_name:
+            parts |= self.modules.stateful_parts()
+        if self._cursor.is_catching_up:
+            self._rewinding.put_back(self._cursor.place, parts)
+        else:
+            self._rewinding.keep(self._cursor.place, parts)
+
+    @contextmanager
+    def _rewound_at_end(self, with_weights: bool = False) -> Iterator[None]:
+        """Call `_keep_or_rewind` after a loop, also if the script has left that by `break`."""
+        try:
+            yield
+        except GeneratorExit:
+            self._after_loop(with_weights)
+            raise
+        self._after_loop(with_weights)
+
+    def _after_loop(self, with_weights: bool) -> None:
+        if self.result is None and not (self._rules.is_in_pass or self._is_closed):
+            self._keep_or_rewind(with_weights)
+            self._sharded_draws.turn_on()
+
+    def _note_skipped_loop(self) -> None:
+        if self._cursor.place.epoch == OUTSIDE:
+            self.runtime.notices.add(
+                "a session.steps loop outside session.epochs is skipped, and the code after it "
+                "runs on weights that are not restored yet; if that code reads or saves them, "
+                "put the loop within session.epochs"
+            )
 
     def _require_running(self) -> None:
         if self.result is not None:
@@ -222,9 +281,9 @@ class ScriptLoop:
                 f"this session has ended, as its run is {self.result['status']}. Create a new one."
             )
 
-    def _begin_step(self, batch: LocalBatch, index: int) -> Step:
+    def _begin_step(self, batch: LocalBatch, index: int, order: int) -> Step:
         self.record.state.step += 1
-        self._step = Step(self._step_parts, batch, self.record.state.step, index)
+        self._step = Step(self._step_parts, batch, self.record.state.step, index, order)
         self._cursor.move_to(self._cursor.place)
         self.record.observer.on_phase("other")
         return self._step
@@ -263,6 +322,7 @@ class ScriptLoop:
                 with suppress(TypeError):  # the loader of an IterableDataset may have no length
                     plan.steps = self._epoch_count * len(loader)
         self._next_batch.compare(source)
+        self._rules.refuse_own_ddp()
         effective = self.record.effective_config()
         note_batch_dependent_layers(self.modules.by_name, effective, self.runtime)
         if config.exact and (count := effective.micro_batches(1)) < self.runtime.ranks.size:
@@ -279,7 +339,7 @@ class ScriptLoop:
 
     def _rest(self) -> None:
         """Note that the script's own code follows, which may take any time."""
-        self.record.observer.on_phase("evaluation")
+        self.record.observer.on_phase("evaluation")  # so it does not count for the speed
         self._rest_watchdog()
 
     def _batches_of(self, loader: Any, name: str) -> Batches:
@@ -294,12 +354,13 @@ class ScriptLoop:
         function: Function,
         name: str,
         seed: int,
+        whole_dataset: bool,
     ) -> Any:
         """Run the function on a loader's batches in eval mode, and combine what it returns."""
         self.record.observer.on_phase("evaluation")
         self.record.settle()
         self.modules.refresh()
-        batches = self._batches_of(loader, name).for_scoring(seed, whole_dataset=combine is rows_of)
+        batches = self._batches_of(loader, name).for_scoring(seed, whole_dataset)
         with closing(batches), self.modules.scoring():
             combined = combine(
                 run_on_batches(function, batches, self.modules, self.runtime), self.runtime
@@ -308,6 +369,7 @@ class ScriptLoop:
             self.record.observer.on_phase("other")
         else:
             self._rest()
+            self._sharded_draws.turn_on()
         return combined
 
     def _refuse_drift(self) -> None:
@@ -329,6 +391,7 @@ class ScriptLoop:
             "standing": self.record.state,
             "plan": self.record.plan,
             "next_batch": self._next_batch,
+            "rewinding": self._rewinding,
             "cursor": self._cursor,
         }
 
@@ -352,6 +415,14 @@ class ScriptLoop:
         self._save(source, fast_exit=fast_exit)
         status = "interrupted" if signal else "paused"
         self.result = self.record.end(status, signal or None, fast_exit)
+
+
+def _first_seed(seed: int, runtime: Runtime) -> int:
+    """Return the run's seed, mixed with any that the script has given to torch before `Session`."""
+    own = runtime.ranks.broadcast(torch.initial_seed())
+    if not 0 < own < 2**32:  # torch starts with a random seed of 64 bits, and samerun gives it 0
+        return seed
+    return derive(seed, "script's own", own) if seed else own
 
 
 def _raise_stopped() -> NoReturn:

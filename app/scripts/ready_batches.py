@@ -22,7 +22,7 @@ from app.core.seeding import derive, seed_all
 from app.core.system.heartbeat import heartbeat
 from app.errors import Refusal
 from app.runs.provenance.origin import NOT_READ, DataOrigin
-from app.scripts.lockstep import first_that_differs, meet_at
+from app.scripts.lockstep import DIFFERENT_BATCHES, first_that_differs, meet_at
 from app.scripts.summaries import Summary, summary_of
 
 
@@ -79,6 +79,9 @@ class ReadyBatches:
             micro_batch = MicroBatch(_rows(_rows_in(batch)), index, derive(seed, index), is_padding)
             yield micro_batch, self._placed(batch)
 
+    def order_checksum(self) -> int:
+        return 0  # they have no indices
+
     def summary(self) -> Summary | None:
         return summary_of(self._current)
 
@@ -101,11 +104,7 @@ class ReadyBatches:
     def _require_alike_on_all_ranks(self, batch: Any) -> None:
         meet_at("the next batch", self._runtime.ranks)
         if first_that_differs({"batch": tensors_in(batch)}, self._runtime.ranks):
-            self._runtime.notices.stop(
-                "the ranks get different batches, but each must read the same ones, of which the "
-                "session takes its share. Do not split them by rank, and draw random numbers only "
-                "from torch, np.random or random."
-            )
+            self._runtime.notices.stop(DIFFERENT_BATCHES, kind=DIFFERENT_BATCHES)
 
     def _cut(self, batch: Any, size: int, micro_batch: MicroBatch) -> Any:
         indices = micro_batch.samples.indices

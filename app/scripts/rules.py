@@ -1,6 +1,7 @@
 """Watches a script's optimizers, `zero_grad` and clipping, which it calls past the session."""
 
 import copyreg
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
@@ -8,12 +9,14 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from app.core.distributed.base import Runtime
 from app.core.gradients.autograd import graph_of
@@ -40,6 +43,8 @@ class Rules:
         self.is_in_pass = False  # it stays true if the script leaves the loop over a step
         self._has_left_a_pass = False
         self._checked: WeakSet[Optimizer] = WeakSet()
+        # Plain tensors that a loss has reached, such as a learned temperature or an input.
+        self._other_leaves: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._stepping: list[tuple[Optimizer, ExitStack]] = []  # a wrapper's step has inner ones
 
     @contextmanager
@@ -87,6 +92,17 @@ class Rules:
                 "it after that loop."
             )
 
+    def refuse_own_ddp(self) -> None:
+        """Refuse a script that has kept its own wrapper, which would average a second time."""
+        own = set(self._modules.by_name.modules())
+        # Not `isinstance`, which would wake up every lazy module among these objects.
+        for each in gc.get_objects() if torch.distributed.is_initialized() else []:
+            if issubclass(type(each), DistributedDataParallel) and each.module in own:
+                raise Refusal(
+                    "the script wraps its model in DistributedDataParallel, which the session does "
+                    "itself under strategy=ddp. Leave that wrapper out."
+                )
+
     def drop_spoiled_within_closure(self) -> None:
         for optimizer, _ in self._stepping:
             self._gradients.drop_if_spoiled(optimizer)
@@ -95,6 +111,7 @@ class Rules:
         """Return a check that the loss's coming backward pass has trained only what is set up."""
         leaves = [getattr(node, "variable", None) for node in graph_of([loss])]
         own = set(self._modules.parameters.values())
+        self._other_leaves.update({each: True for each in leaves if type(each) is Tensor})
         others = [each for each in leaves if isinstance(each, nn.Parameter) and each not in own]
 
         def check() -> None:
@@ -118,6 +135,14 @@ class Rules:
             self._gradients.drop_if_spoiled(optimizer)
             if all(optimizer is not outer for outer, _ in self._stepping):
                 undo.enter_context(self._runtime.stepping(optimizer))
+        elif not self.is_in_pass and any(
+            p in self._other_leaves for p in _parameters_of(optimizer)
+        ):
+            self._runtime.notices.stop(
+                f"{type(optimizer).__name__} trains a tensor that belongs to no module that is set "
+                f"up, so it would be neither averaged nor saved. {_SET_IT_UP}",
+                kind="not set up",
+            )
         self._stepping.append((optimizer, undo))
 
     def _after_optimizer_step(self, *_: Any) -> None:

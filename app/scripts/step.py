@@ -13,7 +13,6 @@ from app.core.distributed.base import Runtime
 from app.core.distributed.precision import HALF_DTYPES
 from app.core.fingerprints import is_audited
 from app.core.gradients.accumulation import GradientAccumulator
-from app.core.gradients.autograd import is_summed
 from app.core.gradients.clipping import gradient_norm
 from app.core.gradients.loss_weights import LossWeights, weight_of
 from app.core.loading.batches import LocalBatch, MicroBatch, part_start
@@ -26,8 +25,9 @@ from app.runs.monitoring.observer import Observer
 from app.scripts.carrying import CarriedRows
 from app.scripts.cursor import Cursor
 from app.scripts.gradients import HeldGradients
-from app.scripts.lockstep import meet_at
+from app.scripts.lockstep import DIFFERENT_BATCHES, meet_at
 from app.scripts.modules import Modules
+from app.scripts.reductions import check_reduction
 from app.scripts.rules import Rules
 from app.scripts.tracked import Tracked
 from app.training.bad_steps import BadSteps
@@ -74,13 +74,16 @@ class Step:
         optimizer.step()
     """
 
-    def __init__(self, parts: StepParts, batch: LocalBatch, number: int, index: int) -> None:
+    def __init__(
+        self, parts: StepParts, batch: LocalBatch, number: int, index: int, order: int
+    ) -> None:
         self.number = number  # within the run, counted from 1 as in the logs
         self.index = index  # within the loader, counted from 0 as `enumerate` would
         self.size = batch.global_size  # the number of samples, over all ranks
         self.passes: list[UpdateMetrics] = []
         self.is_over = False
         self._parts, self._runtime, self._batch = parts, parts.runtime, batch
+        self._order = order  # a checksum of the global batch's indices
         self._pass: _Pass | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -90,7 +93,9 @@ class Step:
                 "this step has ended. Iterate over a step within its own turn of the loop."
             )
         parts.rules.require_between_passes("another loop over the step")
-        meet_at(f"`for batch in step` of step {self.number}", self._runtime.ranks)
+        call = f"`for batch in step` of step {self.number}"
+        if not meet_at(call, self._runtime.ranks, self._order):
+            self._runtime.notices.stop(DIFFERENT_BATCHES, kind=DIFFERENT_BATCHES)
         self._pass = _Pass(parts, self._batch, self.number, len(self.passes))
         with parts.rules.during_pass():
             yield from self._pass.micro_batches()
@@ -209,16 +214,20 @@ class _Pass:
         given = None if weight is None else checked_weight(weight)
         self._weight = weight_of(self.micro_batch, given)
         self.scalars |= scalars_of({"loss": loss})
-        if self._is_audited and self._batch.global_micro_batches > 1 and is_summed(loss):
-            self._runtime.notices.stop(
-                'the loss is a sum, by reduction="sum", so its gradient would depend on how the '
-                "batch is cut. Give step.backward a mean, such as loss / len(inputs).",
-                kind="summed loss",
-            )
+        if self._is_audited and self._batch.global_micro_batches > 1 and weight is None:
+            check_reduction(loss, len(self.micro_batch.samples), self._runtime)
         refuse_strangers = self._parts.rules.refuse_strangers(loss) if self._is_audited else None
         self._parts.observer.on_phase("backward")
-        with self._without_autocast():
-            self._accumulator.backward(self._runtime.end_forward(loss), given)
+        try:
+            with self._without_autocast():
+                self._accumulator.backward(self._runtime.end_forward(loss), given)
+        except RuntimeError as error:
+            if self._number:
+                error.add_note(
+                    "This is a later pass over the step. If its loss uses a tensor of an earlier "
+                    "pass, compute that again, since it belongs to one micro-batch alone."
+                )
+            raise
         if refuse_strangers:
             refuse_strangers()
         self._note_gradients()

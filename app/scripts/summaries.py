@@ -9,6 +9,7 @@ import torch
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import real_values
 from app.core.nested import tensors_in
+from app.scripts.lockstep import DIFFERENT_BATCHES, meet_at
 
 # Another processor may round an augmentation or a decoded image differently.
 _TOLERANCE = 1e-4
@@ -41,6 +42,16 @@ def summary_of(batch: Any) -> Summary:
 
 class HasCurrentBatch(Protocol):
     def summary(self) -> Summary | None: ...
+
+
+def refuse_different_data(batches: HasCurrentBatch, runtime: Runtime) -> None:
+    """Stop the run unless the current global batch is the same on all ranks. It is a collective."""
+    if runtime.ranks.size == 1 or not runtime.notices.safeguards_are_on:
+        return
+    meet_at("the first step of a loop", runtime.ranks)
+    first, *others = runtime.ranks.all_gather(batches.summary())
+    if first and any(other and not first.matches(other) for other in others):
+        runtime.notices.stop(DIFFERENT_BATCHES, kind=DIFFERENT_BATCHES)
 
 
 class NextBatch:

@@ -53,6 +53,14 @@ class Tracked:
             parts |= {f"tracked.{name}.{key}": part for key, part in own.items()}
         return parts
 
+    def values_by_name(self, with_modules: bool) -> dict[str, Stateful]:
+        """Return the parts that a script's own code may read: all but the optimizers' moments."""
+        return {
+            f"tracked.{name}": own.get("optimizer_groups") or own["state"]
+            for name, own in self._parts.items()
+            if with_modules or not isinstance(self.objects[name], nn.Module)
+        }
+
     def state_dict(self) -> dict[str, Any]:
         return {"classes": {name: type(part).__name__ for name, part in self.objects.items()}}
 

@@ -61,7 +61,8 @@ def test_the_same_bits_and_logs_through_a_stop_at_every_step(here, shape):
             step,
         )
     here.run(f"{run} name=stopped")
-    assert here.sha("stopped") == here.sha("whole") and not here.notices("stopped")
+    assert here.sha("stopped") == here.sha("whole")
+    assert len(here.notices("stopped")) == (shape == "accumulating_by_hand")  # it has no `epochs`
     assert losses_of(here.folder("stopped")) == losses_of(here.folder("whole"))
     assert here.result("stopped")["best"] == here.result("whole")["best"]
 

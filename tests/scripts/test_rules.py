@@ -68,7 +68,14 @@ BROKEN = {
     ),
     "evaluate within": ({"# after backward": EVALUATE}, "session.evaluate is within"),
     "leaving early": ({"# after backward": "break"}, "left `for batch in step` early"),
-    "a summed loss": ({"targets)": "targets, reduction='sum')"}, "Give step.backward a mean"),
+    "a plain tensor": (
+        {
+            "# before the loop": "t = torch.ones(1).requires_grad_()\nown = torch.optim.SGD([t])",
+            "model(inputs)": "model(inputs) * t",
+            "# after the update": "own.step()",
+        },
+        "nn.ParameterList",
+    ),
     "a dataset for a loader": ({"steps(loader)": "steps(loader.dataset)"}, "DataLoader(dataset"),
     "a tracked number": ({"# before the loop": "session.track(best=0.5)"}, "in a dict"),
     "two modules of one name": ({"# before the loop": "session.setup(nn.Linear(1, 1))"}, "name="),
@@ -88,7 +95,60 @@ def test_a_broken_rule_stops_the_run_and_says_what_to_write(here, case):
     assert "train.py" in here.refused(CUT, advice)
 
 
+@pytest.mark.parametrize(
+    ("loss", "notice"),
+    [
+        ("mse_loss(outputs, targets, reduction='sum')", "a sum over the samples"),
+        ("(outputs - targets).square().sum()", "a sum over the samples"),
+        ("cross_entropy(outputs, targets.argmax(1), ignore_index=0)", "as `weight`"),
+        ("cross_entropy(outputs, targets.argmax(1))", None),
+        ("outputs.square().sum() / len(inputs)", None),
+        ("outputs.mean() + mse_loss(model[2].bias, torch.ones(2), reduction='sum')", None),
+    ],
+)
+def test_a_loss_that_is_no_mean_gets_a_notice_where_the_batch_is_cut(here, loss, notice):
+    changes = {"# before the loop": "from torch.nn.functional import cross_entropy, mse_loss"}
+    changes["loss = nn.functional.mse_loss(model(inputs), targets)"] = (
+        f"outputs = model(inputs)\nloss = {loss}"
+    )
+    write(here, changes)
+    here.run(f"{CUT} train.stop_at=1")
+    assert [notice in text for text in here.notices("a")] == ([True] if notice else [])
+
+
+def test_a_seed_that_the_script_sets_before_its_session_counts(here):
+    for name, seed in {"a": 1, "b": 2, "c": 1}.items():
+        write(here, {"session = samerun": f"torch.manual_seed({seed})\nsession = samerun"})
+        here.run(f"script=train.py name={name}")
+    assert here.sha("a") == here.sha("c") != here.sha("b")
+
+
+@pytest.mark.slow
+def test_weights_that_are_initialized_after_setup_are_those_of_one_device(here):
+    changes = {"# before the loop": "nn.init.xavier_normal_(model[0].weight)"}
+    changes["# end of an epoch"] = "model[2].reset_parameters()\nmodel(torch.ones(1, 4))"
+    write(here, changes)
+    here.run("script=train.py exact=true name=one")
+    here.run("script=train.py exact=true name=two strategy=fsdp")
+    assert here.sha("one") == here.sha("two")
+
+
 BROKEN_ON_RANKS = {
+    "its own wrapper": (
+        {"# before the loop": "model = nn.parallel.DistributedDataParallel(model)"},
+        "ddp",
+        "Leave that wrapper out",
+    ),
+    "a dataset that is split by rank": (
+        {"# before the loop": "loader.dataset.tensors[0].add_(torch.distributed.get_rank())"},
+        "ddp",
+        "the ranks get different batches",
+    ),
+    "a sampler of each rank's own": (
+        {"steps(loader)": "steps(DataLoader(loader.dataset, sampler=[epoch * session.is_main]))"},
+        "ddp",
+        "the ranks get different batches",
+    ),
     "drift": (
         {"# after the update": "if session.is_main: model[0].bias.data += 1"},
         "ddp",

@@ -10,7 +10,6 @@ from torch import Tensor
 from app.errors import Refusal
 
 Gradients = tuple[Tensor | None, ...]
-_SUM = 2  # as a loss's node stores reduction="sum"
 
 
 def graph_of(outputs: list[Tensor], ends: Container[Any] = ()) -> Iterator[Any]:
@@ -32,19 +31,6 @@ def is_reentrant(node: Any) -> bool:
     """
     # torch's CheckpointFunction stores this attribute on its context, which is the node.
     return hasattr(node, "preserve_rng_state")
-
-
-def is_summed(loss: Tensor) -> bool:
-    """Tell whether a term of the loss has `reduction="sum"`, and is added without any factor."""
-    pending = [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is None:
-            continue
-        if getattr(node, "_saved_reduction", None) == _SUM:
-            return True
-        if node.name() in ("AddBackward0", "SubBackward0"):
-            pending += _next_nodes(node)
-    return False
 
 
 def make_backward_add_zeros(loss: Tensor) -> None:

@@ -116,6 +116,28 @@ class Script:
         for _ in self.session.epochs(2):
             self._epoch()
 
+    def anchored_after_a_break(self):
+        for epoch in self.session.epochs(9):
+            self._epoch()
+            if epoch == 1:
+                break
+        anchors = [each.detach().clone() for each in self.model.parameters()]
+        for _ in self.session.epochs(1):
+            for step in self.session.steps(self.loader):
+                self._update(step)
+                for parameter, anchor in zip(self.model.parameters(), anchors, strict=True):
+                    parameter.detach().lerp_(anchor, 0.25)
+
+    def tracked_values_that_change(self):
+        state, order = {"scale": 1.0}, list(range(21))
+        self.session.track(state=state, order=order)
+        for _ in self.session.epochs(3):
+            self.data.scale = state["scale"]
+            for step in self.session.steps(DataLoader(self.data, 8, sampler=_Copying(order))):
+                self._update(step)
+                state["scale"] *= 0.9
+                order.append(order.pop(0))
+
     def late_unfreezing(self):
         self.model[0].requires_grad_(False)
         for epoch in self.session.epochs(3, start=1):
@@ -209,6 +231,14 @@ class Script:
 
 
 SHAPES = [name for name in vars(Script) if not name.startswith("_")]
+
+
+class _Copying:
+    def __init__(self, order):
+        self.order = order
+
+    def __iter__(self):
+        return iter(list(self.order))
 
 
 @torch.no_grad()
