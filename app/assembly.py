@@ -16,7 +16,7 @@ from app.core.system.files import is_json
 from app.core.system.memory import is_out_of_memory, release_memory
 from app.errors import Failure, Refusal
 from app.launch.hangs.watchdog import Heartbeats, watched
-from app.launch.imports import import_targets
+from app.launch.imports import import_targets, lightning_callbacks
 from app.launch.stopping import Stop, raise_if_stopped
 from app.runs.continuing import Start
 from app.runs.monitoring.callbacks import Callbacks
@@ -124,8 +124,16 @@ def open_trainer(
     train_step = TrainStep(loaders, model, optimizers, stop_sync, observers)
     recorder = Recorder(job, runtime, total_steps, Gauges(runtime, stopwatch), observers)
     datasets = {name: reader.dataset for name, reader in splits.readers.items()}
+    of_task = lightning_callbacks(config)
+    own = {name: node for name, node in config.callbacks.items() if node and name not in of_task}
     callbacks = Callbacks(
-        job, runtime, recorder.log, model.call_in_eval_mode, total_steps=total_steps, data=datasets
+        own,
+        job,
+        runtime,
+        recorder.log,
+        model.call_in_eval_mode,
+        total_steps=total_steps,
+        data=datasets,
     )
 
     # These are all the parts that a checkpoint holds. Their names belong to its format.
@@ -138,6 +146,7 @@ def open_trainer(
         "scaler": train_step.scaler,
         "hooks": train_step.hooks,
         **({"weight_unit": train_step.loss_weights} if train_step.loss_weights else {}),
+        **({"gradients": train_step.manual} if train_step.manual else {}),
         "standing": state,
         "task_at_best": model.task_at_best,
         "callbacks": callbacks,
@@ -147,6 +156,7 @@ def open_trainer(
     train_step.hooks.call("before_training", progress_at(0, loaders))
     model.note_changes_at_start()
     restore(start, parts, state, optimizers, runtime)
+    model.carried.refuse_lost_state()
     loaders.begin_training(state.step, model.module.task)
     check_schedules(start, loaders, optimizers)
     note_epoch_ended_early(start, state.step, loaders, model.module.task, notices)
@@ -176,7 +186,7 @@ def open_trainer(
             _open_folder(job, start, trainer, runtime)
             cleanup.callback(recorder.close)
             observers.add(cleanup.enter_context(closing(ProgressBar(total_steps, stopwatch))))
-        observers.add(callbacks)
+        observers.add(*([model.trackers] if model.trackers else []), callbacks)
         with watched(job, runtime.ranks):
             yield trainer
 
@@ -192,6 +202,8 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         cause = f"this run has {loaders.total_steps} steps; raise train.epochs or train.max_steps"
         if state.is_out_of_patience(job.config.train.patience):
             cause = "the run has stopped early; raise train.patience"
+        elif trainer.has_stopped_early():
+            cause = "a hook has stopped the run early; change the settings of its callback"
         runtime.notices.add(
             f"nothing is left to train: the checkpoint is at step {state.step}, and {cause}"
         )
@@ -209,5 +221,6 @@ def _open_folder(job: Job, start: Start, trainer: Trainer, runtime: Runtime) -> 
         model_sizes={k: v for k, v in trainer.model.learned_sizes.items() if is_json(v)},
         classes=loaders.splits.class_names(),
         follows_validation=trainer.optimizers.has_plateau_scheduler,
+        acting_callbacks=getattr(trainer.model.module.task, "acting_callbacks", []),
     )
     trainer.open_logs(start)

@@ -18,7 +18,7 @@ from app.runs.folder import read_config
 from app.runs.resume_paths import stored_config
 
 _GROUPS = ["strategy", "precision", "cudnn", "dataloader"]
-_GROUPS += ["task", "data", "model", "optimizer", "scheduler", "callbacks"]
+_GROUPS += ["task", "data", "model", "optimizer", "scheduler", "callbacks", "logger"]
 # These keys of `dataloader` can change the result, so they are kept if another preset is chosen.
 _BATCH_KEYS = (
     "batch_size",

@@ -12,6 +12,7 @@ defaults:
   - optimizer: adamw
   - scheduler: cosine
   - callbacks: none
+  - logger: none
   - resume: null # app/resuming.py fills this group from the runs that `resume=` names
   - experiment: null
   - debug: null

@@ -167,9 +167,9 @@ def metrics_of(folder):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def board_of(folder):
+def board_of(folder, part=""):
     """What TensorBoard shows."""
-    return EventAccumulator(str(folder / "tensorboard")).Reload()
+    return EventAccumulator(str(folder / "tensorboard" / part)).Reload()
 
 
 def files_of(folder):

@@ -62,11 +62,10 @@ def test_built_ins_know_no_more_of_a_run_than_a_users_code():
             assert is_general or name[1] in BUILT_INS, (module, name)
 
 
-def test_only_the_fabric_runtime_and_the_adapter_import_lightning():
-    assert {module for module, name in imports() if name[0] == "lightning"} == {
-        ("core", "distributed", "fabric"),
-        ("adapters", "trainer"),
-    }
+def test_only_the_fabric_runtime_imports_lightning():
+    """The adapter uses whichever of its two packages the user's module is from."""
+    importers = {module for module, name in imports() if name[0] == "lightning"}
+    assert importers == {("core", "distributed", "fabric")}
 
 
 def test_the_product_does_not_use_mock():

@@ -31,8 +31,10 @@ _FRAMEWORK_PREFIXES = ("_hparams", "_device", "_dtype", "_is_fsdp", "_fsdp", "_d
 class Accumulators:
     """The torchmetrics objects and the lists that a LightningModule holds, on this rank."""
 
-    def __init__(self, module: nn.Module, run: Any) -> None:
+    def __init__(self, module: nn.Module, callbacks: dict[str, Any], run: Any) -> None:
+        """The lists of these named `callbacks` count too."""
         self._module, self._ranks, self._run = module, run.ranks, run
+        self._of_callbacks = {f"<{n.rpartition('.')[2]}>": vars(c) for n, c in callbacks.items()}
         self.metrics = {name: m for name, m in module.named_modules() if isinstance(m, Metric)}
         for metric in self.metrics.values():
             # A metric's own sync would hang if the ranks have made different numbers of updates.
@@ -41,7 +43,7 @@ class Accumulators:
         self.unmerged: list[str] = []  # changed attributes of which each rank has its own value
         self._shared_lengths: dict[Path, int] = {}  # how many first items all ranks have in common
         self._has_items_of_a_cpu_run = run.device.type == "cpu"
-        self._awaits_first_step_on_gpu = False
+        self._awaits_first_step_on_gpu = self._has_step_hooks = False
         self._mark_all_as_shared()
 
     def snapshot(self) -> State:
@@ -58,7 +60,7 @@ class Accumulators:
             _load_metric(metric, state["metrics"].get(path))
         for *parents, key in state["lists"].keys() - self._lists().keys():
             if parents:  # a key that a step has added to a dict
-                functools.reduce(operator.getitem, parents, vars(self._module))[key] = []
+                functools.reduce(operator.getitem, parents, self._user_attributes())[key] = []
         self._restore_lists(state["lists"])
 
     @contextmanager
@@ -70,10 +72,17 @@ class Accumulators:
             self._mark_all_as_shared()
             return
         self.unmerged = self._unmergeable_changes()
+        if self._has_step_hooks:  # which change attributes too, but alike on all ranks
+            own_values = {
+                path: repr(each) for path, each in self._fingerprint_other_state().items()
+            }
+            first, *others = self._ranks.all_gather(own_values)
+            differing = {p.partition(".")[0] for each in others for p in changed(first, each)}
+            self.unmerged = [name for name in self.unmerged if name in differing]
         for name in self.unmerged:
             self._run.notices.add(
-                f"the module's steps change self.{name}, and each rank has its own; to add up "
-                "over all samples, use self.log, a torchmetrics metric or a list"
+                f"the module's steps change {_described(name)}, and each rank has its own; to "
+                "add up over all samples, use self.log, a torchmetrics metric or a list"
             )
         own = self.snapshot()
         self.restore(self.merge(self._ranks.all_gather(_detached(own))))
@@ -89,6 +98,19 @@ class Accumulators:
                 _load_metric(metric, None)
         self._mark_all_as_shared()
 
+    @contextmanager
+    def alike_on_all_ranks(self) -> Iterator[None]:
+        """Count the items that the block adds to a list once, since every rank adds them."""
+        self._has_step_hooks = True
+        before = {path: len(items) for path, items in self._lists().items()}
+        yield
+        for path, items in self._lists().items():
+            length = before.get(path, 0)
+            if length == self._shared_lengths.get(path, 0):
+                self._shared_lengths[path] = len(items)
+            elif not self._ranks.is_main:  # the list has this rank's own items too
+                del items[length:]
+
     def refuse_rank_dependent_logs(self, hook: str, logged: dict[str, Any]) -> None:
         """Refuse a hook whose logged values differ between ranks that have unmerged attributes.
 
@@ -96,7 +118,7 @@ class Accumulators:
         """
         own = {name: repr(float(value)) for name, value in logged.items()}
         of_ranks = self._ranks.all_gather((self.unmerged, own))
-        unmerged = [f"self.{name}" for names, _ in of_ranks for name in names]
+        unmerged = [_described(name) for names, _ in of_ranks for name in names]
         _, of_rank_0 = of_ranks[0]
         differing = [name for _, theirs in of_ranks for name in changed(of_rank_0, theirs)]
         if differing and unmerged:
@@ -131,8 +153,8 @@ class Accumulators:
         ]
         for name in [path[0] for path in lost] + others:
             self._run.notices.add(
-                f"self.{name} holds more than tensors and plain values, so checkpoints leave it "
-                "out, and a run that continues in mid-epoch loses its contents"
+                f"{_described(name)} holds more than tensors and plain values, so checkpoints "
+                "leave it out, and a run that continues in mid-epoch loses its contents"
             )
         return state
 
@@ -254,9 +276,13 @@ class Accumulators:
 
     def _user_attributes(self) -> dict[str, Any]:
         own = own_attributes(self._module).items()
-        return {
+        return self._of_callbacks | {
             n: v for n, v in own if not (n.startswith(_FRAMEWORK_PREFIXES) or inspect.isroutine(v))
         }
+
+
+def _described(name: str | int) -> str:
+    return f"the callback {str(name)[1:-1]}" if str(name).startswith("<") else f"self.{name}"
 
 
 def _detached(state: Any) -> Any:

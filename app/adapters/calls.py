@@ -1,89 +1,142 @@
-"""Call a module's steps and hooks with the arguments that Lightning's Trainer would give them."""
+"""Call the steps and hooks of a module and its callbacks, as Lightning's Trainer would."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
-from app.adapters.overridden import is_overridden
+from app.adapters.callbacks import Callbacks, is_idle, needs_weights
+from app.adapters.overridden import is_overridden, reads_argument
 from app.core.nested import to_device
-from app.errors import Refusal
 
 STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "predict"}
 
 
-class ModuleCalls:
-    """Calls a LightningModule's steps, with its hooks for moving a batch to the device."""
+class Receiver(NamedTuple):
+    """A hook of the module or of a callback, which takes the arguments that the module's does."""
 
-    def __init__(self, module: Any, datamodule: Any, run: Any) -> None:
-        self._module, self._pin = module, run.config.dataloader.pin_memory
-        self._before_transfer = _batch_hook("on_before_batch_transfer", datamodule, module)
-        self._after_transfer = _batch_hook("on_after_batch_transfer", datamodule, module)
-        if self._before_transfer:
+    method: Callable[..., Any]
+    first_arguments: tuple[Any, ...]  # a callback's hooks also get the trainer and the module
+
+    @property
+    def is_of_callback(self) -> bool:
+        return bool(self.first_arguments)
+
+
+class ModuleCalls:
+    """Finds and calls the hooks of each name, and runs the steps between their batch hooks."""
+
+    def __init__(self, module: Any, callbacks: Callbacks, run: Any) -> None:
+        self._module, self._callbacks = module, callbacks
+        self._receivers: dict[str, list[Receiver]] = {}
+        owners = (module.trainer.datamodule, module)
+        self._before_transfer = _first_overridden("on_before_batch_transfer", owners)
+        self._transfer = _first_overridden("transfer_batch_to_device", owners)
+        self._after_transfer = _first_overridden("on_after_batch_transfer", owners)
+        self._to_device = partial(to_device, pin=run.config.dataloader.pin_memory)
+        if self._before_transfer or self._transfer:
             run.keep_batches_on_host()
+        self.changes_batches = bool(self._before_transfer or self._transfer or self._after_transfer)
         self._takes_index = {
             stage: _takes_batch_idx(getattr(module, f"{stage}_step")) for stage in STAGES.values()
         }
 
-    def step(self, split: str, batch: Any, batch_idx: int, dataloader_idx: int | None) -> Any:
-        """Run the split's step, such as `validation_step`, on one batch and return its result.
+    def receivers(self, name: str) -> list[Receiver]:
+        """Return the hooks of this name that do something, in the Trainer's order.
 
-        The batch transfer hooks run first. Outside training, the batch start and end hooks run
-        around the step. `dataloader_idx` is None if the split has only one loader.
+        "NAME:monitors" stands for the hooks of the callbacks that watch what the others have
+        logged. They come last in `on_train_epoch_end`.
         """
-        module, stage = self._module, STAGES[split]
-        if self._before_transfer:
-            batch = self._before_transfer(batch, dataloader_idx or 0)
-            if module.device.type != "cpu":
-                batch = to_device(batch, module.device, self._pin)
-        if self._after_transfer:
-            batch = self._after_transfer(batch, dataloader_idx or 0)
-        index = [batch_idx] if self._takes_index[stage] else []
-        if split == "train":
-            return module.training_step(batch, *index)
-        loader = [] if dataloader_idx is None else [dataloader_idx]
-        getattr(module, f"on_{stage}_batch_start")(batch, batch_idx, *loader)
-        returned = getattr(module, f"{stage}_step")(batch, *index, *loader)
-        getattr(module, f"on_{stage}_batch_end")(returned, batch, batch_idx, *loader)
-        return returned
+        if name not in self._receivers:
+            module, (hook, _, monitors) = self._module, name.partition(":")
+            callbacks = self._callbacks.all
+            if hook == "on_train_epoch_end":
+                callbacks = [c for c in callbacks if self._callbacks.monitors(c) == bool(monitors)]
+            found = [
+                Receiver(getattr(callback, hook), (module.trainer, module))
+                for callback in callbacks
+                if is_overridden(callback, hook) and not is_idle(callback, hook)
+            ]
+            own = [Receiver(getattr(module, hook), ())] if is_overridden(module, name) else []
+            self._receivers[name] = found + own
+        return self._receivers[name]
 
-    def hook(self, name: str, batch_idx: int) -> None:
-        """Call the module's hook of this name, and refuse its request to end the epoch early."""
-        arguments: dict[str, list[Any]] = {
-            "on_train_batch_start": [_NotGiven(name), batch_idx],
-            "on_train_batch_end": [_NotGiven(name), _NotGiven(name), batch_idx],
-            "teardown": ["fit"],
-        }
-        if getattr(self._module, name)(*arguments.get(name, [])) == -1:
-            raise Refusal(
-                f"{name} returned -1 to end the epoch early, which samerun does not support. Use a "
-                "sampler to shorten the epoch."
-            )
+    def need_weights(self, *names: str) -> bool:
+        """Tell whether a hook of these names may use the weights, which FSDP must then gather."""
+        return any(needs_weights(each.method) for name in names for each in self.receivers(name))
 
-
-class _NotGiven:
-    """Stands in for a training hook's `batch` or `outputs`, and raises when it is used.
-
-    The hook must run alike on all ranks, and each rank has its own batch and outputs.
-    """
-
-    def __init__(self, hook: str) -> None:
-        self._hook = hook
-
-    def _refuse(self, *_: Any) -> Any:
-        raise Refusal(
-            f"{self._hook} uses its `batch` or `outputs`, which samerun cannot provide: the hook "
-            "runs once per step, and must do the same on all ranks. Move that code to "
-            "training_step."
+    def is_read(self, name: str, position: int) -> bool:
+        """Tell whether a hook of this name may use its argument at this position."""
+        return any(
+            reads_argument(each.method, len(each.first_arguments) + position)
+            for each in self.receivers(name)
         )
 
-    __getattr__ = __getitem__ = __iter__ = __len__ = __float__ = _refuse
+    def hook(self, name: str, *arguments: Any, with_callbacks: bool = True) -> Any:
+        """Call the hooks of this name, and return what the module's returns."""
+        returned = None
+        for each in self.receivers(name):
+            if not each.is_of_callback:
+                returned = call(each.method, *arguments)
+            elif with_callbacks:
+                call(each.method, *each.first_arguments, *arguments)
+        return returned
+
+    def transferred(self, batch: Any, dataloader_idx: int | None) -> Any:
+        """Return the batch on the device, after the hooks for moving it there."""
+        device, index = self._module.device, dataloader_idx or 0
+        if self._before_transfer:
+            batch = call(self._before_transfer, batch, index)
+        if self._transfer:
+            batch = call(self._transfer, batch, device, index)
+        elif self._before_transfer and device.type != "cpu":
+            batch = self._to_device(batch, device)
+        return call(self._after_transfer, batch, index) if self._after_transfer else batch
+
+    def step(
+        self, split: str, batch: Any, batch_idx: int, dataloader_idx: int | None, is_padding: bool
+    ) -> Any:
+        """Run the split's step, such as `validation_step`, on one batch and return its result.
+
+        Outside training, the batch start and end hooks run around the step. Callbacks are not shown
+        padding. `dataloader_idx` is None if the split has only one loader.
+        """
+        stage = STAGES[split]
+        step = getattr(self._module, f"{stage}_step")
+        index = [batch_idx] if self._takes_index[stage] else []
+        if split == "train":
+            return call(step, batch, *index)
+        loader = [] if dataloader_idx is None else [dataloader_idx]
+        hook = partial(self.hook, with_callbacks=not is_padding)
+        hook(f"on_{stage}_batch_start", batch, batch_idx, *loader)
+        returned = call(step, batch, *index, *loader)
+        hook(f"on_{stage}_batch_end", returned, batch, batch_idx, *loader)
+        return returned
 
 
-def _batch_hook(name: str, datamodule: Any, module: Any) -> Any:
-    """Return the data module's hook of this name, or else the module's, or else None."""
-    for owner in (datamodule, module):
-        if is_overridden(owner, name):
-            return getattr(owner, name)
-    return None
+def call(method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the user's method, and bring out an `AttributeError` that one of its properties raises.
+
+    `nn.Module` hides such an error, and reports the property itself as missing.
+    """
+    try:
+        return method(*arguments)
+    except AttributeError as error:
+        hidden = error
+    owner, name = hidden.obj, hidden.name
+    while isinstance(found := getattr(type(owner), name or "", None), property) and found.fget:
+        try:
+            found.fget(owner)
+            break
+        except AttributeError as error:
+            if (error.obj, error.name) == (owner, name):
+                break
+            hidden, owner, name = error, error.obj, error.name
+    raise hidden
+
+
+def _first_overridden(name: str, owners: tuple[Any, ...]) -> Any:
+    return next((getattr(owner, name) for owner in owners if is_overridden(owner, name)), None)
 
 
 def _takes_batch_idx(step: Any) -> bool:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.utils import data
-from torch.utils.data import DataLoader
 
-from app.adapters.overridden import is_overridden, refuse_hooks
+from app.adapters.loaders import as_batching_loader
+from app.adapters.overridden import is_overridden, package_of
 from app.adapters.samplers import EpochSampler, SampledSubset
 from app.adapters.trainer import TrainerStandIn
 from app.core.fingerprints import changed_in_both
@@ -43,7 +43,7 @@ class DataModuleAdapter:
         predicts: bool,
         notices: Notices,
     ) -> None:
-        self.trainer, self._reseed = TrainerStandIn(ranks), reseed
+        self.trainer, self._ranks, self._reseed = TrainerStandIn(ranks), ranks, reseed
         self._notices, self.notices = notices, notices.texts
         self.collate: dict[str, Any] = {}
         # For each evaluation set: its batch size, or the size of each of its batches.
@@ -51,7 +51,7 @@ class DataModuleAdapter:
         self.sampler: Any = None
         self.batch_sampler: Any = None
         self.test = self.predict = None
-        refuse_hooks(source, is_module=isinstance(source, torch.nn.Module))
+        self.ready_sets: set[str] = set()  # those in which each sample is a ready batch
         self._attach_trainer(source)
         prepare_data(source, ranks)
         self._read_fit()
@@ -80,7 +80,7 @@ class DataModuleAdapter:
             vars(module).update({n: v for n, v in attributes if isinstance(v, data.Dataset)})
 
     def _objects_in_use(self) -> dict[str, Any]:
-        loader = self.trainer.train_dataloader
+        loader = self._train_loader
         return {
             "train_dataloader.dataset": self.train,
             "train_dataloader.sampler": loader.sampler,
@@ -99,8 +99,13 @@ class DataModuleAdapter:
 
     def _read_fit(self) -> None:
         self._setup_stage("fit")
-        self.trainer.train_dataloader = loader = self._source.train_dataloader()
-        self._check_and_read_collate("train", loader)
+        self.trainer.train_dataloader = self._source.train_dataloader()
+        self._train_loader = loader = self._read_loader("train", self.trainer.train_dataloader)
+        if "train" in self.ready_sets and self._ranks.size > 1:
+            self._notices.add(
+                "train_dataloader gives ready batches, which cannot be cut, so one rank does all "
+                "the work; for more, give a DataLoader of single samples, with a batch size"
+            )
         self.num_workers_of_loader = loader.num_workers
         if loader.worker_init_fn:
             self._notices.add(
@@ -137,7 +142,13 @@ class DataModuleAdapter:
     def _read_eval_split(self, split: str) -> Any:
         """Return the split's dataset, a dict of datasets if it has several loaders, or None."""
         method = f"{split}_dataloader"
-        loaders = getattr(self._source, method)() if is_overridden(self._source, method) else None
+        loaders: Any = (
+            getattr(self._source, method)() if is_overridden(self._source, method) else None
+        )
+        setattr(self.trainer, f"{split}_dataloaders", loaders)
+        is_combined = isinstance(loaders, package_of(self._source).utilities.CombinedLoader)
+        if is_combined and loaders._mode == "sequential":  # its mode has no public name
+            loaders = loaders.flattened
         if isinstance(loaders, list | tuple):
             if not loaders:
                 return None
@@ -154,7 +165,7 @@ class DataModuleAdapter:
         Each sample counts once, however the loader would shuffle, pad or drop them. Only the batch
         sampler of a validation or test loader keeps its batches exactly as they are.
         """
-        self._check_and_read_collate(key, loader)
+        loader = self._read_loader(key, loader)
         if loader.drop_last:
             self._notices.add("every sample is scored, in spite of a loader's drop_last=True")
         standard_samplers = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
@@ -176,20 +187,14 @@ class DataModuleAdapter:
         self.eval_batch_sizes[key] = list(map(len, batches))
         return SampledSubset(loader.dataset, indices)
 
-    def _check_and_read_collate(self, key: str, loader: Any) -> None:
-        """Refuse anything but a DataLoader that makes batches, and record its collate function."""
-        method = f"{type(self._source).__name__}.{key.partition('/')[0]}_dataloader"
-        if not isinstance(loader, DataLoader):
-            raise Refusal(
-                f"{method} returns a {type(loader).__name__}. Return one DataLoader; to train on "
-                "several datasets, join them with ConcatDataset or StackDataset."
-            )
-        if loader.batch_sampler is None:
-            raise Refusal(
-                f"{method} has batch_size=None, so samerun cannot split its batches into "
-                "micro-batches. Give the loader a dataset of single samples, and a batch size."
-            )
+    def _read_loader(self, key: str, given: Any) -> Any:
+        """Return a set's loader as one that makes batches, and record its collate function."""
+        method = f"{key.partition('/')[0]}_dataloader"
+        loader, is_ready = as_batching_loader(given, self._source, method)
+        if is_ready:
+            self.ready_sets.add(key)
         self.collate[key] = None if loader.collate_fn is data.default_collate else loader.collate_fn
+        return loader
 
 
 def itself(module: Any) -> Any:

@@ -39,6 +39,7 @@ def setup_stored_module(
     steps, steps_per_epoch = result["total_steps"], result["steps_per_epoch"]
     module.trainer = trainer = _TrainerWithLazyData(data)
     trainer.model, trainer.run = module, SimpleNamespace(config=config, folder=None)
+    trainer.run.device = module.device
     trainer.run.total_steps, trainer.run.steps_per_epoch = steps, steps_per_epoch
     trainer.run.epochs = math.ceil(steps / steps_per_epoch) if steps_per_epoch else steps_per_epoch
     module.setup("fit")

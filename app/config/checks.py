@@ -84,6 +84,9 @@ def check_config(config: Config) -> None:
                 f"callbacks.{name} has no `_target_`. Give each callback a name, as in "
                 "`tracker: {_target_: mine.Tracker}`."
             )
+    for key, node in config.loggers().items():
+        if not has_target(node):
+            raise Refusal(f"{key} has no `_target_`. Choose logger=wandb, mlflow or csv first.")
     if config.script:
         check_script(config)
     else:

@@ -61,6 +61,7 @@ _KEYS_BY_KIND = {
         "train.max_bad_steps",
         "debug.anomaly",
         "callbacks",
+        "logger",
         "tune",
         "profile",
         "replay",

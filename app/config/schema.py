@@ -23,6 +23,7 @@ FREE_FORM = (
     "parameter_groups",
     "scheduler",
     "callbacks",
+    "logger",
 )
 # The keys of `dataloader` that take `auto`.
 AUTO_KEYS = ("micro_batch_size", "eval_batch_size", "num_workers")
@@ -156,6 +157,7 @@ class Config:
     parameter_groups: Any = None
     scheduler: Component = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)
+    logger: dict[str, Any] = field(default_factory=dict)
 
     # The user sets neither of the last two fields.
     # The keys of `dataloader` that were left for a Lightning data module to decide.
@@ -165,6 +167,12 @@ class Config:
 
     def trains(self) -> bool:
         return self.mode not in ("eval", "predict")
+
+    def loggers(self) -> dict[str, Any]:
+        """Return the entries of `logger` by their keys. It is one logger, or several by name."""
+        if "_target_" in self.logger:
+            return {"logger": self.logger}
+        return {f"logger.{name}": node for name, node in self.logger.items() if node is not None}
 
     def pins_micro_batch(self) -> bool:
         """Tell whether the micro-batch size is the same on any number of ranks."""

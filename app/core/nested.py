@@ -6,7 +6,7 @@ import inspect
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -149,9 +149,25 @@ def _map_parts(function: Callable[[Any], Any], value: Any) -> Any:
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return dataclasses.replace(value, **{n: function(getattr(value, n)) for n in names})
+        if all(name in names for name in _init_parameters(type(value))):
+            return dataclasses.replace(value, **{n: function(getattr(value, n)) for n in names})
+        value = copy.copy(value)  # it cannot be built again, as with an `InitVar`
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(value, field.name, function(getattr(value, field.name)))
+        return value
     attributes = {} if isinstance(value, nn.Module) else getattr(value, "__dict__", {})
     if tensors := {name: part for name, part in attributes.items() if isinstance(part, Tensor)}:
         value = copy.copy(value)
         vars(value).update({name: function(part) for name, part in tensors.items()})
     return value
+
+
+@cache
+def _init_parameters(kind: type) -> list[str]:
+    """Name the parameters that the class's constructor requires."""
+    parameters = inspect.signature(kind).parameters.values()
+    named = [
+        each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    return [each.name for each in named if each.default is each.empty]

@@ -16,12 +16,22 @@ TRAINING_HOOKS = (
     "before_step",
     "after_step",
 )
+# These run when `.grad` holds the gradient of the whole batch. The last takes clipping's place.
+GRADIENT_HOOKS = ("after_backward", "before_update", "clip_gradients")
+# This one runs after an epoch's last step, and after its validation if it has one.
+LATE_EPOCH_HOOK = "after_validated_epoch"
+# This one runs after the last checkpoint. What it does to the weights reaches weights.pt alone.
+LAST_WEIGHTS_HOOK = "before_last_weights"
 # A helper of the user's own may have one of these names, so the parameters must match too.
 PARAMETERS = {
     "get_sample": ("index", "seed"),
     "get_batch": ("indices", "seeds"),
     "keep_open": ("shards",),
     **dict.fromkeys((*TRAINING_HOOKS, "before_split", "after_split"), ("model", "progress")),
+    **dict.fromkeys((*GRADIENT_HOOKS, LATE_EPOCH_HOOK, LAST_WEIGHTS_HOOK), ("model", "progress")),
+    "make_update": ("progress", "update"),
+    "take_manual_update": ("update",),
+    "note_batch": ("batch",),
     "batch_loss": ("outputs",),
     "setup": ("model", "run"),
     "configure_optimizers": ("model",),
@@ -83,8 +93,13 @@ def shard_files_of(dataset: object) -> list[Any]:
 
 def is_lightning_module(value: object) -> bool:
     """Tell whether the value is a LightningModule of either package, without importing one."""
+    return is_lightning_class(type(value), "LightningModule")
+
+
+def is_lightning_class(kind: object, base: str) -> bool:
+    """Tell whether this is a subclass of Lightning's class of that name, in either package."""
     packages = [sys.modules.get(name) for name in ("lightning.pytorch", "pytorch_lightning")]
-    return any(isinstance(value, getattr(each, "LightningModule", ())) for each in packages)
+    return isinstance(kind, type) and any(issubclass(kind, getattr(p, base, ())) for p in packages)
 
 
 def _has_getitem(dataset: object) -> bool:

@@ -19,6 +19,7 @@ from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.diagnostics.trace import Record, Trace, first_difference
 from app.errors import Failure, Refusal
 from app.launch.devices import choose_placement, visible_gpus
+from app.launch.imports import import_targets, lightning_callbacks
 from app.launch.starting import launch
 from app.launch.stopping import Stop
 from app.runs.continuing import Start, find_start
@@ -100,7 +101,10 @@ class ShortRuns:
         self._one_rank: Trace = {}
         self._base = base = copy.deepcopy(job.config)
         base.mode, base.resume, base.debug.eval_batches = "train", None, 1
-        base.callbacks = {}  # an experiment tracker should not log these runs
+        if base.is_lightning():
+            import_targets(job.config, job.workdir)
+        # An experiment tracker should not log these runs.
+        base.callbacks, base.logger = lightning_callbacks(base), {}
         if job.config.resume:
             base.init, base.init_skip = None, []
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
@@ -234,7 +238,7 @@ class ShortRuns:
         sections: dict[str, Any] = {
             key: getattr(job.portable, key) for key in (*FREE_FORM, "env_digests")
         }
-        sections["callbacks"] = {}
+        sections["callbacks"] = {name: job.portable.callbacks[name] for name in config.callbacks}
         stored = replace(config, **sections)
         job = replace(job, portable=stored, shown=stored)
         job.folder.mkdir(exist_ok=True)

@@ -16,7 +16,8 @@ from app.config.building import build, build_error
 from app.config.definitions import names_in_main
 from app.config.job import Job
 from app.config.schema import Config, config_to_dict, flatten
-from app.errors import Refusal
+from app.core.optional_methods import is_lightning_class
+from app.errors import Failure, Refusal
 from app.runs.provenance.stored_code import import_from
 
 _COMPONENTS = ("task", "data", "model", "optimizer", "optimizers", "parameter_groups", "scheduler")
@@ -41,6 +42,20 @@ def import_targets(config: Config, workdir: Path) -> None:
     for key, target in flatten(components).items():
         if key.endswith("._target_"):
             build(key.removesuffix("._target_"), {"_target_": target, "_partial_": True})
+
+
+def lightning_callbacks(config: Config) -> dict[str, Any]:
+    """Return the entries of `callbacks` that task=lightning calls, since they are Lightning's.
+
+    They may act on training, so every mode needs them. Call `import_targets` first.
+    """
+    found = {}
+    for name, node in config.callbacks.items() if config.is_lightning() else []:
+        with suppress(Refusal, Failure):  # only mode=train needs to import the other callbacks
+            target = node and build(name, {"_target_": node["_target_"], "_partial_": True}).func
+            if is_lightning_class(target, "Callback"):
+                found[name] = node
+    return found
 
 
 def pickled_definitions(config: Config) -> bytes:

@@ -16,6 +16,7 @@ from app.core.distributed.ranks import Ranks
 from app.core.system.files import write_json
 from app.diagnostics.replay import Examiner, Findings
 from app.errors import Refusal
+from app.launch.imports import import_targets, lightning_callbacks
 from app.launch.starting import launch
 from app.launch.stopping import Stop
 from app.runs.continuing import Start
@@ -54,13 +55,15 @@ def _as_training_job(job: Job, examined: RunFolder, folder: Path) -> Job:
     config, result = job.config, examined.result()
     settings = replace(config.train, patience=None, stop_at=None, keep_every=None)
     settings.checkpoint_every = _NEVER
-    if not result.get("follows_validation", True):
+    if config.is_lightning():
+        import_targets(config, job.workdir)
+    elif not result.get("follows_validation", True):  # a Lightning hook may read the scores
         settings.validate_every = _NEVER
     config = replace(
         config,
         mode="train",
         train=settings,
-        callbacks={},  # an experiment tracker should not log these steps
+        callbacks=lightning_callbacks(config),  # an experiment tracker should not log these steps
         debug=replace(config.debug, anomaly=False),
     )
     # Batch norm and dropout must see the same micro-batches as in the original run.

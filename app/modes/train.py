@@ -1,6 +1,7 @@
 """mode=train starts a run or continues it. A run that has already ended is left as it is."""
 
 import shlex
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,7 @@ from app.errors import Failure
 from app.launch.starting import launch
 from app.launch.stopping import Stop
 from app.runs.continuing import Start, find_start
-from app.runs.folder import RunFolder
+from app.runs.folder import RunFolder, read_config
 from app.runs.provenance.recording import (
     changed_initial_weights,
     changed_since,
@@ -53,6 +54,9 @@ def leave_as_it_is(job: Job, ranks: Ranks) -> dict[str, Any]:
                 f"this run was made with {changes}; to train with the current files, choose "
                 "another name"
             )
+        stored = job.config.is_lightning() and read_config(job.folder / "portable.yaml")
+        if stored and stored.callbacks != job.portable.callbacks:
+            terminal.notice("it was made with other callbacks; to use these, choose another name")
         if file := changed_initial_weights(job):
             terminal.notice(describe_stale_start(file))
     return ranks.broadcast(folder.result())
@@ -90,11 +94,15 @@ def _train_script(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dic
 def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, Any]:
     # These import torch, which is not needed to report a run that has already finished.
     from app.assembly import open_data, open_trainer
+    from app.runs.monitoring.trackers import Trackers
     from app.training.bad_steps import NotFinite
     from app.training.model.wrapped import WrappedModel
 
-    with open_data(job, runtime, stop, start) as loaders:
-        model = WrappedModel(loaders, runtime, job.folder)
+    with (
+        open_data(job, runtime, stop, start) as loaders,
+        closing(Trackers(job, runtime)) as trackers,
+    ):
+        model = WrappedModel(loaders, runtime, job.folder, trackers)
         if job.rung:  # a halving sweep pauses the run there, to compare it with the others
             pausing = replace(job.config.train, stop_at=step_of(job.rung, loaders.total_steps))
             job = replace(job, config=replace(job.config, train=pausing))

@@ -125,6 +125,8 @@ def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> 
     refused = [
         c for c in changed if c.kind is KeyKind.EXPERIMENT and (c.key not in LENGTH or gain < 0)
     ]
+    # A Lightning callback may act on training, which no config can show.
+    refused += [c for c in changed if c.is_under(*result.get("acting_callbacks", []))]
     if refused:
         if (stored.script is None) != (job.config.script is None):  # all components differ too
             refused = [change for change in refused if change.key == "script"]

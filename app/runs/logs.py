@@ -75,6 +75,8 @@ class Logs:
                 self._tensorboard.add_text(name, "    " + "\n    ".join(value.splitlines()), step)
             elif hasattr(value, "savefig"):
                 self._tensorboard.add_figure(name, value, step)
+            elif is_image(value):
+                self._tensorboard.add_image(name, value, step)
         # One event for all numbers, since each event costs a tenth of a millisecond to write.
         if scalars := [
             Summary.Value(tag=n, simple_value=v) for n, v in only_numbers(values).items()
@@ -107,13 +109,29 @@ def loggable(values: object, source: str) -> dict[str, Any]:
     for name, value in values.items():
         try:
             is_shown = isinstance(value, str) or hasattr(value, "savefig")
-            checked[str(name)] = value if is_shown else float(value)
+            if is_image(value):
+                checked[str(name)] = _as_bytes(value)
+            else:
+                checked[str(name)] = value if is_shown else float(value)
         except (TypeError, ValueError, RuntimeError):
             raise Refusal(
-                f"{source} gave a {type(value).__name__} for `{name}`. Give one number, a string "
-                "or a matplotlib figure."
+                f"{source} gave a {type(value).__name__} for `{name}`. Give one number, a string, "
+                "a matplotlib figure, or an image tensor with its 1, 3 or 4 channels first."
             ) from None
     return checked
+
+
+def is_image(value: Any) -> bool:
+    """Tell whether the value is a tensor of shape (channels, height, width), and no one number."""
+    shape = list(value.shape) if hasattr(value, "detach") else []
+    return len(shape) == 3 and shape[0] in (1, 3, 4) and math.prod(shape) > 1
+
+
+def _as_bytes(image: Any) -> Any:
+    """Return an image's values from 0 to 255. Floats are taken to lie between 0 and 1."""
+    image = image.detach().cpu()
+    scaled = image.float() * 255 + 0.5 if image.is_floating_point() else image.float()
+    return scaled.nan_to_num().clamp(0, 255).byte()
 
 
 def training_losses(values: Mapping[str, Any]) -> dict[str, Any]:

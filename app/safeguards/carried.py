@@ -5,6 +5,7 @@ not need. So a micro-batch is run again with the changed attributes as such a ru
 Those that change the loss are "carried", and from then on checkpoints hold them.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from app.core.fingerprints import changed
 from app.core.nested import is_plain
+from app.safeguards.inner_state import fingerprints_within
 from app.safeguards.inventory import ATTRIBUTES, BUFFERS, Entry, Fingerprints, Inventory, Kind
 from app.safeguards.policy import Change, enforce, has_room_for_a_trial, snapshot_all
 
@@ -24,8 +26,11 @@ _GPU_ROUNDING = 1e-4  # kernels that are not deterministic change a loss by far 
 class CarriedState:
     """Finds, by trial, which attributes a checkpoint must hold. Every rank makes the same calls."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, has_load_hook: bool = False) -> None:
+        """With `has_load_hook`, the user's own code may restore what the run cannot save."""
         self._inventory, self._runtime = inventory, inventory.runtime
+        self._has_load_hook = has_load_hook
+        self._to_be_restored: dict[str, str | None] = {}  # a fingerprint of each, by path
         self._steps_that_wrote: dict[str, int] = {}  # by path, of the steps that were audited
         self._lost: list[str] = []  # what is carried, but cannot be saved
 
@@ -129,7 +134,8 @@ class CarriedState:
             rewritten = [path for path, steps in self._steps_that_wrote.items() if steps > 1]
             report(Change.IN_LATER_PASS, self._of_any_rank(rewritten))
         # The audit names the objects that it lists itself.
-        report(Change.IN_TRAINING, objects - _paths(inventory.values(Kind.UNSAVED_ATTRIBUTE)))
+        if not self._has_load_hook:
+            report(Change.IN_TRAINING, objects - _paths(inventory.values(Kind.UNSAVED_ATTRIBUTE)))
 
     def _is_same(self, loss: Tensor | None, other: Tensor | None) -> bool:
         if loss is None or other is None:
@@ -147,15 +153,26 @@ class CarriedState:
         """Return the paths. The values are saved with the other attributes."""
         inventory = self._inventory
         paths = {"carried": inventory.carried, "counters": inventory.counters, "lost": self._lost}
-        return {name: sorted(each) for name, each in paths.items() if each}
+        state = {name: sorted(each) for name, each in paths.items() if each}
+        if self._lost and self._has_load_hook:
+            state["lost_fingerprints"] = list(map(self._fingerprint, state["lost"]))
+        return state
 
     def load_state_dict(self, state: dict[str, list[str]]) -> None:
-        inventory, lost = self._inventory, state.get("lost", [])
-        if self._runtime.options.trains:
-            entries = [Entry(path, Kind.LOOSE) for path in lost]
-            enforce(Change.LOST, entries, self._runtime.notices)
-        inventory.carried = set(state.get("carried", []))
-        inventory.counters = set(state.get("counters", []))
+        pairs = itertools.zip_longest(state.get("lost", []), state.get("lost_fingerprints", []))
+        self._to_be_restored = dict(pairs)
+        self._inventory.carried = set(state.get("carried", []))
+        self._inventory.counters = set(state.get("counters", []))
+
+    def refuse_lost_state(self) -> None:
+        """Stop a continued run that lacks carried state. Call it once all parts are loaded."""
+        stored = self._to_be_restored.items()
+        lost = self._of_any_rank(path for path, each in stored if each != self._fingerprint(path))
+        enforce(Change.LOST, [Entry(path, Kind.LOOSE) for path in lost], self._runtime.notices)
+
+    def _fingerprint(self, path: str) -> str:
+        value = self._inventory.values(Kind.LOOSE).get(Entry(path, Kind.LOOSE))
+        return repr(sorted(map(repr, fingerprints_within({path: value}).items())))
 
 
 def _paths(entries: Iterable[Entry]) -> set[str]:

@@ -23,6 +23,7 @@ from app.runs.monitoring.observer import Observers
 from app.runs.monitoring.progress import ProgressBar
 from app.runs.monitoring.recorder import Recorder
 from app.runs.monitoring.stopwatch import Stopwatch
+from app.runs.monitoring.trackers import Trackers
 from app.runs.provenance.origin import DataOrigin
 from app.runs.results import begin_run
 from app.scripts.lockstep import meet_at
@@ -74,6 +75,7 @@ class ScriptRecord(BaseLoop):
             recorder=Recorder(job, runtime, None, Gauges(runtime, self._stopwatch), observers),
             observer=observers,
         )
+        self._trackers = Trackers(job, runtime)
         self.plan, self.is_open = Plan(), False
         self.saved_step = 0  # of the newest checkpoint
         self._early_rows: list[dict[str, Any]] = []  # what is logged before the folder is open
@@ -110,6 +112,7 @@ class ScriptRecord(BaseLoop):
             self.open_logs(self._start)
             undo.callback(self.recorder.close)
             self.observer.add(undo.enter_context(closing(ProgressBar(None, self._stopwatch))))
+        self.observer.add(undo.enter_context(closing(self._trackers)))
         self.observer.on_start(self.state.step)
         for row in self._early_rows:
             self.recorder.log(self.state.step, row)

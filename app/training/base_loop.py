@@ -110,6 +110,9 @@ class BaseLoop(ABC):
             self.bad_steps.check(metrics)
             self.recorder.log_step(metrics)
 
+    def has_stopped_early(self) -> bool:
+        return self.state.is_out_of_patience(self.config.train.patience)
+
     def is_paused(self) -> bool:
         """Tell whether the run has reached `train.stop_at`."""
         return self.state.step >= (self.config.train.stop_at or math.inf)
@@ -157,7 +160,7 @@ class BaseLoop(ABC):
         ending = {
             "status": status,
             "signal": signal,
-            "stopped_early": self.state.is_out_of_patience(self.config.train.patience),
+            "stopped_early": self.has_stopped_early(),
             "metrics": self.state.metrics,
         }
         if not fast_exit:

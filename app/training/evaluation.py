@@ -68,18 +68,18 @@ def scoring(
 
     with model.eval_mode():
         is_watched = module.has_after_split and loaders.config.trains()
-        before = _weight_fingerprints(model) if is_watched else {}
+        before = weight_fingerprints(model) if is_watched else {}
         call_hook("before_split")
         # The passes start from the buffers as that hook has left them, such as a feature bank.
         model.buffers.begin()
         yield scores
         call_hook("after_split")
         if is_watched:
-            written = changed(before, _weight_fingerprints(model))[:_MOST_NOTICES]
+            written = changed(before, weight_fingerprints(model))[:_MOST_NOTICES]
             enforce(Change.IN_EVALUATION, written, model.runtime.notices, split=split)
 
 
-def _weight_fingerprints(model: WrappedModel) -> Fingerprints:
+def weight_fingerprints(model: WrappedModel) -> Fingerprints:
     model.runtime.reshard()
     return model.inventory.fingerprints(Kind.BUFFER) | model.inventory.fingerprints(Kind.PARAMETER)
 

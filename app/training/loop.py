@@ -1,5 +1,6 @@
 """The built-in training loop. Every rank runs it, and app/assembly.py builds its parts."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from app.config.schema import Config
 from app.core.loading.bad_samples import BadSample
+from app.core.optional_methods import LAST_WEIGHTS_HOOK, LATE_EPOCH_HOOK
 from app.core.system.memory import PassOutOfMemory
 from app.errors import Refusal, suggest
 from app.launch.stopping import ValidationInterrupted
@@ -14,11 +16,11 @@ from app.runs.logs import only_numbers
 from app.runs.monitoring.metrics import StepMetrics, require_finite
 from app.training.base_loop import BaseLoop
 from app.training.data.data_loaders import DataLoaders
-from app.training.evaluation import evaluate
+from app.training.evaluation import evaluate, weight_fingerprints
 from app.training.mean_check import MeanCheck
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers
-from app.training.progress import progress_at
+from app.training.progress import Progress, progress_at
 from app.training.step import TrainStep
 
 
@@ -33,6 +35,7 @@ class Trainer(BaseLoop):
 
     def __post_init__(self) -> None:
         self.first_step = self.state.step
+        self.are_scores_stale = False  # whether a hook has changed the weights after validation
         self.mean_check = MeanCheck(self.model, self.loaders)
 
     def fit(self) -> dict[str, Any]:
@@ -74,7 +77,7 @@ class Trainer(BaseLoop):
             self.report_step(step_metrics)
 
             flags = self.stop_sync.flags()
-            should_validate = self.is_validation_due()
+            should_validate = self.is_validation_due() or self.model.module.requests.should_stop
             should_save = self.is_checkpoint_due(bool(flags.is_checkpoint_overdue))
             if should_validate or should_save or flags.signal or is_done_or_paused():
                 # On a GPU the check for NaN lags a few steps. Catch up before scoring or saving.
@@ -82,6 +85,8 @@ class Trainer(BaseLoop):
                 state.metrics = step_metrics.means()
             if should_validate:
                 self.validate()
+            else:
+                self.end_epoch_if_due()
             if is_done_or_paused():
                 break
             if flags.signal:
@@ -120,8 +125,25 @@ class Trainer(BaseLoop):
 
     def is_done(self) -> bool:
         """Tell whether the run has made all its steps, or has stopped early."""
-        is_out_of_patience = self.state.is_out_of_patience(self.config.train.patience)
-        return self.state.step >= self.loaders.total_steps or is_out_of_patience
+        return self.state.step >= self.loaders.total_steps or self.has_stopped_early()
+
+    def has_stopped_early(self) -> bool:
+        return super().has_stopped_early() or self.model.module.requests.should_stop
+
+    def end_epoch_if_due(self) -> None:
+        """Call the task's hook that follows an epoch and its validation, and log its metrics."""
+        hooks, state = self.train_step.hooks, self.state
+        if not (hooks.has(LATE_EPOCH_HOOK) and state.step):
+            return
+        progress = progress_at(state.step - 1, self.loaders)
+        if progress.ends_epoch or self.model.module.requests.should_stop:
+            self.check_and_log_steps()
+            before = weight_fingerprints(self.model)
+            metrics = hooks.after_validated_epoch(progress)
+            self.are_scores_stale = self.have_weights_changed(before)
+            state.metrics |= metrics
+            self.optimizers.after_step(progress, lambda: metrics)
+            self.recorder.log(state.step, metrics)
 
     def is_validation_due(self) -> bool:
         every, step = self.config.train.validate_every, self.state.step
@@ -145,11 +167,17 @@ class Trainer(BaseLoop):
         state.is_validating = True
         scores = self.score("val")
         state.is_validating = False
+        # The epoch's last hook may change the weights, or may be what reports the objective.
+        is_objective_known = self.objective in scores
+        if not is_objective_known:
+            self.end_epoch_if_due()
         self.check_objective()
         is_best = state.update_best(self.objective, self.config.goal)
         if is_best:
             self.model.save_weights(self.recorder.folder.best)
             self.model.task_at_best.remember()
+        if is_objective_known:
+            self.end_epoch_if_due()
         # Schedulers do not see the extra validation at the run's end. If they did, a run that is
         # extended later would differ from one that was longer from the start.
         if self.is_validation_due():
@@ -179,7 +207,7 @@ class Trainer(BaseLoop):
             self.validate()
         if not state.scores("test"):
             self.recorder.log(state.step, self.score("test"))
-        if state.best_step == state.step:
+        if state.best_step == state.step and not self.are_scores_stale:
             state.best_metrics = state.scores("val") | state.scores("test")
         for split in ("val", "test"):
             is_missing = self.loaders.dataset_names(split) and not state.scores(split, of_best=True)
@@ -187,6 +215,26 @@ class Trainer(BaseLoop):
                 with self.model.with_best_weights(self.recorder.folder.best):
                     scores = evaluate(self.model, self.loaders, split, state.best_step)
                 state.best_metrics |= only_numbers(scores)
+
+    def finish_weights(self) -> None:
+        """Let the task change the last weights, and score them again if any hook has done so."""
+        hooks, state = self.train_step.hooks, self.state
+        if hooks.has(LAST_WEIGHTS_HOOK):
+            before = weight_fingerprints(self.model)
+            hooks.call(LAST_WEIGHTS_HOOK, self.last_progress())
+            self.are_scores_stale |= self.have_weights_changed(before)
+        if self.are_scores_stale:
+            state.metrics = state.scores("train")
+            self.score("val")
+            self.score("test")
+
+    def have_weights_changed(self, before: Mapping[Any, object]) -> bool:
+        """Compare the weights with earlier fingerprints. It is a collective."""
+        is_changed = before != weight_fingerprints(self.model)
+        return bool(self.runtime.ranks.all_reduce_max([is_changed])[0])
+
+    def last_progress(self) -> Progress:
+        return replace(self.model.module.progress, step=self.state.step, split="train")
 
     def effective_config(self) -> Config:
         return self.loaders.effective_config()
@@ -209,11 +257,10 @@ class Trainer(BaseLoop):
         if status == "paused" and not state.scores("val"):
             # This comes after the checkpoint, so it has no effect on the run once that continues.
             self.score("val")
+        if status == "finished":
+            self.finish_weights()
         result = self.write_ending(status, signal, fast_exit)
         if status == "finished":
-            self.train_step.hooks.call(
-                "after_training",
-                replace(self.model.module.progress, step=state.step, split="train"),
-            )
+            self.train_step.hooks.call("after_training", self.last_progress())
         self.observer.on_end(state.step, state.metrics, status)
         return result

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config
+from app.core.distributed.base import Runtime
 from app.core.distributed.ranks import Ranks
 from app.core.notices import Notices
+from app.runs.monitoring.trackers import Trackers
 from app.training.data.data_loaders import DataLoaders
 
 
@@ -36,6 +38,13 @@ def progress_at(step: int, loaders: DataLoaders) -> Progress:
     return Progress(step, total, epoch, step - epochs.first_step(epoch), ends_epoch)
 
 
+@dataclass
+class Requests:
+    """What a task may ask of the run. It must ask alike on every rank."""
+
+    should_stop: bool = False  # end the run after this step, as if its patience had run out
+
+
 @dataclass(frozen=True)
 class RunSetup:
     """The `run` in a task's `setup(model, run)`, which runs before the strategy wraps the model."""
@@ -54,3 +63,12 @@ class RunSetup:
     ranks: Ranks
     notices: Notices
     reseed: Callable[[], None]  # call it after random draws that only some ranks make
+    runtime: Runtime
+    requests: Requests
+    batches_in: Callable[[str], int]  # the number of passes in which a set is scored
+    trackers: Trackers | None  # None unless the model is trained for a stored run
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether this is mode=train, and no trial, check or replay."""
+        return self.trackers is not None

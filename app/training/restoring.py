@@ -7,7 +7,7 @@ from app.config.kinds import LENGTH, VALIDATE_EVERY
 from app.core.checkpoint.stored import Checkpoint, Stateful
 from app.core.distributed.base import Runtime
 from app.core.notices import Notices
-from app.core.optional_methods import optional_method
+from app.core.optional_methods import LATE_EPOCH_HOOK, optional_method
 from app.errors import Refusal
 from app.runs.continuing import Start
 from app.training.data.data_loaders import DataLoaders
@@ -83,7 +83,7 @@ def note_epoch_ended_early(
     """Add a notice if a run that ended within an epoch goes on, so `after_epoch` runs twice."""
     was_last = any(c.key == "train.max_steps" and c.before == step for c in start.changes)
     goes_on = was_last and step < loaders.total_steps and not loaders.ends_an_epoch(step)
-    if goes_on and optional_method(task, "after_epoch"):
+    if goes_on and any(optional_method(task, name) for name in ("after_epoch", LATE_EPOCH_HOOK)):
         notices.add(
             f"the run had ended within an epoch, at step {step}, so that epoch's end hook runs a "
             "second time; a run that had this length from its start would differ"

@@ -7,18 +7,22 @@ That whole sequence is called an update. A step usually has one. A GAN has two o
 one for each optimizer that `train.updates` names.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+import torch
 from torch import Tensor
 
+from app.core.distributed.base import Runtime
 from app.core.gradients.accumulation import GradientAccumulator
 from app.core.gradients.clipping import clip_gradients, gradient_norm
 from app.core.gradients.loss_weights import LossWeights
 from app.core.loading.bad_samples import BadSample
 from app.core.loading.batches import LocalBatch
+from app.core.optional_methods import optional_method
+from app.core.seeding import derive, seed_all
 from app.core.stop_sync import StopSync
 from app.core.system.memory import PassOutOfMemory, catch_out_of_memory
 from app.runs.monitoring.metrics import StepMetrics, UpdateMetrics
@@ -28,6 +32,7 @@ from app.safeguards.inventory import Kind
 from app.training.bad_steps import BadSteps
 from app.training.data.data_loaders import DataLoaders
 from app.training.hooks import Hooks
+from app.training.manual_update import ManualUpdate
 from app.training.model.batch_loss import BatchLoss
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers, Update
@@ -65,7 +70,8 @@ class TrainStep:
             needs_closure=any(update.needs_closure for update in optimizers.updates),
         )
         # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
-        self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks)
+        may_skip = config.is_lightning()  # a training_step may return None
+        self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks, may_skip)
         self.accumulators = {
             update: GradientAccumulator(
                 runtime,
@@ -78,14 +84,26 @@ class TrainStep:
             )
             for update in optimizers.updates
         }
+        # A task may make the update itself, see the batch first, or run its own backward passes.
+        task = model.module.task
+        self.make_update = optional_method(task, "make_update")
+        self.note_batch = optional_method(task, "note_batch")
+        self.manual: ManualUpdate | None = None
+        if take_manual_update := optional_method(task, "take_manual_update"):
+            self.manual = ManualUpdate(
+                model, optimizers, self.bad_steps, self.audit, stop_sync, observer
+            )
+            take_manual_update(self.manual)
         # A step that goes through its batch only once can be done again if it runs out of memory.
         first, *later = optimizers.updates
         self.reads_batch_once = not (later or first.needs_closure or model.batch_loss)
 
     def __call__(self, batch: LocalBatch, progress: Progress) -> StepMetrics:
         """Make the step's updates, with the task's hooks around them."""
-        if not self.reads_batch_once:
+        if self.note_batch or not self.reads_batch_once:
             batch = self.loaders.train.load_all_inputs(batch)
+        if self.note_batch:
+            self.note_batch(batch)
         self.optimizers.set_lr(progress)
         self.hooks.before_step(progress)
 
@@ -94,9 +112,12 @@ class TrainStep:
             self.model.module.progress = (
                 replace(progress, update=update.name) if update.name else progress
             )
+            if self.manual:
+                update_metrics.append(self.manual.run(batch, progress.step))
+                continue
             with update.others_frozen():
                 update_metrics.append(self.run_update(update, batch, progress.step))
-        if any(metrics.grad_norm is not None for metrics in update_metrics):
+        if not self.manual and any(metrics.grad_norm is not None for metrics in update_metrics):
             self.scaler.update()
 
         hook_metrics = self.hooks.after_step(progress)
@@ -150,25 +171,57 @@ class TrainStep:
         # Reduce the gradient over the ranks.
         observer.on_phase("communication")
         has_gradient = accumulator.reduce()  # False if all loss weights of the batch are 0
+        if self.loss_weights and self.loss_weights.was_partly_skipped:
+            self.runtime.notices.warn(
+                "training_step has returned None for some micro-batches of a step, and the others "
+                "still count, so the result depends on how a batch is cut"
+            )
 
-        # Unscale, measure and clip the gradient. `skip` may be a GPU tensor, to avoid a sync.
+        # Unscale the gradient, and update the weights. A task may put code around that.
         observer.on_phase("optimizer")
-        skip: bool | Tensor = True
+        apply = partial(self.apply_gradient, update, batch, step, metrics, in_closure)
         if has_gradient:
             accumulator.unscale()
             observer.before_update()
-            metrics.grad_norm = gradient_norm(accumulator.parameters, self.runtime)
-            skip = self.bad_steps.should_skip(
-                step, update.name, update.parameters, metrics.grad_norm
-            )
-            if self.clip_norm is not None:
-                clip_gradients(accumulator.parameters, self.clip_norm, metrics.grad_norm)
+            self.hooks.call("after_backward", self.model.module.progress)
+            if self.make_update and not in_closure:
+                closure = partial(self.closure, update, batch, step)
+                seed_all(derive(self.loaders.config.seed, "make_update", step), self.runtime.device)
+                self.make_update(
+                    self.model.module.progress, PendingUpdate(apply, metrics, closure, self.runtime)
+                )
+                if metrics.grad_norm is None:  # the task has left out this update
+                    metrics.grad_norm = gradient_norm(accumulator.parameters, self.runtime)
+            else:
+                apply()
+        elif in_closure:
+            self.bad_steps.fail_within_closure(step, metrics)
+        elif self.bad_steps.allows_skipping:
+            accumulator.undo_buffer_writes(when=self.bad_steps.should_undo_buffers(True, metrics))
+
+        # Zero the gradients now, so that hooks and validation have their memory.
+        if not in_closure:
+            self.optimizers.zero_grad()
+        return metrics
+
+    def apply_gradient(
+        self, update: Update, batch: LocalBatch, step: int, metrics: UpdateMetrics, in_closure: bool
+    ) -> None:
+        """Measure and clip the gradient, and step the optimizers unless it is not finite."""
+        accumulator, progress = self.accumulators[update], self.model.module.progress
+        self.hooks.call("before_update", progress)
+        metrics.grad_norm = gradient_norm(accumulator.parameters, self.runtime)
+        # `skip` may be a GPU tensor, to avoid a sync.
+        skip = self.bad_steps.should_skip(step, update.name, update.parameters, metrics.grad_norm)
+        if self.hooks.has("clip_gradients"):
+            self.hooks.call("clip_gradients", progress)
+        elif self.clip_norm is not None:
+            clip_gradients(accumulator.parameters, self.clip_norm, metrics.grad_norm)
         if in_closure:
             if skip:
                 self.bad_steps.fail_within_closure(step, metrics)
-            return metrics
+            return
 
-        # Update the weights.
         for optimizer in update.optimizers_at(step):
             if optimizer.needs_closure and not skip:
                 closure = partial(self.closure, update, batch, step)
@@ -177,10 +230,6 @@ class TrainStep:
                 optimizer.step(step, skip)
         if self.bad_steps.allows_skipping:
             accumulator.undo_buffer_writes(when=self.bad_steps.should_undo_buffers(skip, metrics))
-
-        # Zero the gradients now, so that hooks and validation have their memory.
-        self.optimizers.zero_grad()
-        return metrics
 
     def closure(self, update: Update, batch: LocalBatch, step: int) -> Tensor:
         """Compute the gradient again at the present weights, and return the loss."""
@@ -206,3 +255,27 @@ class TrainStep:
             if snapshot:
                 inventory.restore(snapshot)
             raise
+
+
+class PendingUpdate:
+    """What a task's `make_update` gets, once `.grad` holds the gradient of the global batch."""
+
+    def __init__(
+        self,
+        apply: Callable[[], None],
+        metrics: UpdateMetrics,
+        recompute: Callable[[], Tensor],
+        runtime: Runtime,
+    ) -> None:
+        self.apply = apply  # clips the gradient and steps the optimizers
+        self._unread_metrics: UpdateMetrics | None = metrics
+        self._recompute, self._runtime = recompute, runtime
+
+    def closure(self) -> Tensor:
+        """Return the loss. Each call after the first computes it and the gradient anew."""
+        metrics, self._unread_metrics = self._unread_metrics, None
+        if metrics is None:
+            with torch.enable_grad():
+                return self._recompute()
+        self._runtime.wait_for_device()
+        return metrics.loss(self._runtime.ranks)

@@ -35,7 +35,7 @@ def as_overrides(model):
     return shlex.quote(f"++model={text(model)}")
 
 
-def by_trainer(project, model, data="lit.Points", **arguments):
+def by_trainer(project, model, data="lit.Points", options=None, **arguments):
     """The weights, and the metrics at each epoch's end and of the test."""
     import lightning
 
@@ -48,14 +48,9 @@ def by_trainer(project, model, data="lit.Points", **arguments):
     torch.manual_seed(0)
     module, datamodule = instantiate(model), instantiate({"_target_": data}, **arguments)
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        max_epochs=3,
-        num_sanity_val_steps=0,
-        enable_checkpointing=False,
-        callbacks=[Keeper()],
-        **quiet,
-    )
+    settings = {"max_epochs": 3, "enable_checkpointing": False, "callbacks": [Keeper()]}
+    settings |= quiet | (options or {})
+    trainer = lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **settings)
     with contextlib.chdir(project.path):
         trainer.fit(module, datamodule)
         history = [*history[1:], dict(trainer.callback_metrics)]
@@ -162,13 +157,13 @@ def test_under_another_task_it_is_told_that_its_steps_are_not_used(here):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("+model.fault=manual", ["manual optimization", "train.updates"]),
-        ("+model.fault=on_after_backward", ["Odd.on_after_backward would never be called"]),
-        ("+model.fault=configure_gradient_clipping", ["train.clip_norm"]),
-        ("+model.fault=on_train_batch_end", ["on_train_batch_end uses its `batch` or `outputs`"]),
+        ("+model.fault=manual dataloader.micro_batch_size=2", ["one micro-batch a rank"]),
+        ("+model.fault=backward", ["Odd.backward would never be called"]),
+        ("+model.fault=on_train_batch_start dataloader.micro_batch_size=2", ["only a copy"]),
         ("+model.fault=gather", ["self.all_gather", "batch_loss"]),
-        ("+model.fault=strategy", ["self.trainer.strategy"]),
-        ("+model.fault=none", ["training_step must return the loss"]),
+        ("+model.fault=strategy", ["self.trainer.strategy.launcher"]),
+        ("+model.fault=setting", ["setting self.trainer.limit_val_batches"]),
+        ("+model.fault=no_loss", ["training_step must return the loss"]),
         ("+model.fault=no optimizer.lr=0.1", ["optimizer.lr=0.1", "configure_optimizers"]),
         ("+model.fault=no scheduler=constant", ["scheduler=constant", "configure_optimizers"]),
         ("+model.fault=no objective=val_los goal=min", ["'val_loss'"]),

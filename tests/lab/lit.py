@@ -225,8 +225,8 @@ class Odd(Plain):
     def __init__(self, fault):
         super().__init__()
         self.fault, self.automatic_optimization, self.count = fault, fault != "manual", 0
-        if fault.startswith(("on_", "configure_")):
-            setattr(self, fault, lambda *arguments: print(arguments[0]["loss"]))
+        if fault.startswith(("on_", "backward")):
+            setattr(self, fault, lambda *arguments: print(arguments[0][0].add_(1)))
 
     def training_step(self, batch, batch_idx):
         loss = super().training_step(batch)
@@ -234,5 +234,7 @@ class Odd(Plain):
         if self.fault == "gather":
             self.all_gather(loss)
         if self.fault == "strategy":
-            self.trainer.strategy.barrier()
-        return None if self.fault == "none" else loss
+            self.trainer.strategy.launcher.launch()
+        if self.fault == "setting":
+            self.trainer.limit_val_batches = 0
+        return {"error": loss} if self.fault == "no_loss" else loss

@@ -134,19 +134,8 @@ def test_a_callback_that_cannot_work_is_refused(here, callback, words):
     here.refused(f"experiment=plain '+callbacks.mine={callback}'", words)
 
 
-def test_the_examples_on_the_page_of_callbacks(project):
-    # A stand-in for the tracker's client, which would need its server.
-    project.write(
-        "wandb.py",
-        "from lab import note\n"
-        "def init(**given): note('wandb', call='init', id=given['id'])\n"
-        "def log(values): note('wandb', call='log', names=list(values))\n"
-        "def define_metric(*names, **options): pass\n"
-        "def finish(): note('wandb', call='finish')\n",
-    )
+def test_the_callback_on_its_page(project):
     for command in commands_in("callbacks.md", project):
         project.run(command)
-    calls = project.notes("wandb")
-    first, second = (call["id"] for call in calls if call["call"] == "init")
-    assert first == second and calls[-1]["call"] == "finish"
-    assert any("val/accuracy" in call.get("names", []) for call in calls)
+    rows = metrics_of(project.folder("counted"))
+    assert [row["val/streak"] for row in rows if "val/streak" in row] == [1, 2]

@@ -134,7 +134,7 @@ class Runtime:
     def average_gradients(self) -> None:
         """Leave the mean of the ranks' gradients in `.grad`, after a batch's last pass."""
 
-    def _average_by_hand(self, parameters: list[nn.Parameter]) -> None:
+    def average_by_hand(self, parameters: list[nn.Parameter]) -> None:
         """Average gradients that the strategy does not reduce. Some ranks may lack some."""
         are_used = self.ranks.all_reduce_max([p.grad is not None for p in parameters])
         gradients = []

@@ -140,7 +140,7 @@ class DDPRuntime(_FabricRuntime):
 
     def average_gradients(self) -> None:
         if self._averages_by_hand:
-            self._average_by_hand(self._trainable)
+            self.average_by_hand(self._trainable)
         for table in self._sparse_weights:
             if table.grad is not None and not dense_values(table.grad).numel():
                 table.grad = None  # no rank has used it

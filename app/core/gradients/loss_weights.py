@@ -28,16 +28,18 @@ class LossWeights:
     Its state must be checkpointed, since the estimate decides how fp16 rounds.
     """
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks, may_skip: bool = False) -> None:
+        """With `may_skip`, a pass may give the weight 0 although the others give none."""
+        self._ranks, self._may_skip = ranks, may_skip
         self._are_given: bool | None = None  # unknown until the first pass
         self._weight_per_sample: float | None = None  # the estimate
+        self.was_partly_skipped = False  # whether the last batch has lost only some of its passes
         self._wait_for_all: Callable[[], Iterable[float]] = list
 
     @property
     def may_be_zero(self) -> bool:
         """Whether a pass that is not padding may have the weight 0."""
-        return self._are_given is not False
+        return self._are_given is not False or self._may_skip
 
     def begin(self, batch: LocalBatch) -> None:
         self._batch = batch
@@ -48,9 +50,10 @@ class LossWeights:
         weight = weight_of(micro_batch, given)
         self._own_weights.append(weight)
         # The ranks exchange their weights only if these are given, so they must agree on that.
-        if self._are_given is None:
-            self._are_given = self._ranks.broadcast(given is not None)
-        if self._are_given != (given is not None):
+        is_skipped, is_given = self._may_skip and given == 0, given is not None
+        if self._are_given is None and not is_skipped:
+            self._are_given = is_given if self._may_skip else self._ranks.broadcast(is_given)
+        if self._are_given != is_given and not is_skipped:
             raise Refusal(
                 "the loss comes with `weight` for some batches only. Give it for every batch, or "
                 "for none."
@@ -60,7 +63,7 @@ class LossWeights:
             # from the run's first micro-batch, and as a power of two it changes no bits in fp32.
             first = self._ranks.broadcast(weight / len(micro_batch.samples))
             self._weight_per_sample = 2.0 ** round(math.log2(first)) if first else 1.0
-        if is_last and self._are_given:
+        if is_last and self._are_exchanged:
             self._send()
         return weight / (self._batch.global_size * self._weight_per_sample)
 
@@ -70,7 +73,8 @@ class LossWeights:
         It is None if all weights of the batch are 0.
         """
         size = self._batch.global_size
-        total = math.fsum(self._wait_for_all()) if self._are_given else size
+        total = math.fsum(self._wait_for_all()) if self._are_exchanged else size
+        self.was_partly_skipped = not self._are_given and total not in (0, size)
         if not total:
             return None
         return divisor * size * (self._weight_per_sample or 1) / total
@@ -80,6 +84,10 @@ class LossWeights:
 
     def load_state_dict(self, state: float | None) -> None:
         self._weight_per_sample = state
+
+    @property
+    def _are_exchanged(self) -> bool:
+        return bool(self._are_given or self._may_skip)
 
     def _send(self) -> None:
         """Start to exchange the weights, which then travel during the last backward pass."""

@@ -11,7 +11,7 @@ from torch import nn
 from app.config.building import build
 from app.config.job import Job
 from app.core.distributed.base import Runtime
-from app.core.optional_methods import CALLBACK_METHODS, optional_method
+from app.core.optional_methods import CALLBACK_METHODS, is_lightning_class, optional_method
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal, suggest
 from app.runs.logs import loggable
@@ -39,7 +39,7 @@ class Run:
     _with_model: WithModel | None = field(repr=False)  # None unless all ranks make this call
 
     def log(self, values: Mapping[str, Any]) -> None:
-        """Log numbers, text or matplotlib figures at the current step."""
+        """Log numbers, text, images or matplotlib figures at the current step."""
         self._log(self.step, loggable(values, "a callback's run.log()"))
 
     def with_model(self, function: Callable[[nn.Module], Any]) -> Any:
@@ -60,10 +60,16 @@ class Callbacks(Observer):
     """
 
     def __init__(
-        self, job: Job, runtime: Runtime, log: Log, with_model: WithModel, **run_fields: Any
+        self,
+        nodes: dict[str, Any],
+        job: Job,
+        runtime: Runtime,
+        log: Log,
+        with_model: WithModel,
+        **run_fields: Any,
     ) -> None:
         self._seed, self._device, self._with_model = job.config.seed, runtime.device, with_model
-        self._nodes = {name: node for name, node in job.config.callbacks.items() if node}
+        self._nodes = nodes
         ranks = runtime.ranks
         # Rank 0 builds all callbacks, and tells the other ranks which ones they need too.
         built = {name: self._build(name) for name in self._nodes} if ranks.is_main else {}
@@ -145,6 +151,8 @@ class Callbacks(Observer):
         hooks = [m for m in dir(callback) if m.startswith("on_") and callable(getattr(callback, m))]
         if unknown := sorted(set(hooks) - set(CALLBACK_METHODS)):
             hint = suggest(unknown[0], CALLBACK_METHODS)
+            if is_lightning_class(type(callback), "Callback"):
+                hint = "A Lightning callback needs task=lightning, and its class as the `_target_`."
             raise Refusal(f"callbacks.{name}.{unknown[0]} would never be called. {hint}")
         if not hooks:
             listed = ", ".join(CALLBACK_METHODS)

@@ -42,7 +42,7 @@ def begin_command() -> None:
 
 def named_modules(config: Config) -> set[str]:
     """Return the config's `imports` and `_target_`s, each of which begins with a module's name."""
-    unused = [] if config.mode == "train" else ["callbacks"]
+    unused = [] if config.mode == "train" else ["callbacks", "logger"]
     parts = [getattr(config, name) for name in FREE_FORM if name not in unused]
     return {*config.imports, *_targets_in(parts)}
 

@@ -6,8 +6,9 @@ Changed attributes prove nothing, since reading may open a file or fill a memo. 
 trial: a fork reads the same samples with the same seeds again, and draws the same epochs.
 """
 
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -199,9 +200,16 @@ def _sample_checksums(
         if len(found) == len(like) if like else time.monotonic() - began > seconds:
             break
         group = samples[start : start + min(max(4, start), 256)]
-        found.append(_or_none(lambda: checksum([reader.read_or_raise(group)])))  # noqa: B023
+        found.append(_or_none(lambda: _batch_checksum(reader.read_or_raise(group))))  # noqa: B023
         start += len(group)
     return found if any(each is not None for each in found) else [None]
+
+
+def _batch_checksum(batch: Any) -> int:
+    """Take pandas' column names by their values, since their attributes hold a cache."""
+    if isinstance(batch, Mapping) and (pandas := sys.modules.get("pandas")):
+        batch = [list(each) if isinstance(each, pandas.Index) else each for each in batch.values()]
+    return checksum([batch])
 
 
 def _or_none(read: Callable[[], Any]) -> Any:

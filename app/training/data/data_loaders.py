@@ -267,6 +267,11 @@ class DataLoaders:
         starts = range(0, count, size * ranks.size)
         return self._load_scored(self.by_split[key], map(batch_from, starts))
 
+    def batches_in(self, key: str) -> int:
+        """Return the number of micro-batches in which a set is scored, over all ranks."""
+        size = self._eval_batching(key)[0]
+        return len(size) if isinstance(size, list) else -(-self.splits.scored_sizes[key] // size)
+
     def _eval_batching(self, key: str) -> tuple[Any, bool]:
         """Return a set's micro-batch size, or a list of sizes, and whether to split evenly.
 

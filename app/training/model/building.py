@@ -15,6 +15,7 @@ from app.core.nested import map_tensors
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal
+from app.runs.monitoring.trackers import Trackers
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.layers import refuse_narrow_strided_convs
 from app.training.model.modes import (
@@ -24,11 +25,11 @@ from app.training.model.modes import (
     note_frozen_norms,
 )
 from app.training.model.task_module import TaskModule
-from app.training.progress import RunSetup
+from app.training.progress import Requests, RunSetup
 
 
 def build_module(
-    loaders: DataLoaders, runtime: Runtime, folder: Path | None
+    loaders: DataLoaders, runtime: Runtime, folder: Path | None, trackers: Trackers | None
 ) -> tuple[TaskModule, dict[str, Any]]:
     """Return the model and its task as one module, and the values of its `from_data` arguments."""
     config, splits, device = loaders.config, loaders.splits, runtime.device
@@ -45,10 +46,12 @@ def build_module(
     model = build_once_per_node(build_model, runtime)
     if not isinstance(model, nn.Module):
         raise Refusal(f"the model config built a {type(model).__name__}. Build an nn.Module.")
+    run = _run_setup(loaders, runtime, folder, trackers)
     if setup := optional_method(task, "setup"):
-        setup(model, _run_setup(loaders, runtime, folder))
+        setup(model, run)
 
     module = TaskModule(model, task)
+    module.requests = run.requests
     module.kept_in_eval_mode = in_eval_mode_on_purpose(module)
     built_in_eval_mode = {n: each for n, each in module.named_modules() if not each.training}
     if getattr(task, "keeps_modes", False):
@@ -69,7 +72,9 @@ def build_module(
     return module, {key: arguments[key] for key, v in config.model.items() if v == "from_data"}
 
 
-def _run_setup(loaders: DataLoaders, runtime: Runtime, folder: Path | None) -> RunSetup:
+def _run_setup(
+    loaders: DataLoaders, runtime: Runtime, folder: Path | None, trackers: Trackers | None
+) -> RunSetup:
     config, length = loaders.config, loaders.length(loaders.config.train)
     return RunSetup(
         config=config,
@@ -86,4 +91,8 @@ def _run_setup(loaders: DataLoaders, runtime: Runtime, folder: Path | None) -> R
         notices=runtime.notices,
         # This is the data's seed, so a module that splits its own data gets the run's split.
         reseed=partial(seed_all, derive(config.seed, "data"), runtime.device),
+        runtime=runtime,
+        requests=Requests(),
+        batches_in=loaders.batches_in,
+        trackers=trackers,
     )

@@ -13,6 +13,7 @@ from app.core.loading.batches import MicroBatch
 from app.core.means import PassMetrics
 from app.core.notices import Notices
 from app.core.optional_methods import (
+    GRADIENT_HOOKS,
     TASK_METHODS,
     can_take,
     is_lightning_module,
@@ -23,7 +24,7 @@ from app.core.optional_methods import (
 )
 from app.errors import Refusal
 from app.training.model.compiling import Compiler, plain_call
-from app.training.progress import Progress
+from app.training.progress import Progress, Requests
 
 Rows = dict[str, Tensor]  # a task's `outputs`, with a row for each sample
 
@@ -46,7 +47,10 @@ class TaskModule(nn.Module):
         self.task = task
         self.progress = Progress(step=0, total_steps=1, epoch=0)  # set before each pass or step
         # Whether the task has code that runs once a step, and so may keep state anywhere.
-        self.has_hooks = any(optional_method(task, name) for name in TASK_METHODS)
+        self.has_hooks = any(
+            optional_method(task, name) for name in (*TASK_METHODS, *GRADIENT_HOOKS)
+        )
+        self.requests = Requests()
         self.needs_real_backward = False  # if false, a batch of weight 0 may skip the model
         self.kept_in_eval_mode: list[nn.Module] = []
         self.has_after_split = optional_method(task, "after_split") is not None

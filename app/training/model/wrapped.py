@@ -21,6 +21,7 @@ from app.core.optional_methods import optional_method
 from app.core.seeding import derive
 from app.core.system.memory import is_out_of_memory
 from app.errors import Refusal
+from app.runs.monitoring.trackers import Trackers
 from app.safeguards.carried import CarriedState
 from app.safeguards.inventory import BUFFERS, Inventory, Kind
 from app.safeguards.policy import undoing_evaluation
@@ -41,10 +42,16 @@ class WrappedModel:
     As in DDP, `module` is the unwrapped module. `forward` and `call` go through the strategy.
     """
 
-    def __init__(self, loaders: DataLoaders, runtime: Runtime, folder: Path | None = None) -> None:
-        """Build and wrap the model. `folder` is the run's folder, or None in a trial."""
-        self.runtime, config = runtime, loaders.config
-        self.module, self.learned_sizes = build_module(loaders, runtime, folder)
+    def __init__(
+        self,
+        loaders: DataLoaders,
+        runtime: Runtime,
+        folder: Path | None = None,
+        trackers: Trackers | None = None,
+    ) -> None:
+        """Build and wrap the model. A trial has no `folder`, and only mode=train has `trackers`."""
+        self.runtime, self.trackers, config = runtime, trackers, loaders.config
+        self.module, self.learned_sizes = build_module(loaders, runtime, folder, trackers)
         module = self.module
         if config.trains() or config.resume:  # a run's stored weights have the widened type
             runtime.precision.widen_float16_weights(module, config.trains())
@@ -67,7 +74,7 @@ class WrappedModel:
             has_hooks=module.has_hooks,
             task_saves_itself=module.saves_task_state(),
         )
-        self.carried = CarriedState(self.inventory)
+        self.carried = CarriedState(self.inventory, getattr(module.task, "has_load_hook", False))
         self.ema = EMA(config.train.ema, module.model, runtime)
         self._flags = ChangedFlags(module)
         self._attributes = ChangedAttributes(self.inventory)
@@ -102,6 +109,10 @@ class WrappedModel:
         would. The caller must undo what the pass writes.
         """
         padding, results = replace(micro_batch, is_padding=True), []
+        # The task may run a backward pass of its own, and may keep gradients between steps.
+        gradients = {parameter: parameter.grad for parameter in self.inventory.parameters.values()}
+        for parameter in gradients:
+            parameter.grad = None
 
         def run() -> None:
             try:
@@ -119,8 +130,8 @@ class WrappedModel:
         with self.runtime.no_sync(True), eager, warnings.catch_warnings(action="ignore"):
             self.call(micro_batch.seed, run)
         self.runtime.reshard()
-        for parameter in self.inventory.parameters.values():
-            parameter.grad = None  # the task may have run a backward pass of its own
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
         return results[0] if results else None
 
     def trial_loss(

@@ -30,7 +30,12 @@ def build_optimizers(
     config: Config, length: Length, module: TaskModule, runtime: Runtime
 ) -> Iterator[ScheduledOptimizer]:
     if configure := optional_method(module.task, "configure_optimizers"):
-        yield _wrap_task_optimizer(configure(module.model), config, length, module, runtime)
+        built = configure(module.model)
+        several = built if isinstance(built, list) else [built]
+        for number, each in enumerate(several):
+            optimizer = _wrap_task_optimizer(each, config, length, module, runtime)
+            optimizer.name = f"optimizer{number}" if len(several) > 1 else None
+            yield optimizer
         return
     entries = optimizer_entries(config)
     for entry, params in zip(entries, assign_parameters(entries, module), strict=True):
@@ -66,6 +71,7 @@ def _wrap_task_optimizer(
     schedule = TorchSchedule(
         parts, optimizer, length, runtime.notices, config.model, follows_length
     )
+    schedule.is_of_task = True
     return ScheduledOptimizer(optimizer, schedule, module, runtime, config.seed)
 
 

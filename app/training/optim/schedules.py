@@ -98,6 +98,7 @@ class TorchSchedule:
         self._optimizer, self._length, self._notices = optimizer, length, notices
         self._settings, self._follows_length = settings, follows_length
         self.waits_for_plateau = any(part.monitor for part in parts)
+        self.is_of_task = False  # whether the task has built the optimizer, from `settings` too
         self.has_comparable_scores = True  # whether the checkpoint's scores compare with new ones
         # Prefer `initial_lr`, since a warm-up has changed `lr` by now, perhaps to 0.
         self._rates = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
@@ -242,9 +243,9 @@ class TorchSchedule:
         groups = self._optimizer.param_groups
         if keeps_rates:
             for group, stored in zip(groups, state["groups"], strict=True):
-                # A momentum that no scheduler cycles comes from the config.
-                cycles_momentum = "max_momentum" in group
-                group.update({k: v for k, v in stored.items() if k == "lr" or cycles_momentum})
+                # A momentum that no scheduler cycles and no hook may set comes from the config.
+                keeps_momentum = "max_momentum" in group or (is_same and self.is_of_task)
+                group.update({k: v for k, v in stored.items() if k == "lr" or keeps_momentum})
         if self.waits_for_plateau and not (is_same and self.has_comparable_scores):
             self._notices.add(
                 "the scheduler's settings or the validation have changed, so its wait for a "

@@ -137,7 +137,7 @@ class ShardedRuntime(Runtime):
         for each in self._sharded.values():
             each.block_order.end_step()
         if self._unsharded:
-            self._average_by_hand(self._unsharded)
+            self.average_by_hand(self._unsharded)
 
     def check_optimizer(
         self, optimizer: Optimizer, needs_closure: bool, make: Callable[..., Any] | None = None
@@ -168,7 +168,7 @@ class ShardedRuntime(Runtime):
 
     @contextmanager
     def whole_weights(self) -> Iterator[None]:
-        """Swap in gathered copies of the parameters, and write their changes back afterwards.
+        """Swap in gathered copies of the parameters and gradients, and write their changes back.
 
         FSDP's own gathered copies would not do, since an assignment to `.data` detaches them from
         the memory that FSDP manages.
@@ -188,6 +188,10 @@ class ShardedRuntime(Runtime):
         for sharded, whole in self._whole_copies.items():
             whole.requires_grad_(False).data = self._gathered(sharded.detach())
             whole.requires_grad = sharded.requires_grad
+            if sharded.grad is not None:
+                whole.grad = self._gathered(sharded.grad)
+        # The hook may also reach the sharded gradients, through an optimizer. Such changes stay.
+        gradients = {p: p.grad.clone() for p in self._whole_copies if p.grad is not None}
         for owner, name, sharded in slots:
             setattr(owner, name, self._whole_copies[sharded])
         with module.block_order.in_task_hook():
@@ -199,7 +203,13 @@ class ShardedRuntime(Runtime):
         for sharded, whole in self._whole_copies.items():
             sharded.requires_grad = whole.requires_grad
             sharded.detach().copy_(self.placed_like(whole.detach(), sharded))
-            whole.data = whole.new_empty(0)
+            if whole.grad is None:
+                sharded.grad = None if sharded in gradients else sharded.grad
+            else:
+                now, before = self.placed_like(whole.grad, sharded), gradients.get(sharded)
+                if before is None or not self.to_local(now).equal(self.to_local(before)):
+                    sharded.grad = now
+            whole.grad, whole.data = None, whole.new_empty(0)
 
     def _gathered(self, sharded: Tensor) -> Tensor:
         return self.full_tensor(sharded)

@@ -1,0 +1,1 @@
+_target_: lightning.pytorch.loggers.CSVLogger # writes csv/metrics.csv in the run's folder
