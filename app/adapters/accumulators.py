@@ -44,7 +44,7 @@ class Accumulators:
         self._shared_lengths: dict[Path, int] = {}  # how many first items all ranks have in common
         self._has_items_of_a_cpu_run = run.device.type == "cpu"
         self._awaits_first_step_on_gpu = self._has_step_hooks = False
-        self._mark_all_as_shared()
+        self.mark_all_as_shared()
 
     def snapshot(self) -> State:
         """Return the metrics' states, and the items added to lists since the last merge."""
@@ -69,7 +69,7 @@ class Accumulators:
         if self._ranks.size == 1:
             self._move_cpu_run_items_to_gpu()
             yield
-            self._mark_all_as_shared()
+            self.mark_all_as_shared()
             return
         self.unmerged = self._unmergeable_changes()
         if self._has_step_hooks:  # which change attributes too, but alike on all ranks
@@ -96,7 +96,7 @@ class Accumulators:
                 _load_metric(metric, own["metrics"][path])
             elif not self._ranks.is_main:
                 _load_metric(metric, None)
-        self._mark_all_as_shared()
+        self.mark_all_as_shared()
 
     @contextmanager
     def alike_on_all_ranks(self) -> Iterator[None]:
@@ -216,7 +216,7 @@ class Accumulators:
                 if type(item) is not list and not any(which_are_on_gpu(item)):
                     items[number] = back_to_gpu(item, newest, self._run.device)
 
-    def _mark_all_as_shared(self) -> None:
+    def mark_all_as_shared(self) -> None:
         """Take the module's present state as common to all ranks, to measure later changes from."""
         self._shared_lengths = {
             path: len(items) for path, items in self._lists(all_shared=True).items()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from app.adapters.callbacks import Callbacks, is_idle, needs_weights
 from app.adapters.overridden import is_overridden, reads_argument
 from app.core.nested import to_device
+from app.errors import Refusal, with_users_line
 
 STAGES = {"train": "training", "val": "validation", "test": "test", "predict": "predict"}
 
@@ -132,7 +133,7 @@ def call(method: Callable[..., Any], *arguments: Any) -> Any:
             if (error.obj, error.name) == (owner, name):
                 break
             hidden, owner, name = error, error.obj, error.name
-    raise hidden
+    raise with_users_line(hidden) if isinstance(hidden, Refusal) else hidden
 
 
 def _first_overridden(name: str, owners: tuple[Any, ...]) -> Any:

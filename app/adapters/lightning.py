@@ -1,5 +1,6 @@
 """Run a `LightningModule`'s steps and hooks as those of an ordinary task (task=lightning)."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -64,6 +65,8 @@ class LightningTask:
         self._calls = calls = ModuleCalls(model, callbacks, run)
         prepare_data(model, run.ranks)
         run.reseed()
+        if run.folder and (run.folder / "result.json").exists():  # the files are this run's own
+            warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
         calls.hook("setup", "fit")
         call(model.configure_model)
         calls.hook("configure_sharded_model")
@@ -90,7 +93,9 @@ class LightningTask:
 
     def configure_optimizers(self, model: Any) -> list[dict[str, Any]]:
         model.to(self._run.device)  # this also sets `device` on the module and its metrics
-        return self._updates.configure()
+        built = self._updates.configure()
+        self._accumulators.mark_all_as_shared()  # what that call has set is no step's doing
+        return built
 
     def __call__(self, model: Any, batch: Any, progress: Any) -> dict[str, Any]:
         """Run the module's step on one micro-batch, and return its loss and what it has logged."""

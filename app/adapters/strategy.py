@@ -38,6 +38,7 @@ class StrategyStandIn(Attributes):
     def __init__(self, trainer: Any, ranks: Any) -> None:
         super().__init__("trainer.strategy", _trainer=trainer, _ranks=ranks, world_size=1)
         vars(self).update(is_global_zero=ranks.is_main, global_rank=ranks.rank)
+        vars(self).update(local_rank=ranks.local_rank, node_rank=0)
 
     @property
     def root_device(self) -> Any:

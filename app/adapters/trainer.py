@@ -118,7 +118,13 @@ class TrainerStandIn:
                 total=counts(batches, steps),
                 is_last_batch=self.is_last_batch,
             ),
-            val_loop=part(".epoch_loop.val_loop", _has_run=self.enable_validation),
+            val_loop=part(
+                ".epoch_loop.val_loop",
+                _has_run=self.enable_validation,
+                _data_source=part(
+                    ".epoch_loop.val_loop._data_source", is_defined=lambda: self.enable_validation
+                ),
+            ),
         )
         return part(
             "",

@@ -60,7 +60,7 @@ _RANKS_DIFFER = Rule(
 _UNDONE_AFTER_EVALUATION = Rule(
     Action.ROLL_BACK,
     "what scoring `{split}` writes to {path} is undone afterwards, so that the weights do not "
-    "depend on how often the run validates",
+    "depend on how often the run validates; best.pt and weights.pt do not have it either",
 )
 _RESHAPED = Rule(
     Action.STOP,

@@ -35,6 +35,6 @@ class ShardedDraws(TorchDispatchMode):
         if not (is_random and args and runtime.is_sharded_by_rows(args[0])):
             return function(*args, **(kwargs or {}))
         sharded, *others = args
-        result = function(runtime.full_tensor(sharded).clone(), *others, **(kwargs or {}))
+        result = function(runtime.full_tensor(sharded.detach()).clone(), *others, **(kwargs or {}))
         rows = runtime.placed_like(result, sharded)
         return sharded.copy_(rows) if function.overloadpacket.__name__.endswith("_") else rows

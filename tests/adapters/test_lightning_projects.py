@@ -69,6 +69,19 @@ def test_hooks_that_see_the_whole_batch_give_one_hash(here, module):
     assert here.sha("one") == here.sha("two")
 
 
+@pytest.mark.parametrize(("module", "data"), [("Pairs", "Combined"), ("OfTables", "Tables")])
+def test_other_loaders_and_batches_agree_with_the_trainer(here, module, data):
+    expected = by_trainer(here, {"_target_": f"lit_projects.{module}"}, f"lit_projects.{data}")
+    here.run(f"{RUN} model._target_=lit_projects.{module} data._target_=lit_projects.{data} name=a")
+    assert_as_by_trainer(here, "a", expected)
+
+
+def test_a_step_that_is_skipped_in_part_gets_a_notice(here):
+    run = f"{RUN} model._target_=lit_projects.SkipsZeros train.epochs=1"
+    assert "returned None" not in here.run(run)
+    assert "returned None for some micro" in here.run(f"{run} dataloader.micro_batch_size=2")
+
+
 def test_weight_averaging_reaches_the_last_weights_through_a_stop(here):
     weights, history = by_trainer(here, {"_target_": "lit_projects.Averaged"})
     run = f"{RUN} model._target_=lit_projects.Averaged name=a"
@@ -157,4 +170,8 @@ def test_all_that_cannot_work_is_named_at_once(here):
 
 
 def test_a_missing_attribute_is_named_from_inside_a_property(here):
-    here.refused(f"{RUN} model._target_=lit_projects.AsksForTooMuch", "trainer._signal_connector")
+    here.refused(
+        f"{RUN} model._target_=lit_projects.AsksForTooMuch",
+        "trainer._signal_connector",
+        "lit_projects.py",
+    )

@@ -1,8 +1,12 @@
 """What real Lightning projects use beyond steps: callbacks, hooks around updates, odd loaders."""
 
+import dataclasses
+
 import lightning
+import pandas
 import torch
 from lightning.pytorch import callbacks
+from lightning.pytorch.utilities import CombinedLoader
 from lit import Plain, Points
 from recipes import net, points
 from torch import nn
@@ -18,6 +22,7 @@ class Annealing(lightning.Callback):
 
     def setup(self, trainer, module, stage):
         assert trainer.state.fn == "fit" and self in trainer.callbacks
+        assert trainer.strategy.local_rank == trainer.local_rank
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         self.labels += int(batch[1].sum())
@@ -273,6 +278,56 @@ class Loaders(Points):
             "iterable": Batches(list(ordinary)),
             "combined": {"first": ordinary, "second": data.DataLoader(points(9, seed=5), 5)},
         }[kind or self.kind]
+
+
+class Combined(Points):
+    """Its loaders are within Lightning's own container, and one has a sampler with `set_epoch`."""
+
+    def train_dataloader(self):
+        sampler = data.DistributedSampler(range(23), num_replicas=1, rank=0)
+        first = data.DataLoader(points(23), 7, sampler=sampler)
+        return CombinedLoader(
+            {"first": first, "second": data.DataLoader(points(9), 5)}, "max_size_cycle"
+        )
+
+    def val_dataloader(self):
+        loaders = [data.DataLoader(points(size, seed=size), 4) for size in (13, 5)]
+        return CombinedLoader(loaders, "sequential")
+
+
+@dataclasses.dataclass(slots=True)
+class Graphs:
+    """A batch that cannot be built again from its fields, as chemprop's."""
+
+    samples: dataclasses.InitVar[list]
+    inputs: torch.Tensor = dataclasses.field(init=False)
+    labels: torch.Tensor = dataclasses.field(init=False)
+
+    def __post_init__(self, samples):
+        self.inputs, self.labels = data.default_collate(samples)
+
+
+class Tables(Points):
+    """Its batches also hold the names of columns, whose object fills a cache when it is used."""
+
+    columns = pandas.Index(list("abcdef"))
+
+    def train_dataloader(self):
+        def collate(samples):
+            return {"graphs": Graphs(samples), "columns": self.columns}
+
+        return data.DataLoader(points(23), 7, collate_fn=collate)
+
+
+class OfTables(Plain):
+    def training_step(self, batch):
+        assert batch["columns"].get_loc("b") == 1
+        return super().training_step((batch["graphs"].inputs, batch["graphs"].labels))
+
+
+class SkipsZeros(Plain):
+    def training_step(self, batch):
+        return None if batch[1][0] == 0 else super().training_step(batch)
 
 
 class Batches:

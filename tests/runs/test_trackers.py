@@ -145,6 +145,16 @@ def test_a_tracker_that_fails_or_hangs_costs_a_notice(project, how):
     assert len(project.notices("a")) <= 2
 
 
+def test_runs_that_share_a_folder_for_csv_keep_their_own_files(here):
+    run = "experiment=noisy logger=csv +logger.save_dir=tables train.log_every=1"
+    here.run(f"{run} name=a train.stop_at=2")
+    here.run(f"{run} name=b seed=1")
+    here.run(f"{run} name=a")
+    for name, path in zip("ab", sorted(here.path.glob("tables/*/*/metrics.csv")), strict=True):
+        losses = pd.read_csv(path)["train/loss"].dropna()
+        assert list(losses) == pytest.approx(list(losses_of(here.folder(name)).values()))
+
+
 def test_values_from_the_environment_stay_out_of_the_tracker(here):
     secret = "'+paths.token=${oc.env:TOKEN}'"
     here.run(f"experiment=noisy name=a logger=csv {secret}", env={"TOKEN": "hunter2"})

@@ -103,3 +103,12 @@ def test_an_edited_script_is_noticed_and_the_stored_one_can_continue(project):
     assert project.sha("stored") == project.sha("whole")
     assert "train.py" in project.run("script=train.py name=edited")
     assert project.sha("edited") != project.sha("whole")
+
+
+def test_a_script_that_was_saved_on_windows_trains_alike(here):
+    write(here, {})
+    source = (here.path / "train.py").read_text()
+    (here.path / "saved.py").write_text(f"# crème{source}", "utf-8-sig", newline="\r\n")
+    here.run("script=train.py name=a")
+    here.run("script=saved.py name=b")
+    assert here.sha("a") == here.sha("b")

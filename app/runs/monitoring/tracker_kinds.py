@@ -16,6 +16,7 @@ class RunNames(NamedTuple):
     name: str
     group: str | None  # the sweep's name
     id: str | int | None  # the tracker's own, from an earlier attempt
+    has_save_dir: bool  # whether the config names a folder, which other runs may share
 
 
 class AnyLogger:
@@ -95,7 +96,9 @@ class _MLflow(AnyLogger):
 
 class _CSV(AnyLogger):
     def arguments(self, make: Any, run: RunNames) -> dict[str, Any]:
-        return {"save_dir": str(run.folder), "name": "", "version": run.id or "csv"}
+        if run.has_save_dir:
+            return {"version": run.id}  # for a new run, the logger takes the next free number
+        return {"save_dir": str(run.folder), "name": "", "version": "csv"}
 
     def begin(self, logger: Any, folder: Path, config: dict[str, Any], is_new: bool) -> None:
         """Write the earlier steps again, since this logger begins by deleting its file."""

@@ -118,7 +118,8 @@ class _Tracker:
             ids = json.loads((folder / _IDS).read_text())
         entry = f"{self._key}: {self._make.__name__}"
         self._is_new, group = entry not in ids, folder.parent.name if self._job.in_sweep else None
-        run = RunNames(folder.resolve(), folder.name, group, ids.get(entry))
+        has_save_dir = self._node.get("save_dir") is not None
+        run = RunNames(folder.resolve(), folder.name, group, ids.get(entry), has_save_dir)
         supplied = self._kind.arguments(self._make, run).items()
         missing = {
             name: v for name, v in supplied if v is not None and self._node.get(name) is None
