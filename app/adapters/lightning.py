@@ -87,6 +87,7 @@ class LightningTask:
         trainer.save_checkpoint = self._checkpoints.write_ckpt
         for callback in callbacks.all:
             vars(callback).update(log_methods)
+        self._accumulators.mark_all_as_shared()
         callbacks.note_start()
         self._offer_hooks()
         self._notice_unused_parts(model)

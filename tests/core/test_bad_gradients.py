@@ -56,8 +56,8 @@ def test_a_fused_optimizer_skips_by_a_flag_that_the_host_never_reads(here, monke
     """The path that a GPU takes."""
     build = bad_steps.BadSteps.__init__
 
-    def as_on_a_gpu(self, *arguments):
-        build(self, *arguments)
+    def as_on_a_gpu(self, *arguments, **options):
+        build(self, *arguments, **options)
         self.decides_on_host = False
 
     monkeypatch.setattr(bad_steps.BadSteps, "__init__", as_on_a_gpu)

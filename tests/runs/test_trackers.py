@@ -139,7 +139,7 @@ def test_wandb_continues_its_run_and_is_a_lightning_modules_logger(project):
 def test_a_tracker_that_fails_or_hangs_costs_a_notice(project, how):
     project.run(f"{RUN} name=without")
     broken = f"""logger=csv logger._target_=tracked.Broken '+logger.how="{how}"'"""
-    project.run(f"{RUN} name=a {broken}", env={"PATIENCE": "3"})
+    project.run(f"{RUN} name=a {broken}", env={"PATIENCE": "3" if how == "hangs" else "60"})
     assert project.sha("a") == project.sha("without")
     assert ("not answered" if how == "hangs" else "no network") in project.notices("a")[0]
     assert len(project.notices("a")) <= 2

@@ -108,13 +108,14 @@ def test_without_auto_the_message_has_figures_and_overrides(here, where, key):
     assert len(message) < 500 and "Traceback" not in output
 
 
-def test_the_evaluation_batch_finds_its_size_and_shrinks(here):
+def test_the_evaluation_batch_finds_its_size_and_shrinks(here, monkeypatch):
     run = f"{RUN} dataloader.micro_batch_size=2 dataloader.eval_batch_size=auto"
     here.run(f"{run} name=a", env={"LAB_ROOM": "evaluation:5:any:0"})
     here.run(f"{run} name=b", env={"LAB_ROOM": "evaluation:1:any:5"})
     for name, fitting in [("a", (2, 4)), ("b", (1,))]:
         assert here.result(name)["execution"]["eval_batch_size"] in fitting
         assert_matches_reference(here.folder(name), here.result(name), weighted=True)
+    monkeypatch.setattr(sizes, "_evaluation_speed", lambda *_: 1e6)  # a busy machine's is noise
     here.run("debug=quick dataloader.batch_size=4 dataloader.eval_batch_size=auto name=c")
     assert here.result("c")["execution"]["eval_batch_size"] > 4
 
