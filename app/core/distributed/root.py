@@ -27,7 +27,7 @@ class Root(nn.Module):
         """Do what a call of this module does before `forward`."""
         for key, hook in list(self._forward_pre_hooks.items()):
             keywords: list[Any] = [{}] if key in self._forward_pre_hooks_with_kwargs else []
-            hook(self, (), *keywords)
+            hook(self, (None,), *keywords)  # on a GPU, FSDP of torch 2.11 needs an argument
 
     def run_post_hooks(self, output: Any) -> Any:
         """Do what a call of this module does after `forward` has returned `output`."""
