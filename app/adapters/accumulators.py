@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torchmetrics import Metric
 
+from app.adapters.metric_states import load_metric_state, merge_metric_states, metric_state
 from app.core.fingerprints import changed
 from app.core.nested import back_to_gpu, is_plain, map_tensors, to_device, which_are_on_gpu
 from app.errors import Refusal
@@ -49,7 +50,7 @@ class Accumulators:
     def snapshot(self) -> State:
         """Return the metrics' states, and the items added to lists since the last merge."""
         return {
-            "metrics": {path: _metric_state(metric) for path, metric in self.metrics.items()},
+            "metrics": {path: metric_state(metric) for path, metric in self.metrics.items()},
             "lists": self._added_items(),
             "shared": dict(self._shared_lengths),
         }
@@ -57,7 +58,7 @@ class Accumulators:
     def restore(self, state: State) -> None:
         self._shared_lengths = dict(state["shared"])
         for path, metric in self.metrics.items():
-            _load_metric(metric, state["metrics"].get(path))
+            load_metric_state(metric, state["metrics"].get(path))
         for *parents, key in state["lists"].keys() - self._lists().keys():
             if parents:  # a key that a step has added to a dict
                 functools.reduce(operator.getitem, parents, self._user_attributes())[key] = []
@@ -71,11 +72,10 @@ class Accumulators:
             yield
             self.mark_all_as_shared()
             return
-        self.unmerged = self._unmergeable_changes()
+        fingerprints = self._fingerprint_other_state()
+        self.unmerged = self._unmergeable_changes(fingerprints)
         if self._has_step_hooks:  # which change attributes too, but alike on all ranks
-            own_values = {
-                path: repr(each) for path, each in self._fingerprint_other_state().items()
-            }
+            own_values = {path: repr(each) for path, each in fingerprints.items()}
             first, *others = self._ranks.all_gather(own_values)
             differing = {p.partition(".")[0] for each in others for p in changed(first, each)}
             self.unmerged = [name for name in self.unmerged if name in differing]
@@ -93,9 +93,9 @@ class Accumulators:
         # or, if a hook has updated or reset the metric, rank 0 alone keeps the result.
         for path, metric in self.metrics.items():
             if metric.update_count == counts[path]:
-                _load_metric(metric, own["metrics"][path])
+                load_metric_state(metric, own["metrics"][path])
             elif not self._ranks.is_main:
-                _load_metric(metric, None)
+                load_metric_state(metric, None)
         self.mark_all_as_shared()
 
     @contextmanager
@@ -136,7 +136,7 @@ class Accumulators:
             for path, items in state["lists"].items():
                 lists.setdefault(path, []).extend(items)
         metrics = {
-            path: _merge_metric_states(metric, [state["metrics"].get(path) for state in states])
+            path: merge_metric_states(metric, [state["metrics"].get(path) for state in states])
             for path, metric in self.metrics.items()
         }
         return {"metrics": metrics, "lists": lists, "shared": self._shared_lengths}
@@ -148,9 +148,8 @@ class Accumulators:
         lost = [path for path, items in state["lists"].items() if not is_plain(items)]
         for path in lost:
             del state["lists"][path]
-        others = [
-            n for n in self._unmergeable_changes() if not is_plain(getattr(self._module, n, 0))
-        ]
+        unmerged = self._unmergeable_changes(self._fingerprint_other_state())
+        others = [n for n in unmerged if not is_plain(getattr(self._module, n, 0))]
         for name in [path[0] for path in lost] + others:
             self._run.notices.add(
                 f"{_described(name)} holds more than tensors and plain values, so checkpoints "
@@ -250,9 +249,9 @@ class Accumulators:
         for path, items in self._lists().items():
             items[self._shared_lengths.get(path, 0) :] = added.get(path, [])
 
-    def _unmergeable_changes(self) -> list[str]:
+    def _unmergeable_changes(self, now: dict[str, object]) -> list[str]:
         """Return the attributes that steps have changed in ways that cannot be merged."""
-        paths = changed(self._other_fingerprints, self._fingerprint_other_state())
+        paths = changed(self._other_fingerprints, now)
         return sorted({path.partition(".")[0] for path in paths})
 
     def _fingerprint_other_state(self) -> dict[str, object]:
@@ -287,55 +286,3 @@ def _described(name: str | int) -> str:
 
 def _detached(state: Any) -> Any:
     return map_tensors(torch.Tensor.detach, state)
-
-
-def _metric_state(metric: Metric) -> State | None:
-    if not metric.update_count:
-        return None
-    # Copy them, since update() changes tensors and lists in place.
-    values = {
-        n: list(v) if isinstance(v, list) else v.clone() for n, v in metric.metric_state.items()
-    }
-    return {"values": values, "updates": metric.update_count}
-
-
-def _load_metric(metric: Metric, state: State | None) -> None:
-    """Set the metric's state, or reset it if `state` is None.
-
-    This calls the base class's reset(), since a wrapper's own also resets the metrics within it.
-    """
-    Metric.reset(metric)
-    if state:
-        values = state["values"].items()
-        vars(metric).update({n: list(v) if isinstance(v, list) else v.clone() for n, v in values})
-        metric._update_count = state["updates"]  # the public `update_count` has no setter
-
-
-def _on_device_of(metric: Metric, state: State) -> State:
-    """Move a state to the metric's device, since a CPU run's checkpoint has it on the CPU.
-
-    With `compute_on_cpu`, lists stay where they are.
-    """
-    values = {}
-    for name, value in state["values"].items():
-        stays_on_cpu = metric.compute_on_cpu and isinstance(value, list)
-        values[name] = value if stays_on_cpu else to_device(value, metric.device)
-    return state | {"values": values}
-
-
-def _merge_metric_states(metric: Metric, states: list[State | None]) -> State | None:
-    """Combine a metric's states as torchmetrics does across ranks.
-
-    `Metric.merge_state` would not do: it refuses any metric whose `full_state_update` is not False.
-    """
-    used = [_on_device_of(metric, state) for state in states if state]
-    if len(used) < 2:
-        return used[0] if used else None
-    values: dict[str, Any] = {}
-    for name, reduce in metric._reductions.items():  # no public accessor gives these functions
-        parts = [state["values"][name] for state in used]
-        if isinstance(parts[0], list):
-            values[name] = [item for part in parts for item in part]
-        else:
-            values[name] = reduce(torch.stack(parts)) if callable(reduce) else torch.stack(parts)
-    return {"values": values, "updates": sum(state["updates"] for state in used)}

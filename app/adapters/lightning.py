@@ -40,6 +40,8 @@ _HOOKS = {
 }
 _AROUND_UPDATE = ("after_backward", "before_update", "clip_gradients")
 _IN_EACH_STEP = ("before_step", *_AROUND_UPDATE, "after_step")
+_LIGHTNINGS_IN_EACH_STEP = {name for hook in _IN_EACH_STEP for name in _HOOKS[hook]}
+_AT_EPOCH_END = ("after_epoch", "after_validated_epoch")
 _ONLY_IF_USED = (*_IN_EACH_STEP, "before_last_weights")
 
 
@@ -271,12 +273,12 @@ class LightningTask:
 
     def _run_hook(self, hook: str, model: Any, progress: Any) -> dict[str, Any]:
         """Run Lightning's hooks for one of the task's hooks, and return the values to report."""
-        if hook == "after_step" or (hook.startswith("after") and hook.endswith("_epoch")):
+        if hook == "after_step" or hook in _AT_EPOCH_END:
             progress = replace(progress, step=progress.step + 1)  # global_step has moved on by then
         if hook in _IN_EACH_STEP:
             return self._run_step_hook(hook, progress)
         with self._accumulators.merged():
-            if hook in ("after_epoch", "after_validated_epoch"):
+            if hook in _AT_EPOCH_END:
                 return self._end_training_epoch(progress)
             self._call_hooks(_HOOKS[hook], progress)
         if hook == "before_training":
@@ -286,10 +288,8 @@ class LightningTask:
         return {}
 
     def _run_step_hook(self, hook: str, progress: Any) -> dict[str, Any]:
-        is_watched = any(
-            each.is_of_callback for each in self._calls.receivers("on_train_batch_end")
-        )
-        if hook == "after_step" and is_watched:
+        receivers = self._calls.receivers("on_train_batch_end") if hook == "after_step" else []
+        if any(each.is_of_callback for each in receivers):  # a callback may read the step's values
             self._update_callback_metrics(self._logged.values_so_far(LAST_STEP))
         with self._accumulators.alike_on_all_ranks():
             self._call_hooks(_HOOKS[hook], progress)
@@ -319,8 +319,7 @@ class LightningTask:
         self._trainer.progress = progress
         used = [name for name in names if self._calls.receivers(name)]
         for name in used:
-            is_in_each_step = any(name in _HOOKS[hook] for hook in _IN_EACH_STEP)
-            self._begin_logging(progress, is_in_each_step)
+            self._begin_logging(progress, is_in_each_step=name in _LIGHTNINGS_IN_EACH_STEP)
             if self._calls.hook(name, *self._arguments_of(name, progress)) == -1:
                 raise Refusal(
                     f"{name} returned -1 to end the epoch early, which samerun does not support. "

@@ -172,3 +172,11 @@ class Cursor:
         if not self.is_catching_up:
             kept = self._results.items()
             self._results = {key: value for key, value in kept if key[1] == OUTSIDE}
+
+
+def first_seed(seed: int, runtime: Runtime) -> int:
+    """Return the run's seed, mixed with any that the script has given to torch before `Session`."""
+    own = runtime.ranks.broadcast(torch.initial_seed())
+    if not 0 < own < 2**32:  # torch starts with a random seed of 64 bits, and samerun gives it 0
+        return seed
+    return derive(seed, "script's own", own) if seed else own

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from app.config.job import Job
@@ -23,7 +22,7 @@ from app.runs.continuing import Start
 from app.runs.logs import loggable
 from app.runs.monitoring.metrics import StepMetrics
 from app.scripts.carrying import CarriedRows
-from app.scripts.cursor import OUTSIDE, CallSite, Cursor
+from app.scripts.cursor import OUTSIDE, CallSite, Cursor, first_seed
 from app.scripts.gradients import HeldGradients
 from app.scripts.loaders import IndexedBatches, is_indexed
 from app.scripts.lockstep import meet_at, refuse_drift
@@ -99,7 +98,7 @@ class ScriptLoop:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
         # A later session of this process must not take this one's seed for its script's.
         self._undo.callback(seed_all, derive(job.config.seed, "after the script"), runtime.device)
-        seed_all(_first_seed(job.config.seed, runtime), runtime.device)
+        seed_all(first_seed(job.config.seed, runtime), runtime.device)
 
     def setup(self, name: str, module: nn.Module) -> None:
         self._begin(f"session.setup of '{name}'")
@@ -415,14 +414,6 @@ class ScriptLoop:
         self._save(source, fast_exit=fast_exit)
         status = "interrupted" if signal else "paused"
         self.result = self.record.end(status, signal or None, fast_exit)
-
-
-def _first_seed(seed: int, runtime: Runtime) -> int:
-    """Return the run's seed, mixed with any that the script has given to torch before `Session`."""
-    own = runtime.ranks.broadcast(torch.initial_seed())
-    if not 0 < own < 2**32:  # torch starts with a random seed of 64 bits, and samerun gives it 0
-        return seed
-    return derive(seed, "script's own", own) if seed else own
 
 
 def _raise_stopped() -> NoReturn:

@@ -69,8 +69,8 @@ class TrainStep:
             are_fused=all(optimizer.is_fused for optimizer in optimizers.all),
             needs_closure=any(update.needs_closure for update in optimizers.updates),
         )
-        # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
         may_skip = config.is_lightning()  # a training_step may return None
+        # A task's `batch_loss` is one loss of the whole batch, so its passes need no weights.
         self.loss_weights = None if model.batch_loss else LossWeights(runtime.ranks, may_skip)
         self.accumulators = {
             update: GradientAccumulator(
