@@ -6,6 +6,7 @@ import random
 import shlex
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -103,7 +104,7 @@ def test_kills_at_random_moments_on_random_layouts(project):
     chance = random.Random(kills)
     run = f"{RUN} precision=16-mixed train.max_steps={40 * kills} train.validate_every=3"
     project.run(f"{run} name=whole")
-    for _ in range(kills):
+    for number in range(kills):
         layout = (
             f"strategy=auto devices={chance.randint(1, 4)} "
             f"dataloader.num_workers={chance.choice([0, 0, 1])} "
@@ -122,11 +123,15 @@ def test_kills_at_random_moments_on_random_layouts(project):
             return rewritten if early else (project.path / "ranks.jsonl").exists()
 
         wait_until(has_begun)
+        if number == 1:  # on a busy machine, all kills could come before the first checkpoint
+            wait_until(lambda: list(project.folder("a").glob("checkpoints/step-*/manifest.json")))
+            wait_until(lambda: project.result("a")["step"])
         time.sleep(chance.uniform(0, 0.05 if early else 0.9))
         family = descendants(process)
         victims = [psutil.Process(process.pid)] + (family if chance.random() < 0.5 else [])
         for victim in victims:
-            victim.kill()
+            with suppress(psutil.NoSuchProcess):  # a rank ends with its parent
+                victim.kill()
         process.communicate()
         wait_until(lambda family=family: all(map(is_gone, family)), seconds=30)
     assert 0 < project.result("a")["step"] < 40 * kills
