@@ -39,7 +39,8 @@ _UNUSABLE_PATH_ERRNOS = (
 _HINTS = {
     "Expected more than 1 value per channel": (
         "Batch norm met a micro-batch of one sample. If it is an epoch's last batch, set "
-        "dataloader.drop_last=true; otherwise raise dataloader.micro_batch_size."
+        "dataloader.drop_last=true; otherwise raise dataloader.micro_batch_size, or set "
+        "batch_norm=global."
     ),
     "mixed torch.Tensor and DTensor": (
         "Under FSDP a block's weights are gathered only inside its own forward(), and this code "

@@ -30,6 +30,8 @@ init: null # a weights file or run folder to start from, at step 0
 init_skip: [] # patterns of the tensors that `init` leaves as built, such as [head.*]
 seed: 0 # all randomness follows from it
 exact: false # the same bits on any number of ranks
+portable: false # the same bits on any x86 processor with AVX2; implies exact
+batch_norm: micro_batch # what batch norm takes its statistics over: micro_batch or global
 safeguards: error # for code that would break a promise: error, warn or off
 objective: val/loss # picks the best weights, and is returned to Hydra
 goal: null # min or max; needed for any objective but a loss

@@ -22,6 +22,7 @@ from app.adapters.refusals import refuse_unsupported
 from app.adapters.trainer import TrainerStandIn
 from app.adapters.updates import Updates
 from app.adapters.whole_batch import WholeBatch
+from app.core.batch_norm.side_by_side import PassState, attributes_of_each_pass
 from app.core.optional_methods import is_lightning_module, optional_method
 from app.errors import Refusal
 
@@ -83,6 +84,7 @@ class LightningTask:
         self.acting_callbacks = callbacks.acting_on_training()
         self._whole_batch = WholeBatch(calls, run)
         self._before_split: State | None = None
+        self._before_padding: State | None = None
         self._is_epoch_open = False
         log_methods = {"log": logged.log, "log_dict": logged.log_dict}
         trainer.replace_methods_of(model, **log_methods, **self._updates.methods())
@@ -119,6 +121,24 @@ class LightningTask:
         if "mean_over" in returned:
             output["weight"] = returned["mean_over"]
         return output
+
+    def states_of_each_pass(self) -> list[PassState]:
+        """Return what a step needs for itself when micro-batches run side by side."""
+
+        def undo_padding() -> bool:
+            before, self._before_padding = self._before_padding, None
+            if before:
+                self._accumulators.restore(before)
+            return before is not None
+
+        def resume(is_padding: bool) -> None:
+            self._before_padding = self._accumulators.snapshot() if is_padding else None
+
+        return [
+            attributes_of_each_pass(self._trainer, "progress", "is_in_step"),
+            self._logged.of_each_pass(),
+            PassState(undo_padding, resume),
+        ]
 
     def predict(self, model: Any, batch: Any, progress: Any) -> Mapping[str, Any]:
         if not is_overridden(model, "predict_step") and isinstance(batch, tuple | list):
@@ -231,7 +251,7 @@ class LightningTask:
             trainer.last_step = progress.step + 1, progress.epoch, progress.ends_epoch
             self._is_epoch_open = True
             self._modes.note_training_modes()
-        before = self._accumulators.snapshot() if is_padding else None
+        self._before_padding = self._accumulators.snapshot() if is_padding else None
         trainer.is_in_step = True
         try:
             batch = self._calls.transferred(batch, loader)
@@ -244,8 +264,9 @@ class LightningTask:
                 )
         finally:  # a step that runs out of memory is tried again, after the hooks
             trainer.is_in_step = False
-        if before:
-            self._accumulators.restore(before)
+        if self._before_padding:
+            self._accumulators.restore(self._before_padding)
+            self._before_padding = None
             trainer.should_stop = should_stop
         if is_training:
             self._whole_batch.note_pass(progress, batch, returned)

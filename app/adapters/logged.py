@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric, MetricCollection
 
+from app.core.batch_norm.side_by_side import PassState, attributes_of_each_pass
 from app.errors import Refusal
 
 _REDUCTIONS: dict[Any, str] = {torch.mean: "mean", torch.sum: "sum", torch.max: "max"}
@@ -51,6 +52,11 @@ class Logged:
         if progress and call.is_training_step and progress.step != self._step:
             self._step = progress.step
             self.forget(LAST_STEP)
+
+    def of_each_pass(self) -> PassState:
+        """Keep apart what steps log while they run side by side."""
+        names = ("_call", "call_values", "_step_values", "_has_several_micro_batches")
+        return attributes_of_each_pass(self, *names)._replace(begin=self.take_step_values)
 
     def log(
         self,

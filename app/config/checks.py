@@ -18,6 +18,7 @@ _CHOICES = {
     "mode": list(MODES),
     "dataloader.shuffle": ["samples", "none", "shards"],
     "code": ["current", "stored"],
+    "batch_norm": ["micro_batch", "global"],
     "goal": ["min", "max"],
     "safeguards": ["error", "warn", "off"],
     "accelerator": ["auto", "cpu", "gpu"],
@@ -154,6 +155,11 @@ def _check_auto(config: Config) -> None:
     for key in AUTO_KEYS:
         if isinstance(value := getattr(config.dataloader, key), str) and value != "auto":
             raise Refusal(f"dataloader.{key}={value} is not valid. Give a count, or auto.")
+    if config.batch_norm == "global" and config.dataloader.micro_batch_size == "auto":
+        raise Refusal(
+            "dataloader.micro_batch_size=auto saves no memory with batch_norm=global, under which "
+            "a rank holds all its micro-batches at once. Leave it out."
+        )
     if config.exact and config.dataloader.micro_batch_size == "auto":
         raise Refusal(
             "exact=true cannot run with dataloader.micro_batch_size=auto: the size decides the "

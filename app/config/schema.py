@@ -126,6 +126,8 @@ class Config:
     init_skip: list[str] = field(default_factory=list)
     seed: int = 0
     exact: bool = False
+    portable: bool = False
+    batch_norm: str = "micro_batch"
     safeguards: str = "error"
     objective: str = "val/loss"
     goal: str | None = None
@@ -216,6 +218,7 @@ class Config:
         return RuntimeOptions(
             precision=self.precision.name,
             exact=self.exact,
+            batch_norm=self.batch_norm,
             channels_last=self.channels_last,
             trains=self.trains(),
             safeguards=self.safeguards,

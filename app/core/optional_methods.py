@@ -32,6 +32,7 @@ PARAMETERS = {
     "make_update": ("progress", "update"),
     "take_manual_update": ("update",),
     "note_batch": ("batch",),
+    "states_of_each_pass": (),
     "batch_loss": ("outputs",),
     "setup": ("model", "run"),
     "configure_optimizers": ("model",),

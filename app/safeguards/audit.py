@@ -48,6 +48,7 @@ class Audit:
         self._steps = 0  # since `start`
         # The number of passes for the current gradient, and the most for any gradient so far.
         self._passes = self._most_passes = 0
+        self._has_ended_a_pass = False
         # An audited step puts the parameters' fingerprints here, before its first two passes.
         self._before_passes: list[Fingerprints] = []
         self._written_buffers: list[Entry] = []
@@ -63,6 +64,7 @@ class Audit:
 
     def before_forward(self, micro_batch: MicroBatch, inputs: Any) -> None:
         self._passes += 1
+        self._has_ended_a_pass &= self._passes > 1
         if self._is_on and self._passes <= 2 and is_audited(self._steps + 1):
             self._before_passes.append(self._inventory.fingerprints(Kind.PARAMETER))
             self._buffers_before_pass = self._inventory.fingerprints(Kind.BUFFER)
@@ -75,7 +77,9 @@ class Audit:
 
     def after_forward(self) -> None:
         """Note the buffers that the task's call has written. Any `batch_loss` comes after this."""
-        if self._passes == 1 and self._before_passes:
+        # Passes that run side by side have all begun by the time that the first one ends.
+        is_first, self._has_ended_a_pass = not self._has_ended_a_pass, True
+        if is_first and self._before_passes:
             now = self._inventory.fingerprints(Kind.BUFFER)
             self._runtime.defer(partial(self._note_buffers, self._buffers_before_pass, now))
 

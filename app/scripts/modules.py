@@ -57,6 +57,7 @@ class Modules:
             refuse_max_norm_embeddings(named, runtime.notices)
         if config.channels_last and runtime.device.type == "cpu":
             refuse_narrow_strided_convs(named)
+        runtime.share_batch_norm(named)
         if config.strategy.recompute:
             recompute_blocks(named, config, runtime)
         if self._compiler:
@@ -78,6 +79,7 @@ class Modules:
                 f"{new[0]} was made after session.setup, so FSDP has not sharded it. Make the new "
                 "part a module of its own and set that up, or use strategy=ddp."
             )
+        self._runtime.share_batch_norm(self.by_name)
         self.buffers = BufferSync(self.by_name, self._runtime.ranks)
         self.buffers.broadcast()  # a call in train mode on one rank may have changed them
 

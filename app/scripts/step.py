@@ -217,6 +217,7 @@ class _Pass:
         if self._is_audited and self._batch.global_micro_batches > 1 and weight is None:
             check_reduction(loss, len(self.micro_batch.samples), self._runtime)
         refuse_strangers = self._parts.rules.refuse_strangers(loss) if self._is_audited else None
+        self._runtime.batch_norm.end_forward([loss])
         self._parts.observer.on_phase("backward")
         try:
             with self._without_autocast():

@@ -64,11 +64,11 @@ class ManualUpdate:
         self._observer.on_phase("forward")
         self.is_running, self._is_bad = True, torch.tensor(False)
         try:
-            with runtime.no_sync(True):
+            with runtime.no_sync(True), runtime.batch_norm.shared(batch, micro_batch):
                 self._metrics.passes += self._model.forward(micro_batch, inputs).metrics
+                self._meet_at(_END)
         finally:
             self.is_running = False
-        self._meet_at(_END)
         self._audit.after_forward()
         self._audit.after_last_backward()
         buffers.end_pass(self._share > 0, True)
@@ -80,7 +80,7 @@ class ManualUpdate:
     def backward(self, loss: Tensor, *arguments: Any, **options: Any) -> None:
         """Add the gradient of the whole batch to `.grad`. The arguments are `Tensor.backward`'s."""
         runtime, scaler = self._runtime, self._runtime.precision.scaler
-        self._meet_at(_BACKWARD)
+        self._meet_at(_BACKWARD, loss)
         self._observer.on_phase("backward")
         parameters = list(self._parameters.values())
         earlier = [parameter.grad for parameter in parameters]
@@ -141,7 +141,8 @@ class ManualUpdate:
     def _without_autocast(self) -> torch.autocast:
         return torch.autocast(self._runtime.device.type, enabled=False)
 
-    def _meet_at(self, call: int) -> None:
+    def _meet_at(self, call: int, *losses: Tensor) -> None:
+        self._runtime.batch_norm.end_forward(list(losses))
         if not self._runtime.ranks.agree([call]):
             raise Refusal(
                 "the ranks make different calls of manual_backward or optimizer.step(), so they "

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from app.core.gradients.accumulation import GradientAccumulator
 from app.core.gradients.clipping import clip_gradients, gradient_norm
 from app.core.gradients.loss_weights import LossWeights
 from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import LocalBatch
+from app.core.loading.batches import LocalBatch, MicroBatch
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive, seed_all
 from app.core.stop_sync import StopSync
@@ -34,9 +35,11 @@ from app.training.data.data_loaders import DataLoaders
 from app.training.hooks import Hooks
 from app.training.manual_update import ManualUpdate
 from app.training.model.batch_loss import BatchLoss
+from app.training.model.task_module import TaskOutput
 from app.training.model.wrapped import WrappedModel
 from app.training.optim.updates import Optimizers, Update
 from app.training.progress import Progress
+from app.training.side_by_side import SideBySidePasses
 
 
 class TrainStep:
@@ -63,6 +66,7 @@ class TrainStep:
             [each.optimizer for each in optimizers.all],
             partial(model.trial_loss, [update.name for update in optimizers.updates]),
         )
+        self.side_by_side = SideBySidePasses(model)
         self.bad_steps = BadSteps(
             config.train.max_bad_steps,
             runtime,
@@ -151,20 +155,14 @@ class TrainStep:
             forward = self.model.forward
             if self.model.batch_loss:
                 # A loss over the whole batch needs all outputs first. This runs those passes.
-                forward = BatchLoss(self.model, batch, self.audit.after_forward).forward
-            for micro_batch, inputs in accumulator.micro_batches():
-                self.audit.before_forward(micro_batch, inputs)
-                observer.before_forward(inputs, micro_batch.is_padding)
-                observer.on_phase("forward")
-                output = forward(micro_batch, inputs)
-                metrics.passes += output.metrics
-                if not self.model.batch_loss:
-                    self.audit.after_forward()
-
-                observer.on_phase("backward")
-                accumulator.backward(output.loss, output.weight)
-                if not accumulator.is_last_pass:
-                    observer.on_phase("data")
+                forward = BatchLoss(
+                    self.model, batch, self.audit.after_forward, accumulator.may_run_side_by_side
+                ).forward
+            run_pass = partial(self.run_pass, forward, accumulator, metrics)
+            if accumulator.may_run_side_by_side:  # for batch_norm=global
+                self.side_by_side.run_passes(accumulator, run_pass)
+            else:
+                accumulator.run_passes(run_pass)
         self.audit.after_last_backward()
         observer.after_last_backward()
 
@@ -203,6 +201,30 @@ class TrainStep:
         if not in_closure:
             self.optimizers.zero_grad()
         return metrics
+
+    def run_pass(
+        self,
+        forward: Callable[[MicroBatch, Any], TaskOutput],
+        accumulator: GradientAccumulator,
+        metrics: UpdateMetrics,
+        micro_batch: MicroBatch,
+        inputs: Any,
+    ) -> None:
+        """Run the forward and the backward pass of one micro-batch."""
+        observer = self.observer
+        self.audit.before_forward(micro_batch, inputs)
+        observer.before_forward(inputs, micro_batch.is_padding)
+        observer.on_phase("forward")
+        output = forward(micro_batch, inputs)
+        metrics.passes += output.metrics
+        if not self.model.batch_loss:
+            self.audit.after_forward()
+            self.runtime.batch_norm.end_forward([output.loss])
+
+        observer.on_phase("backward")
+        accumulator.backward(output.loss, output.weight)
+        if not accumulator.is_last_pass:
+            observer.on_phase("data")
 
     def apply_gradient(
         self, update: Update, batch: LocalBatch, step: int, metrics: UpdateMetrics, in_closure: bool

@@ -30,9 +30,11 @@ def explain_oom(
         size = execution(loaders.effective_config(), runtime)[key]
         where = f"in {'a training' if is_training else 'an evaluation'} pass of {size}"
         is_pinned = is_training and (config.exact or loaders.splits.batch_sampler_epochs)
-        if key not in loaders.auto_sizes and not is_pinned:
+        # With a global batch norm, a rank holds all its micro-batches at once.
+        would_help = not (is_training and runtime.batch_norm.is_global)
+        if key not in loaders.auto_sizes and not is_pinned and would_help:
             options.append(f"dataloader.{key}=auto")
-        if size > 1:
+        if size > 1 and would_help:
             options.append(f"dataloader.{key}={math.ceil(size / 2)}")
     error = error.__cause__ or error
     is_mixed = config.precision.name.endswith("mixed")

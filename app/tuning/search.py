@@ -82,7 +82,8 @@ class Search:
             self._choose("dataloader.pin_memory", {not loading.pin_memory})
         else:
             self.rows.append(Row("execution", ["dataloader.pin_memory"], note="acts only on a GPU"))
-        if not (self.config.exact or self._trials.splits.batch_sampler_epochs):
+        is_global = self._runtime.batch_norm.is_global  # smaller micro-batches gain nothing then
+        if not (self.config.exact or is_global or self._trials.splits.batch_sampler_epochs):
             now, batch = self.config.micro_batch_size(self._ranks), loading.batch_size
             share = math.ceil(batch / self._ranks)
             sizes = {math.ceil(share / passes) for passes in (1, 2, 4)} | {min(share, 2 * now)}

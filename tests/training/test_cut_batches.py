@@ -71,7 +71,7 @@ def test_a_task_may_return_the_bare_loss(here):
 
 def test_an_exact_run_says_how_many_samples_batch_norm_sees(here):
     (notice,) = notices_of(here, "model._target_=idioms.Normed exact=true")
-    assert "batch norm sees 2 of a batch's 8 samples" in notice
+    assert "batch norm sees 2 of a batch's 8 samples" in notice and "batch_norm=global" in notice
 
 
 def test_a_frozen_part_whose_dropout_stays_off_is_named(here):

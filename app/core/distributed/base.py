@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from app.core.batch_norm.statistics import SharedStatistics
 from app.core.distributed.placement import Placement, RuntimeOptions
 from app.core.distributed.precision import Precision
 from app.core.distributed.ranks import Ranks
@@ -59,6 +60,7 @@ class Runtime:
         self.notices = Notices(options.safeguards)
         self.notices.add(*placement.notices)
         self.precision = Precision(options.precision, self.device, self.notices)
+        self.batch_norm = SharedStatistics(ranks, self.device, options)
 
     def for_dry_run(self) -> "Runtime":
         """Return a runtime whose steps need as much memory, but talk to no other rank.
@@ -91,6 +93,12 @@ class Runtime:
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.to(memory_format=torch.channels_last)
         return module
+
+    def share_batch_norm(self, module: nn.Module) -> None:
+        """Let the module's batch norm layers share their statistics, as far as the options ask."""
+        self.batch_norm.add_layers(module, has_process_group=self.placement.strategy != "none")
+        # DDP's messages would get between those of the layers, in an order that differs by rank.
+        self.needs_tree_sum |= bool(self.batch_norm.layers) and not self.shards_weights
 
     def seeded_autocast(self, seed: int) -> AbstractContextManager[object]:
         """Seed all generators, and return the autocast context for a forward pass."""

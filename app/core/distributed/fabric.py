@@ -59,6 +59,11 @@ class _FabricRuntime(Runtime):
         self._fabric.backward(loss)
 
 
+class _DDP(DistributedDataParallel):
+    def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:
+        """Do not refuse `SyncBatchNorm` on a CPU, where `SharedStatistics` stands in for it."""
+
+
 class _DDPStrategy(DDPStrategy):
     def setup_module(self, module: nn.Module) -> DistributedDataParallel:
         """Wrap the module in DDP, on the current stream.
@@ -71,9 +76,7 @@ class _DDPStrategy(DDPStrategy):
         buffers: dict[str, Any] = {option: False}
         # Looking for unused parameters lets any model run, and makes DDP keep its first buckets.
         # Rebuilding them after one step would make a resumed run add in another order.
-        return DistributedDataParallel(
-            module, find_unused_parameters=True, gradient_as_bucket_view=True, **buffers
-        )
+        return _DDP(module, find_unused_parameters=True, gradient_as_bucket_view=True, **buffers)
 
 
 class DDPRuntime(_FabricRuntime):
@@ -82,7 +85,7 @@ class DDPRuntime(_FabricRuntime):
     def setup(self, module: nn.Module) -> nn.Module:
         self._trainable = [p for p in module.parameters() if p.requires_grad]
         self._sparse_weights = [t.weight for t in sparse_tables(module) if t.weight.requires_grad]
-        if self._sparse_weights and self.device.type == "cuda" and not self.options.exact:
+        if self._sparse_weights and self.device.type == "cuda" and not self.needs_tree_sum:
             raise Refusal(
                 "NCCL cannot add up the gradients of an embedding with sparse=True. Give it "
                 "sparse=False, or set exact=true, which adds them densely."
@@ -91,7 +94,7 @@ class DDPRuntime(_FabricRuntime):
         self._first_pass_hook = module.register_forward_hook(self._detect_reentrant_checkpoint)
         super().setup(module)
         self._made_dense: dict[Tensor, str] = {}
-        if not self.options.exact:  # which adds the gradients without DDP
+        if not self.needs_tree_sum:  # which adds the gradients without DDP
             tables = set(self._sparse_weights)
             named = module.named_parameters()
             self._made_dense = {p: name for name, p in named if p.requires_grad and p not in tables}
@@ -154,8 +157,10 @@ class DDPRuntime(_FabricRuntime):
         if not torch.is_grad_enabled():
             return
         self._first_pass_hook.remove()
+        if self.needs_tree_sum:  # DDP does not average at all
+            return
         found = any(map(is_reentrant, graph_of(tensors_in(output))))
-        if self.ranks.all_reduce_max([found])[0] and not self.options.exact:
+        if self.ranks.all_reduce_max([found])[0]:
             self._averages_by_hand = True
             self._this_pass.enter_context(self._fabric.no_backward_sync(self._module))
             self.notices.add(

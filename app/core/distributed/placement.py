@@ -28,6 +28,7 @@ class RuntimeOptions:
 
     precision: str = "32-true"  # or tf32, 16-mixed or bf16-mixed
     exact: bool = False  # whether gradients must have the same bits on any number of ranks
+    batch_norm: str = "micro_batch"  # or global, for the statistics of the whole batch
     channels_last: bool = False
     trains: bool = True  # False if the run only evaluates
     safeguards: str = "error"  # or warn or off

@@ -1,6 +1,6 @@
 """Walking the graph that a backward pass will follow, and making parts of it add nothing."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,11 @@ Gradients = tuple[Tensor | None, ...]
 
 def graph_of(outputs: list[Tensor], ends: Container[Any] = ()) -> Iterator[Any]:
     """Yield each node behind the outputs once, but none that is reached only through `ends`."""
-    pending, seen = [output.grad_fn for output in outputs], set()
+    return _graph_from([output.grad_fn for output in outputs], ends)
+
+
+def _graph_from(nodes: Iterable[Any], ends: Container[Any] = ()) -> Iterator[Any]:
+    pending, seen = list(nodes), set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
@@ -33,12 +37,13 @@ def is_reentrant(node: Any) -> bool:
     return hasattr(node, "preserve_rng_state")
 
 
-def make_backward_add_zeros(loss: Tensor) -> None:
+def make_backward_add_zeros(loss: Tensor, sources: Iterable[Any] = ()) -> None:
     """Make this loss's backward pass add zeros. Multiplying it by 0 would leave NaN as NaN.
 
-    The pass itself must run, because the other ranks wait for its communication.
+    The pass itself must run, because the other ranks wait for its communication. `sources` are
+    nodes at which the losses of other passes add to the gradient, and what comes from them is kept.
     """
-    for node in graph_of([loss]):
+    for node in set(graph_of([loss])).difference(_graph_from(sources)):
         # Skip the AccumulateGrad nodes. They outlive this pass, and so would a hook on them.
         if node.next_functions:
             node.register_hook(partial(_zero_gradients, [False] * len(node.next_functions)))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from app.core.batch_norm.side_by_side import PassState
 from app.core.checkpoint.weights import self_sizing_buffers
 from app.core.distributed.ranks import Ranks
 from app.errors import Refusal
@@ -66,6 +67,22 @@ class BufferSync:
         if keeps_writes:
             self._after_first_pass = self.snapshot()
         self.restore(self._after_first_pass if is_last else self._at_begin)
+
+    def of_each_pass(self) -> PassState:
+        """Give each pass that runs side by side with others its own copy of the buffers."""
+        # This runs at each batch norm layer, for which `setattr` on a module would be too slow.
+        slots = [(owner._buffers, name) for owner, name in self.owners.values()]
+
+        def leave() -> BufferSnapshot:
+            tensors: list[Any] = [buffers[name] for buffers, name in slots]
+            return BufferSnapshot(tensors, copy.deepcopy(self._extra_states()))
+
+        def enter(own: BufferSnapshot) -> None:
+            for (buffers, name), tensor in zip(slots, own.tensors, strict=True):
+                buffers[name] = tensor
+            self._set_extra_states(own.extra_states)
+
+        return PassState(leave, enter, begin=lambda: enter(copy.deepcopy(self._at_begin)))  # type: ignore[arg-type]
 
     @torch.no_grad()
     def roll_back(self, when: bool | Tensor = True) -> None:

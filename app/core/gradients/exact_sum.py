@@ -1,4 +1,4 @@
-"""Adding up the gradients of a step's micro-batches for exact=true, when they are not sharded."""
+"""Adding up the gradients of a step's micro-batches along a fixed tree, without the strategy."""
 
 import itertools
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from app.core.optimizers import optimizers_within
 
 
 class ExactSum:
-    """Adds the micro-batches along one fixed binary tree, whichever rank runs them (exact=true).
+    """Adds the micro-batches along one fixed binary tree, whichever rank runs them.
 
     A rank adds up the subtrees that it holds whole. Each rank then completes the tree for its share
     of the coordinates, so the traffic is about that of an all-reduce for each subtree.

@@ -9,6 +9,7 @@ of that row's micro-batch carries on into the model.
 
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -33,23 +34,33 @@ class BatchLoss:
     """Runs the passes over one batch. Their gradients are to be added up, not averaged."""
 
     def __init__(
-        self, model: WrappedModel, batch: LocalBatch, after_rows: Callable[[], None] = lambda: None
+        self,
+        model: WrappedModel,
+        batch: LocalBatch,
+        after_rows: Callable[[], None] = lambda: None,
+        is_side_by_side: bool = False,
     ) -> None:
         """Compute and keep the rows of all this rank's micro-batches but the first.
 
         `after_rows` is called between the first micro-batch's rows and the task's `batch_loss`.
+        Passes that run side by side all wait for that loss, and so none has to run twice.
         """
         self._model, self._module, self._batch = model, model.module, batch
         self._runtime, self._ranks = model.runtime, model.runtime.ranks
-        self._after_rows = after_rows
+        self._after_rows, self._is_side_by_side = after_rows, is_side_by_side
         self._metrics: list[PassMetrics] = []  # of the micro-batches whose rows are kept
         self._kept: dict[int, Rows] = {}  # by the micro-batch's index
         # Without gradients torch may pick other kernels, and then the bits would depend on the
         # number of ranks. But FSDP expects a backward pass after each forward pass with gradients.
         has_gradients = torch.is_grad_enabled() and not self._runtime.needs_backward_after_forward
-        for micro_batch, inputs in itertools.islice(batch, 1, None):
-            with self._runtime.no_sync(True), torch.set_grad_enabled(has_gradients):
-                model.call(micro_batch.seed, self._keep_rows, micro_batch, inputs)
+        for micro_batch, inputs in () if is_side_by_side else itertools.islice(batch, 1, None):
+            shared = self._runtime.batch_norm.shared(batch, micro_batch)
+            with (
+                self._runtime.no_sync(True),
+                torch.set_grad_enabled(has_gradients),
+                shared if self._module.training else nullcontext(),
+            ):
+                model.call(micro_batch.seed, self._first_pass, micro_batch, inputs)
             model.buffers.roll_back()
 
     def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
@@ -59,13 +70,15 @@ class BatchLoss:
         output: TaskOutput = self._model.call(micro_batch.seed, run, micro_batch, inputs)
         return output
 
-    def _keep_rows(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
-        rows, scalars = self._rows(micro_batch, inputs)
+    def _first_pass(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
+        rows, _ = self._rows(micro_batch, inputs, keeps=True)
+        return TaskOutput(_sum_of(list(rows.values())), None, [], {})
+
+    def _keep(self, micro_batch: MicroBatch, rows: Rows, scalars: dict[str, Any]) -> None:
         self._metrics += self._module.metrics_of(micro_batch, None, scalars)
         if not micro_batch.is_padding:
             # Copy the rows, because a view would keep its whole activation alive.
             self._kept[micro_batch.index] = {n: t.detach().clone() for n, t in rows.items()}
-        return TaskOutput(_sum_of(list(rows.values())), None, [], {})
 
     def _whole_loss(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
         """Run the first micro-batch, join all ranks' rows, and call the task's `batch_loss`."""
@@ -80,7 +93,8 @@ class BatchLoss:
         outputs = {} if module.training else dict(joined)
 
         seed_all(self._model.seed_for_update(self._batch.seed), self._runtime.device)
-        returned = module.call_batch_loss(joined)
+        with self._runtime.batch_norm.paused():
+            returned = module.call_batch_loss(joined)
         loss, weight, scalars, _ = module.read_returned(returned, "the task's batch_loss")
         if weight is not None:
             raise Refusal("batch_loss sees the whole batch, so it returns no `weight`. Remove it.")
@@ -107,9 +121,10 @@ class BatchLoss:
 
     def _second_pass(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
         """Run a micro-batch again, so that its backward pass starts from the cached gradients."""
-        rows, _ = self._rows(micro_batch, inputs)
+        # Side by side, this pass waits in here until the first one has gone back through the loss.
+        rows, _ = self._rows(micro_batch, inputs, keeps=self._is_side_by_side)
         kept = {} if micro_batch.is_padding else self._kept.pop(micro_batch.index)
-        if kept and is_audited(self._module.progress.step + 1):
+        if kept and is_audited(self._module.progress.step + 1) and not self._is_side_by_side:
             for name in kept:
                 self._compare_passes(name, kept[name], rows[name])
         ends = []
@@ -149,8 +164,10 @@ class BatchLoss:
 
         self._runtime.defer(check)
 
-    def _rows(self, micro_batch: MicroBatch, inputs: Any) -> tuple[Rows, dict[str, Any]]:
-        """Call the task, and return its checked `outputs` and its metrics."""
+    def _rows(
+        self, micro_batch: MicroBatch, inputs: Any, keeps: bool = False
+    ) -> tuple[Rows, dict[str, Any]]:
+        """Call the task, and return its checked `outputs` and its metrics. It may keep them too."""
         returned = self._module.call_task(inputs, micro_batch)
         returned = dict(returned) if isinstance(returned, Mapping) else {"outputs": returned}
         if unused := returned.keys() & {"loss", "weight"}:
@@ -170,7 +187,11 @@ class BatchLoss:
                     "Give it a row for each sample: put two views under two names, or stack them "
                     "along the second dimension."
                 )
-        return rows, scalars_of(returned)
+        scalars = scalars_of(returned)
+        if keeps:
+            self._keep(micro_batch, rows, scalars)
+        self._runtime.batch_norm.end_forward(list(rows.values()))
+        return rows, scalars
 
 
 def _sum_of(tensors: list[Tensor]) -> Tensor:

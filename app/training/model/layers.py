@@ -5,12 +5,12 @@ import math
 from torch import nn
 
 from app.config.schema import Config
+from app.core.batch_norm.layers import BatchNorm
 from app.core.distributed.base import Runtime
 from app.core.notices import Notices
 from app.errors import Refusal
 from app.safeguards.inventory import max_norm_embeddings
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
@@ -23,28 +23,41 @@ def refuse_max_norm_embeddings(module: nn.Module, notices: Notices) -> None:
         )
 
 
-def note_batch_dependent_layers(module: nn.Module, config: Config, runtime: Runtime) -> None:
-    """Add a notice if batch norm sees only a part of the batch, or the ranks change the result."""
-    training = [layer for layer in module.modules() if layer.training]
-    has_batch_norm = any(isinstance(layer, _BATCH_NORMS) for layer in training)
+def note_batch_dependent_layers(
+    module: nn.Module, config: Config, runtime: Runtime, is_manual: bool = False
+) -> None:
+    """Add a notice if batch norm sees only a part of the batch, or the ranks change the result.
+
+    Under manual optimization, which `is_manual` stands for, the micro-batch cannot be pinned.
+    """
+    notices, is_global = runtime.notices, runtime.batch_norm.is_global
+    if is_global and not runtime.batch_norm.layers:
+        notices.add("batch_norm=global has no effect, since the model has no batch norm layer")
     batch_size, pieces = config.dataloader.batch_size, config.micro_batches(runtime.ranks.size)
     if pieces == 1:
         return
-    sees = f"batch norm sees {math.ceil(batch_size / pieces)} of a batch's {batch_size} samples"
-    found = ["batch norm"] if has_batch_norm else []
-    if any(map(has_dropout, training)):
-        found.append("dropout")
-    if found and not config.pins_micro_batch():
-        runtime.notices.warn(
-            f"with {' and '.join(found)}, the result depends on the number of devices"
-            + (f" ({sees})" if has_batch_norm else "")
-            + "; to avoid that, set dataloader.micro_batch_size or exact=true"
+    training = [layer for layer in module.modules() if layer.training]
+    norms = [] if is_global else [layer for layer in training if isinstance(layer, BatchNorm)]
+    is_synced = any(isinstance(layer, nn.SyncBatchNorm) for layer in norms)
+    if is_synced and pieces > runtime.ranks.size:
+        notices.warn(
+            "SyncBatchNorm sees one micro-batch of each rank at a time, so the result depends on "
+            "the number of devices; batch_norm=global gives it the whole batch"
         )
-    elif has_batch_norm and config.exact:
-        runtime.notices.warn(
-            f"under exact=true, {sees} at a time; if that is too few, raise "
-            "dataloader.micro_batch_size"
+    if any(not isinstance(layer, nn.SyncBatchNorm) for layer in norms):
+        sees = f"batch norm sees {math.ceil(batch_size / pieces)} of a batch's {batch_size} samples"
+        if config.exact:
+            notices.warn(f"under exact=true, {sees} at a time; batch_norm=global gives it all")
+        elif not config.pins_micro_batch():
+            notices.warn(
+                f"{sees}, so the result depends on the number of devices; batch_norm=global gives "
+                "it all"
+            )
+    if any(map(has_dropout, training)) and not config.pins_micro_batch():
+        remedy = (
+            "" if is_manual else "; to avoid that, set dataloader.micro_batch_size or exact=true"
         )
+        notices.warn(f"dropout draws other masks on another number of devices{remedy}")
 
 
 def refuse_narrow_strided_convs(model: nn.Module) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint
 
 from app.config.schema import Config
 from app.core.distributed.base import Runtime
@@ -94,10 +94,12 @@ class _Recomputed:
         self._calls += 1
         is_checked = is_audited(self._calls)
         run = self._repeatable(arguments, keywords, is_checked)
-        with set_checkpoint_early_stop(not is_checked):
-            # The tensors are also passed one by one, those of the keywords too, so that torch finds
-            # the GPU whose random state it must restore.
-            return checkpoint(run, *tensors_in([arguments, keywords]), use_reentrant=False)
+        # All passes must meet at each global batch norm, also in their second runs.
+        stops_early = not (is_checked or self._runtime.batch_norm.is_sharing)
+        # The tensors are also passed one by one, those of the keywords too, so that torch finds the
+        # GPU whose random state it must restore.
+        tensors = tensors_in([arguments, keywords])
+        return checkpoint(run, *tensors, use_reentrant=False, early_stop=stops_early)
 
     def _repeatable(self, arguments: Any, keywords: Any, is_checked: bool) -> Callable[..., Any]:
         """Return a call of `forward` that repeats its first run, and then has no side effects."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from app.core.gradients.loss_weights import weight_of
 from app.core.loading.batches import MicroBatch
 from app.core.means import PassMetrics
+from app.core.nested import tensors_in
 from app.core.notices import Notices
 from app.core.optional_methods import (
     GRADIENT_HOOKS,
@@ -60,6 +61,11 @@ class TaskModule(nn.Module):
         self._batch_loss_takes_progress = takes_progress(batch_loss, after=1)
         self._call: Callable[..., Any] = plain_call
         self._compiler: Compiler | None = None
+        self.on_return: Callable[[Any], None] | None = None  # a safeguard sees the task's result
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiler is not None
 
     def saves_task_state(self) -> bool:
         """Tell whether the task is no module, but has `state_dict` and `load_state_dict`."""
@@ -104,8 +110,12 @@ class TaskModule(nn.Module):
         if self._compiler:
             self._compiler.note_frozen(self.parameters())
         if self._takes_progress:
-            return self.task(self.model, batch, self.progress_of(micro_batch))
-        return self._call(self.task, self.model, batch)
+            returned = self.task(self.model, batch, self.progress_of(micro_batch))
+        else:
+            returned = self._call(self.task, self.model, batch)
+        if self.on_return:
+            self.on_return(returned)
+        return returned
 
     def call_batch_loss(self, outputs: Rows) -> Any:
         task: Any = self.task
@@ -182,6 +192,14 @@ def _function_of(task: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(task, nn.Module) and type(task).__call__ is nn.Module.__call__:
         return task.forward
     return task
+
+
+def loss_or_sum(returned: Any) -> Tensor | None:
+    """Return the loss in what a task has returned, or else the sum of its tensors."""
+    if isinstance(returned, Mapping) and "loss" in returned:
+        returned = returned["loss"]
+    sums = [tensor.detach().double().sum() for tensor in tensors_in(returned)]
+    return torch.stack([each.to(sums[0].device) for each in sums]).sum() if sums else None
 
 
 def scalars_of(returned: Mapping[str, Any]) -> dict[str, Any]:

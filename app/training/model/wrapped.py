@@ -1,7 +1,7 @@
 """The model and its task, built from the config and set up on this rank."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.gradients.buffers import BufferSync
 from app.core.loading.batches import MicroBatch
-from app.core.nested import map_tensors, tensors_in
+from app.core.nested import map_tensors
 from app.core.optional_methods import optional_method
 from app.core.seeding import derive
 from app.core.system.memory import is_out_of_memory
@@ -33,7 +33,7 @@ from app.training.model.evaluation_gradients import isolated_gradients
 from app.training.model.layers import note_batch_dependent_layers, refuse_max_norm_embeddings
 from app.training.model.modes import in_eval_mode
 from app.training.model.recompute import recompute_blocks
-from app.training.model.task_module import TaskOutput
+from app.training.model.task_module import TaskOutput, loss_or_sum
 
 
 class WrappedModel:
@@ -59,6 +59,7 @@ class WrappedModel:
             refuse_max_norm_embeddings(module, runtime.notices)
         self.buffers = BufferSync(module, runtime.ranks)
         module.needs_real_backward = runtime.needs_backward_after_forward
+        runtime.share_batch_norm(module)
         if config.strategy.recompute and config.trains():
             recompute_blocks(module, config, runtime)
         if config.compile:
@@ -84,7 +85,8 @@ class WrappedModel:
         self.optimizer_eval_mode: Callable[[], AbstractContextManager[None]] = nullcontext
         runtime.precision.work_around_autocast(module)
         if config.mode == "train":
-            note_batch_dependent_layers(module, loaders.effective_config(), runtime)
+            is_manual = optional_method(module.task, "take_manual_update") is not None
+            note_batch_dependent_layers(module, loaders.effective_config(), runtime, is_manual)
 
     def forward(self, micro_batch: MicroBatch, inputs: Any) -> TaskOutput:
         """Run the task on one micro-batch, seeded and under autocast."""
@@ -146,12 +148,8 @@ class WrappedModel:
             self.module.progress = replace(progress, split="train", update=update)
             with torch.set_grad_enabled(not self.runtime.needs_backward_after_forward):
                 returned = self.trial_pass(micro_batch, inputs)
-            if isinstance(returned, Mapping) and "loss" in returned:
-                returned = returned["loss"]
-            sums = [
-                tensor.double().sum().to(self.runtime.device) for tensor in tensors_in(returned)
-            ]
-            losses += [torch.stack(sums).sum()] if sums else []
+            if (loss := loss_or_sum(returned)) is not None:
+                losses.append(loss.to(self.runtime.device))
         self.module.progress = progress
         return torch.stack(losses) if len(losses) == len(updates) else None
 

@@ -206,7 +206,8 @@ class BlockOrderCheck:
     def _agree(self, part: nn.Module, detail: int = 0) -> bool:
         """Refuse unless all ranks are at this part, and say whether they have the same `detail`."""
         number = self._parts.index(part)
-        # The maximum of the negated numbers gives their minimum.
+        # The maximum of the negated numbers gives their minimum. A rank that is at a global batch
+        # norm sends a message of the same form, with a higher number.
         bounds = self._ranks.all_reduce_max([number, -number, detail, -detail])
         highest, lowest = bounds[0], -bounds[1]
         if highest != lowest:
