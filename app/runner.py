@@ -191,14 +191,15 @@ class Runner:
 
 @dataclass(eq=False)
 class Composer(Runner):
-    """Only composes the job of a script that is running already, and has these `args`."""
+    """Only composes a job. `script` names one that is running already, and has these `args`."""
 
     script: str = ""
     args: dict[str, Any] = field(default_factory=dict)
     composed_job: Job | None = None
 
     def __call__(self, composed: DictConfig) -> None:
-        composed.script, composed.args = self.script, self.args
+        if self.script:
+            composed.script, composed.args = self.script, self.args
         try:
             self.composed_job = self.job(composed)
         except Exception as error:

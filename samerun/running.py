@@ -72,7 +72,7 @@ def compose_with(
     """Give a command's jobs to a new runner, restore the caller's process, and return it."""
     from hydra.core.plugins import Plugins
 
-    from app.cli import compose_and_run
+    from app.hydra_main import compose_and_run
     from app.launch.streams import surviving_closed_output
     from samerun.overrides import command_with
     from samerun.surroundings import leaving_no_trace

@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 TIMEOUT_SECONDS = int(os.environ.get("SAMERUN_TIMEOUT", 400))  # of one command
 LAB = ROOT / "tests" / "lab"
 APP = [sys.executable, "-m", "app"]
+COMMANDS = {"diff", "report", "status", "cancel", "export"}
 ONE_TEST = [sys.executable, "-m", "tests.gpu.run_one"]
 # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
 QUIET = {"OMP_WAIT_POLICY": "passive", "CUDA_VISIBLE_DEVICES": ""}
@@ -53,7 +54,7 @@ class Project:
 
     def words(self, command, program):
         words = shlex.split(command)
-        if program[-1].endswith(("app", "__main__")) and words[:1] not in (["diff"], ["report"]):
+        if program[-1].endswith(("app", "__main__")) and not COMMANDS & set(words[:1]):
             words += [] if "--config-dir" in words else ["--config-dir", str(self.lab / "conf")]
         return words
 
@@ -80,7 +81,9 @@ class Project:
     def run(self, command, status=0, program=APP, env=None):
         """The command's output, after checking its exit status."""
         words = self.words(command, program)
-        starts_ranks = re.search(r"(^| )-m |strategy=(?!none)|mode=verify", command)
+        starts_ranks = re.search(
+            r"(^| )-m |strategy=(?!none)|mode=verify|--explain|portable=true", command
+        )
         if not self.in_process or program is not APP or starts_ranks:
             return finish(self.start(command, program, env), status, self.timeout)
         found, output = run_in_process(words, self.path, self.variables() | (env or {}))

@@ -15,6 +15,8 @@ from tests.harness import ROOT
 # A part may import only parts that come after it, and itself.
 LAYERS = [
     "cli",
+    "commands",
+    "hydra_main",
     "resuming",
     "sweeps",
     "runner",

@@ -103,6 +103,12 @@ def check_config(config: Config) -> None:
         raise Refusal(f"replay.step has no effect under mode={config.mode}. Add mode=replay.")
     if config.mode == "verify" and config.nodes > 1:
         raise Refusal("mode=verify runs on one node. Add nodes=1.")
+    if config.portable and (config.compile or "mixed" in config.precision.name):
+        setting = "compile=true" if config.compile else f"precision={config.precision.name}"
+        raise Refusal(
+            f"portable=true cannot run with {setting}, whose kernels depend on the processor. "
+            "Leave out one of the two."
+        )
     _check_devices(config)
     _check_strategy(config)
     if fault := _fault_of_objective(config, config.is_lightning() or bool(config.script)):

@@ -245,6 +245,7 @@ def config_from_dict(tree: dict[str, Any]) -> Config:
         # OmegaConf does not convert the value of a union, and ${oc.env:...} gives a string.
         if isinstance(value := getattr(config.dataloader, key), str) and value.isdecimal():
             setattr(config.dataloader, key, int(value))
+    config.exact = config.exact or config.portable
     if str(config.safeguards) == "False":  # YAML reads a bare `off` as a boolean
         config.safeguards = "off"
     return config

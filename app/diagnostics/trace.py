@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from app.core.checkpoint import weights
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import changed, digest
+from app.core.loading.batches import MicroBatch
 from app.runs.logs import training_losses
 from app.runs.monitoring.metrics import StepMetrics
 from app.runs.monitoring.observer import Observer
@@ -30,6 +31,8 @@ class Mark:
     digest: str
     # A sample of the values, for comparisons that allow for rounding.
     values: NDArray[np.float64] | None = None
+    # The number of micro-batches, for a value that depends on how the batch is cut.
+    cut: int | None = None
 
     def matches(self, other: "Mark", tolerance: float) -> bool:
         """Return whether the marks are identical, or their values within a relative tolerance."""
@@ -66,6 +69,7 @@ class Record:
     """The trace of a short run, and what else mode=verify needs to know about that run."""
 
     trace: Trace = field(default_factory=dict)
+    details: dict[str, Mark] = field(default_factory=dict)  # of one step, for `diff --explain`
     written: list[str] = field(default_factory=list)  # parameters that a forward pass changes
     # Faults that every run shares, so that no comparison shows them, as (step, what, cause).
     faults: list[tuple[int, str, str]] = field(default_factory=list)
@@ -91,8 +95,8 @@ class Tracer(Observer):
         if step == 0:
             self.trace[0, "initial weights"] = self._weights()
 
-    def before_forward(self, inputs: Any, is_padding: bool) -> None:
-        if not is_padding and not self._gradient_digests:
+    def before_forward(self, micro_batch: MicroBatch, inputs: Any) -> None:
+        if not micro_batch.is_padding and not self._gradient_digests:
             self._batch_digests.append(digest(inputs))
 
     def before_update(self) -> None:
@@ -131,10 +135,10 @@ class TaskTracer(Tracer):
         self._model = model
         self._parameters_before_passes: Fingerprints = {}
 
-    def before_forward(self, inputs: Any, is_padding: bool) -> None:
+    def before_forward(self, micro_batch: MicroBatch, inputs: Any) -> None:
         if not self._parameters_before_passes:
             self._parameters_before_passes = self._model.inventory.fingerprints(Kind.PARAMETER)
-        super().before_forward(inputs, is_padding)
+        super().before_forward(micro_batch, inputs)
 
     def after_last_backward(self) -> None:
         after = self._model.inventory.fingerprints(Kind.PARAMETER)

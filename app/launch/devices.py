@@ -5,6 +5,7 @@ from app.config.schema import Config
 from app.core.distributed.allocation import Allocation, allocation
 from app.core.distributed.placement import Placement
 from app.errors import Refusal
+from app.launch import portable
 from app.launch.gpus import find_gpus
 
 
@@ -14,6 +15,8 @@ def choose_placement(config: Config) -> Placement:
     A config that needs a GPU which torch cannot drive is refused.
     """
     started = allocation()
+    if config.portable:
+        portable.check_processor()
     if config.accelerator == "cpu":
         return resolve(config, 0, started)
     found = find_gpus()
@@ -64,6 +67,11 @@ def resolve(config: Config, gpu_count: int, started: Allocation | None) -> Place
     else:
         ranks, nodes = requested_ranks(config) or ranks_by_default(config, gpu_count), 1
     gpus = _choose_gpus(config, ranks, gpu_count)
+    if gpus and config.portable:
+        raise Refusal(
+            "portable=true holds only for CPUs, and this run would use a GPU. Add accelerator=cpu, "
+            "or use exact=true, which gives the same bits on any number of GPUs of one kind."
+        )
     strategy = "ddp" if asked == "auto" else asked
     if ranks * nodes == 1 and not config.strategy.force:
         strategy = "none"

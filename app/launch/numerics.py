@@ -12,6 +12,8 @@ from app.config.schema import Config
 from app.core.distributed.placement import Placement
 from app.core.system.machine import cores_per_rank, is_slurm_task
 from app.core.system.memory import keep_freed_memory
+from app.errors import Refusal
+from app.launch import portable
 
 _RECOMPILE_LIMIT = 128
 
@@ -23,6 +25,7 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
     deterministic = config.exact or mode == "deterministic"
     tf32 = config.precision.name == "tf32" and bool(placement.gpus)
     cudnn = torch.backends.cudnn
+    portable.check_process(config.portable)
     keep_freed_memory()
     with ExitStack() as undo:
 
@@ -38,6 +41,11 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
         undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high" if tf32 else "highest")
         undo.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        if config.portable:
+            _require_mkl()
+            # These two cut their sums to fit the processor's caches. Convolutions then use MKL.
+            torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+            undo.enter_context(torch.backends.nnpack.flags(enabled=False))
         was_deterministic = torch.are_deterministic_algorithms_enabled()
         # Only set it if it changes, since setting it imports the compiler, which takes a second.
         if deterministic != was_deterministic:
@@ -59,6 +67,13 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
             assign(torch.compiler.config, "recompile_limit", _RECOMPILE_LIMIT)
             assign(torch.compiler.config, "fail_on_recompile_limit_hit", True)
         yield
+
+
+def _require_mkl() -> None:
+    if not torch.backends.mkl.is_available():
+        raise Refusal(
+            "portable=true needs a build of torch with MKL, such as those on PyPI for x86-64."
+        )
 
 
 def _threads(config: Config, placement: Placement) -> int:

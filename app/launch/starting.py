@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -29,6 +29,7 @@ from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks
 from app.core.system import signals
 from app.errors import Failure, Refusal, describe
+from app.launch import portable
 from app.launch.devices import choose_placement
 from app.launch.gpus import driver_offers_gpus
 from app.launch.imports import import_user_code, pickled_definitions
@@ -59,6 +60,9 @@ def started_ranks(config: Config) -> Ranks:
     started = allocation()
     if started is None:
         return Ranks()
+    if config.portable:
+        portable.check_processor()
+        portable.set_up_this_process()
     from app.core.distributed.process_group import ProcessGroup
 
     if started.starter == "torchrun":
@@ -70,25 +74,31 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
     """Run `work` on every rank of the job, and return rank 0's result.
 
     It runs in this process if srun or torchrun has started the ranks, or under strategy=none unless
-    the job is isolated. Otherwise this process starts the ranks and waits for them.
+    the job is isolated or needs portable kernels. Otherwise this process starts the ranks and waits
+    for them.
     """
     prestart_fork_server([job])
     config, placement = job.config, choose_placement(job.config)
-    if allocation() or (placement.strategy == "none" and not job.isolated):
+    needs_other_kernels = _needs_other_kernels(config)
+    is_alone = placement.strategy == "none" and not (job.isolated or needs_other_kernels)
+    if allocation() or is_alone:
         return _run_in_this_process(work, config, placement, started_ranks(config), stop)
-    if not placement.gpus:
+    # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
+    spawns = bool(placement.gpus) or needs_other_kernels
+    if not spawns:
         start_fork_server(placement.backend == "fabric")
     ranks: dict[Connection, BaseProcess] = {}
     definitions = pickled_definitions(config)
     # Ranks meet through a file, as torch's TCP store would listen on every interface.
     with tempfile.TemporaryDirectory(prefix="samerun-") as rendezvous:
-        shared = (work, job, definitions, placement, dict(os.environ), rendezvous)
         try:
-            for rank in range(placement.world_size):
-                reports, writer = multiprocessing.Pipe(duplex=False)
-                arguments, name = (*shared, rank, writer), f"rank {rank}"
-                ranks[reports] = start_process(_rank_main, arguments, name, placement.gpus)
-                writer.close()
+            with portable.for_new_processes() if needs_other_kernels else nullcontext():
+                shared = (work, job, definitions, placement, dict(os.environ), rendezvous)
+                for rank in range(placement.world_size):
+                    reports, writer = multiprocessing.Pipe(duplex=False)
+                    arguments, name = (*shared, rank, writer), f"rank {rank}"
+                    ranks[reports] = start_process(_rank_main, arguments, name, spawns)
+                    writer.close()
             result: T = _supervise(ranks, stop)
             return result
         finally:
@@ -99,13 +109,16 @@ def launch(work: Work[T], job: Job, stop: Stop) -> T:
                 reports.close()
 
 
-def start_process(target: Any, arguments: Any, name: str, gpus: list[int]) -> BaseProcess:
-    """Start a process that runs `target(*arguments)`.
+def _needs_other_kernels(config: Config) -> bool:
+    return config.portable and not portable.is_in_effect()
+
+
+def start_process(target: Any, arguments: Any, name: str, spawns: bool) -> BaseProcess:
+    """Start a process that runs `target(*arguments)`, from the fork server unless it `spawns`.
 
     The signals that stop a run are blocked in that process until it calls `release_signals`.
     """
-    # A fork server starts each later job's ranks in a moment, but is unproven with CUDA.
-    context: Any = multiprocessing.get_context("spawn" if gpus else "forkserver")
+    context: Any = multiprocessing.get_context("spawn" if spawns else "forkserver")
     if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
         # joblib's workers have their own start method, which a rank would inherit and not know.
         multiprocessing.set_start_method("spawn", force=True)
@@ -140,6 +153,7 @@ def prestart_fork_server(jobs: list[Job]) -> None:
     # Ranks on GPUs are spawned, and would leave the server unused.
     on_cpu = ("cpu",) if driver_offers_gpus() else ("cpu", "auto")
     likely = [job for job in jobs if job.config.accelerator in on_cpu]
+    likely = [job for job in likely if not _needs_other_kernels(job.config)]
     with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
     if with_fabric or any(job.isolated for job in likely):
         start_fork_server(with_fabric)

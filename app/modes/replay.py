@@ -34,11 +34,12 @@ _WORST_SHOWN = 3
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     named = Path(str(job.config.resume)).expanduser()
     examined = RunFolder(run_holding(named))
-    start = start_before(job.config.replay.step or 0, job, named)
+    step = job.config.replay.step or 0
+    start = start_before(step, job, named)
     # The steps up to the replayed one are an ordinary training run, in a temporary folder.
     scratch = partial(tempfile.TemporaryDirectory, dir=job.folder, prefix=".steps-")
     with scratch() if ranks.is_main else nullcontext("") as path:
-        training_job = _as_training_job(job, examined, Path(ranks.broadcast(path)))
+        training_job = as_training_job(job, examined, Path(ranks.broadcast(path)), step)
         work = partial(_examine, training_job, examined, start, job.config.debug.anomaly)
         findings = launch(work, training_job, stop)
         result = {}
@@ -47,10 +48,10 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     return ranks.broadcast(result)
 
 
-def _as_training_job(job: Job, examined: RunFolder, folder: Path) -> Job:
-    """Return a job that trains in `folder` as the examined run did, without periodic checkpoints.
+def as_training_job(job: Job, examined: RunFolder, folder: Path, step: int) -> Job:
+    """Return a job that trains in `folder` as the examined run did at `step`.
 
-    It skips validation too, if the run's training did not depend on that.
+    It makes no periodic checkpoints, and skips validation if training did not depend on that.
     """
     config, result = job.config, examined.result()
     settings = replace(config.train, patience=None, stop_at=None, keep_every=None)
@@ -67,7 +68,7 @@ def _as_training_job(job: Job, examined: RunFolder, folder: Path) -> Job:
         debug=replace(config.debug, anomaly=False),
     )
     # Batch norm and dropout must see the same micro-batches as in the original run.
-    size = attempt_at(config.replay.step or 0, result)["layout"].get("micro_batch_size")
+    size = attempt_at(step, result)["layout"].get("micro_batch_size")
     if size and not config.pins_micro_batch():
         config = config.with_dataloader(micro_batch_size=size)
     return replace(job, config=config, folder=folder, lock_inode=None)

@@ -1,4 +1,4 @@
-"""The `diff` command, which says whether two runs have the same weights and, if not, why."""
+"""Compares two runs by what their folders hold, and names the likely cause of a difference."""
 
 from pathlib import Path
 from typing import Any
@@ -6,24 +6,14 @@ from typing import Any
 from app import terminal
 from app.config.kinds import Change, KeyKind, changes
 from app.config.schema import Config, flatten
-from app.core.checkpoint.integrity import refuse_if_damaged
-from app.errors import Refusal
 from app.reports.runs import read_run
 from app.reports.versions import code_and_data_differences
 from app.runs.folder import RunFolder
 from app.runs.logs import read_metrics, training_losses
 
-_USAGE = "python -m app diff RUN_A RUN_B"
 
-
-def diff(arguments: list[str]) -> int:
-    """Print the comparison, and return the exit status: 0 for the same weights, otherwise 1."""
-    if arguments in (["--help"], ["-h"]):
-        terminal.say(f"usage: {_USAGE}\nExits with 0 if both ended with the same weights, else 1.")
-        return 0
-    if len(arguments) != 2:
-        raise Refusal(f"diff compares two run folders: {_USAGE}")
-    a, b = (_run_at(Path(argument)) for argument in arguments)
+def compare(a: RunFolder, b: RunFolder) -> bool:
+    """Print the comparison, and return whether the runs have the same weights."""
     results = a.result(), b.result()
     hashes = [result["weights_sha256"] for result in results]
     same = hashes[0] is not None and hashes[0] == hashes[1]
@@ -60,17 +50,7 @@ def diff(arguments: list[str]) -> int:
     else:
         cause = _likely_cause(a.config(), results, changed, code_and_data, environment)
         terminal.say(f"Likely cause: {cause}.")
-    return 0 if same else 1
-
-
-def _run_at(path: Path) -> RunFolder:
-    run = RunFolder(path)
-    if not (run.has_begun() and run.result()):
-        raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
-    for file in filter(Path.exists, (run.weights, run.best)):
-        refuse_if_damaged(file)
-        run.check_weights(file)
-    return run
+    return same
 
 
 def _changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
@@ -79,14 +59,14 @@ def _changed_values(a: dict[str, Any], b: dict[str, Any]) -> list[Change]:
     return [Change(k, KeyKind.ROUNDING, a.get(k), b.get(k)) for k in a | b if a.get(k) != b.get(k)]
 
 
-def _losses_by_step(run: RunFolder) -> dict[int, dict[str, Any]]:
+def losses_by_step(run: RunFolder) -> dict[int, dict[str, Any]]:
     rows = read_metrics(run.path)
     return {row["step"]: losses for row in rows if (losses := training_losses(row))}
 
 
 def _compare_losses(a: RunFolder, b: RunFolder) -> str:
     """Return a sentence that names the first step at which the logged losses differ, if any."""
-    first, second = _losses_by_step(a), _losses_by_step(b)
+    first, second = losses_by_step(a), losses_by_step(b)
     shared = sorted(first.keys() & second.keys())
     for step in shared:
         for one, other in zip(first[step].values(), second[step].values(), strict=False):

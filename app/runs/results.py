@@ -109,11 +109,12 @@ def _headline(settings: dict[str, Any], config: Config) -> str:
     devices = f"cuda:{','.join(map(str, settings['gpus']))}" if settings["gpus"] else "cpu"
     ranks_text = f"{ranks} ranks" if ranks > 1 else f"{ranks} rank"
     relation = "=" if ranks * size * passes == batch_size else "<="
+    sameness = ", portable" if config.portable else ", exact" if config.exact else ""
     parts = [
         f"backend {settings['backend']}",
         f"strategy {settings['strategy']}",
         devices + (f" on {settings['nodes']} nodes" if settings["nodes"] > 1 else ""),
-        settings["precision"] + (", exact" if config.exact else ""),
+        settings["precision"] + sameness,
         f"cudnn {settings['cudnn']}",
         f"batch {batch_size} {relation} {ranks_text} × {size} micro-batch × {passes} accumulation",
     ]

@@ -37,7 +37,7 @@ def ask_for_settings(
     start_fork_server(with_fabric)
     answers, writer = multiprocessing.Pipe(duplex=False)
     arguments = (source, flags, code, dict(os.environ), writer)
-    process = start_process(_answer, arguments, source.original.name, gpus=[])
+    process = start_process(_answer, arguments, source.original.name, spawns=False)
     writer.close()
     try:
         answer: ScriptSettings | Exception = answers.recv()

@@ -192,7 +192,7 @@ class _Pass:
             self.scalars: dict[str, Any] = {}
             self._weight: float | None = None  # until `backward`
             self._note_gradients()
-            observer.before_forward(inputs, micro_batch.is_padding)
+            observer.before_forward(micro_batch, inputs)
             observer.on_phase("forward")
             modules.begin_forward(trains=True)
             with self._runtime.seeded_autocast(derive(micro_batch.seed, "pass", self._number)):

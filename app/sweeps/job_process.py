@@ -46,7 +46,7 @@ class JobProcess:
         os.set_blocking(self.output.fileno(), False)
         arguments = (job, definitions, environment, grant.threads, printed, report)
         with printed, report:
-            self.process = start_process(_main, arguments, "the job's process", grant.gpus)
+            self.process = start_process(_main, arguments, "the job's process", bool(grant.gpus))
 
     def has_ended(self) -> bool:
         return self.reports.poll() or not self.process.is_alive()

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,15 @@ class BaseLoop(ABC):
     def note_start(self, start: Start) -> None:
         """Add the notices about what this attempt starts from. Only rank 0 calls this."""
         self.runtime.notices.add(*start.notices)
-        before = self.recorder.folder.result().get("execution", {}).get("threads")
+        result = self.recorder.folder.result()
+        if start.in_place and self.config.portable and result.get("attempts"):
+            then = result["attempts"][-1]["versions"]["torch"]
+            if then != metadata.version("torch"):
+                self.runtime.notices.add(
+                    "rounding may differ from here on: portable=true holds for one version of "
+                    f"torch, and the run had {then}"
+                )
+        before = result.get("execution", {}).get("threads")
         now = torch.get_num_threads()
         if start.in_place and not self.config.threads and before not in (None, now):
             self.runtime.notices.add(

@@ -60,7 +60,7 @@ class ManualUpdate:
         self._step, self._metrics = step, UpdateMetrics(None, every=1)
         buffers.begin(runtime.ranks.size > 1 or self._bad_steps.allows_skipping)
         self._audit.before_forward(micro_batch, inputs)
-        self._observer.before_forward(inputs, micro_batch.is_padding)
+        self._observer.before_forward(micro_batch, inputs)
         self._observer.on_phase("forward")
         self.is_running, self._is_bad = True, torch.tensor(False)
         try:

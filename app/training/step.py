@@ -213,7 +213,7 @@ class TrainStep:
         """Run the forward and the backward pass of one micro-batch."""
         observer = self.observer
         self.audit.before_forward(micro_batch, inputs)
-        observer.before_forward(inputs, micro_batch.is_padding)
+        observer.before_forward(micro_batch, inputs)
         observer.on_phase("forward")
         output = forward(micro_batch, inputs)
         metrics.passes += output.metrics

@@ -142,3 +142,7 @@ def test_nccl_takes_no_more_memory_after_the_probe(project):
     held = [note["held"] for note in project.notes("outside")]
     # The first passes come before cuBLAS and the kernels are loaded.
     assert held[-1] - held[3] < 2**26
+
+
+def test_portable_is_refused_on_a_gpu(project):
+    project.refused("portable=true", "only for CPUs", "accelerator=cpu")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from app.core.loading.batches import MicroBatch
 from app.runs.monitoring.metrics import StepMetrics
 
 
@@ -27,7 +28,7 @@ class Observer:
         Between steps come evaluation and checkpoint.
         """
 
-    def before_forward(self, inputs: Any, is_padding: bool) -> None:
+    def before_forward(self, micro_batch: MicroBatch, inputs: Any) -> None:
         """Called before the forward pass of each training micro-batch."""
 
     def after_last_backward(self) -> None:

@@ -1,0 +1,25 @@
+"""Reads a command's arguments with argparse, whose errors become refusals."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from app.errors import Refusal
+from app.runs.folder import RunFolder
+
+
+class Parser(argparse.ArgumentParser):
+    """The parser for the command of this name."""
+
+    def __init__(self, name: str, description: str) -> None:
+        super().__init__(f"python -m app {name}", description=description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise Refusal(f"{message}.\n{self.format_usage().strip()}")
+
+
+def run_at(path: Path) -> RunFolder:
+    run = RunFolder(path)
+    if not (run.has_begun() and run.result()):
+        raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
+    return run
