@@ -152,7 +152,8 @@ def open_trainer(
         "callbacks": callbacks,
     }
     if start.weights:
-        load_initial(start.weights, config.init_skip, model.module.model, runtime)
+        renamed = config.renamed_prefixes()
+        load_initial(start.weights, config.init_skip, model.module.model, runtime, renamed)
     train_step.hooks.call("before_training", progress_at(0, loaders))
     model.note_changes_at_start()
     restore(start, parts, state, optimizers, runtime)

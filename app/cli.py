@@ -6,6 +6,7 @@ import importlib
 import signal
 import sys
 
+from app import completion
 from app.config.command import Command
 from app.config.usage import usage
 from app.hydra_main import compose_and_run
@@ -13,7 +14,7 @@ from app.launch.streams import surviving_closed_output
 from app.runner import Runner, exit_with
 
 # Each is a module of app/commands/, whose `main` takes the arguments and returns the exit status.
-COMMANDS = ("diff", "report")
+COMMANDS = ("status", "cancel", "export", "diff", "report")
 
 
 @surviving_closed_output()
@@ -24,6 +25,8 @@ def main() -> None:
     try:
         if words and words[0] in COMMANDS:
             sys.exit(importlib.import_module(f"app.commands.{words[0]}").main(words[1:]))
+        elif completion.is_query(words):
+            completion.print_completions(words, COMMANDS)
         elif {"--help", "-h"} & set(words):
             print(usage(Command.read(words).config_dirs))
         else:

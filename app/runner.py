@@ -39,11 +39,12 @@ class Runner:
     """Runs each job that Hydra composes for one command, and keeps the state of its sweep."""
 
     command: Command
-    # samerun's own launchers fill in these four.
+    # samerun's own launchers fill in these five.
     isolate_jobs: bool = False
     sweep_folder: Path | None = None
     finished: list[bool] = field(default_factory=list)  # whether each launched job has finished
     submitted_code: Path | None = None  # a copy of the code, for jobs that wait in a queue
+    is_left_running: bool = False  # whether the jobs are on SLURM, and nothing waits for them
     # The halving sweeper fills in these two.
     rung: Rung | None = None
     verdict: str | Failure | None = None  # names the winner, or says why there is none
@@ -173,7 +174,7 @@ class Runner:
 
     def report(self) -> None:
         """Print the sweep's report and the winner of a halving sweep, if there are any."""
-        if self.sweep_folder and not is_follower():
+        if self.sweep_folder and not (is_follower() or self.is_left_running):
             from app.reports.report import report_sweep
 
             report_sweep(self.sweep_folder)
@@ -185,7 +186,9 @@ class Runner:
         self.report()
         if isinstance(self.verdict, Failure):
             raise self.verdict
-        if (unfinished := self.finished.count(False)) and not is_follower():
+        if (unfinished := self.finished.count(False)) and not (
+            is_follower() or self.is_left_running
+        ):
             raise Failure(f"error: {unfinished} of {len(self.finished)} jobs did not finish.")
 
 

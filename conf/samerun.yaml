@@ -28,6 +28,7 @@ resume: null # a run folder or checkpoint to start a new run from
 code: current # current, or stored to run the copy in the run's code/
 init: null # a weights file or run folder to start from, at step 0
 init_skip: [] # patterns of the tensors that `init` leaves as built, such as [head.*]
+init_rename: null # new beginnings for the names in `init`, such as {encoder: backbone}
 seed: 0 # all randomness follows from it
 exact: false # the same bits on any number of ranks
 portable: false # the same bits on any x86 processor with AVX2; implies exact

@@ -6,13 +6,16 @@ program in the environment imports this module, so `app` is imported only on use
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
+from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn
 from hydra.plugins.launcher import Launcher
 from hydra.plugins.sweeper import Sweeper
 from hydra_plugins.hydra_submitit_launcher import submitit_launcher
+from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 
 Jobs = Sequence[Sequence[str]]  # the overrides of each job
 
@@ -20,8 +23,8 @@ Jobs = Sequence[Sequence[str]]  # the overrides of each job
 class Grid(Sweeper):
     """Runs every combination of the swept values."""
 
-    def __init__(self, params: dict[str, str] | None = None) -> None:
-        self.params = params or {}
+    def __init__(self, params: dict[str, str] | None = None, zip: Any = None) -> None:
+        self.params, self.zip = params or {}, zip
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
@@ -39,9 +42,13 @@ class Halving(Grid):
     """Runs a grid by successive halving: at each rung, only the best third goes on."""
 
     def __init__(
-        self, params: dict[str, str] | None = None, rungs: Any = None, over: Any = "seed"
+        self,
+        params: dict[str, str] | None = None,
+        rungs: Any = None,
+        over: Any = "seed",
+        zip: Any = None,
     ) -> None:
-        super().__init__(params)
+        super().__init__(params, zip)
         self.rungs, self.over = rungs, over
 
     def sweep(self, arguments: list[str]) -> None:
@@ -53,9 +60,17 @@ class Halving(Grid):
 class _OwnLauncher(Launcher):
     """samerun's sweepers call a launcher's `open`. Other sweepers call `launch`."""
 
+    wait = True
+
     def launch(self, job_overrides: Jobs, initial_job_idx: int) -> list[JobReturn]:
+        from app.errors import Refusal
         from app.sweeps.planning import job_return, run_all
 
+        if not self.wait:
+            raise Refusal(
+                "this sweeper needs its jobs' results as it goes, so it cannot run with "
+                "hydra.launcher.wait=false. Leave that out, or use hydra/sweeper=grid or halving."
+            )
         return [job_return(entry) for entry in run_all(self, job_overrides, initial_job_idx)]
 
 
@@ -68,19 +83,35 @@ class Local(_OwnLauncher):
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self.hydra_context, self.task_function, self.config = hydra_context, task_function, config
 
-    def open(self, jobs: Jobs, first: int) -> AbstractContextManager[Any]:
+    def open(self, jobs: Jobs, first: int, steering: Any = None) -> AbstractContextManager[Any]:
         from app.sweeps.local import open_sweep
 
         return open_sweep(self, jobs, first)
 
 
 class Slurm(_OwnLauncher, submitit_launcher.SlurmLauncher):
-    """Submits jobs to SLURM as job arrays, and waits for them.
+    """Submits jobs to SLURM as job arrays, and waits for them unless `wait` is false.
 
     It takes the settings of Hydra's submitit launcher, but replaces its `launch`.
     """
 
-    def open(self, jobs: Jobs, first: int) -> AbstractContextManager[Any]:
+    def __init__(self, wait: bool = True, follow_up: Any = None, **params: Any) -> None:
+        super().__init__(**params)
+        self.wait, self.follow_up = wait, follow_up
+
+    def open(self, jobs: Jobs, first: int, steering: Any = None) -> AbstractContextManager[Any]:
+        from app.sweeps.planning import compose_all
         from app.sweeps.slurm import open_sweep
 
-        return open_sweep(self, jobs, first)
+        return open_sweep(self, compose_all(self, jobs, first), steering)
+
+
+@dataclass
+class SlurmSettings(SlurmQueueConf):  # type: ignore[misc]
+    """The keys of Hydra's submitit launcher, and samerun's own. conf/ says what these mean."""
+
+    wait: bool = True
+    follow_up: Any = None
+
+
+ConfigStore.instance().store("_samerun_slurm", SlurmSettings, group="hydra/launcher")

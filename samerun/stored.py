@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from app.config.schema import Config, config_to_dict
-from app.errors import Refusal, join_names, suggest
+from app.config.schema import config_to_dict
+from app.errors import Refusal, suggest
 from app.runs.folder import RunFolder, read_config
 from app.runs.logs import read_metrics
-from app.runs.provenance.origin import Origin
 
 if TYPE_CHECKING:
     from torch import nn
@@ -72,7 +71,7 @@ class Run:
             model = run.model("best")
             print(sum(parameter.numel() for parameter in model.parameters()))
         """
-        from app.training.model.stored_model import stored_model
+        from app.training.model.stored_model import config_for_current_code, stored_model
         from samerun.surroundings import leaving_no_trace
 
         folder = RunFolder(self.folder)
@@ -83,7 +82,7 @@ class Run:
             raise Refusal(f"{self.folder} holds no {files[weights].name}. Name a run that trained.")
         with leaving_no_trace():
             sys.path.insert(0, str(Path.cwd()))
-            return stored_model(self._config_for_current_code(), folder, files[weights])
+            return stored_model(config_for_current_code(self.folder), folder, files[weights])
 
     def batch(self, step: int) -> Any:
         """Return the global batch that a step trained on, augmentation included.
@@ -94,31 +93,12 @@ class Run:
             first_batch = run.batch(1)
         """
         from app.training.data.stored_batch import stored_batch
+        from app.training.model.stored_model import config_for_current_code
         from samerun.surroundings import leaving_no_trace
 
         with leaving_no_trace():
             sys.path.insert(0, str(Path.cwd()))
-            return stored_batch(self._config_for_current_code(), RunFolder(self.folder), step)
-
-    def _config_for_current_code(self) -> Config:
-        """Return the run's config, and print a notice if its code has been edited since."""
-        from app import terminal
-        from app.config.definitions import read_definitions
-        from app.runs.provenance.recording import edited_code
-
-        config = read_config(self.folder / "config.yaml")
-        if config.script:
-            raise Refusal(
-                f"only the script of {self.folder} can build its model and batches. Build the "
-                "model, and load the state_dict in the run's weights.pt or best.pt."
-            )
-        before, definitions = Origin.read(self.folder), read_definitions(config_to_dict(config))
-        if before and (edited := edited_code(before, Path.cwd(), definitions)):
-            terminal.notice(
-                f"the code has changed since this run: {join_names(edited)}; the current code is "
-                f"used, and the run's own is in {terminal.short_path(self.folder / 'code')}"
-            )
-        return config
+            return stored_batch(config_for_current_code(self.folder), RunFolder(self.folder), step)
 
     def __fspath__(self) -> str:
         """Return the folder's path, so that a run can be given as `resume=` or `init=`."""

@@ -16,6 +16,7 @@ from tests.harness import ROOT
 LAYERS = [
     "cli",
     "commands",
+    "completion",
     "hydra_main",
     "resuming",
     "sweeps",

@@ -37,10 +37,8 @@ class Checkpoints:
             state_dict = self._module.state_dict()
         checkpoint = self._with_additions(self._basic(state_dict))
         if run.ranks.is_main:
-            for key in ("loops", "optimizer_states", "lr_schedulers"):
-                checkpoint.pop(key, None)  # so that the Trainer refuses to resume from this file
             Path(filepath).parent.mkdir(parents=True, exist_ok=True)
-            weights.write(Path(filepath), checkpoint)
+            weights.write(Path(filepath), _weights_only(checkpoint))
         run.ranks.barrier()
 
     def state_dict(self) -> dict[str, Any] | None:
@@ -88,27 +86,9 @@ class Checkpoints:
         return self._run.runtime.whole_weights() if is_needed else nullcontext()
 
     def _basic(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Return a checkpoint of the weights and the hyperparameters, with Lightning's keys."""
         trainer = self._module.trainer
-        checkpoint = {
-            "epoch": trainer.current_epoch,
-            "global_step": trainer.global_step,
-            "pytorch-lightning_version": package_of(self._module).__version__,
-            "state_dict": state_dict,
-        }
-        # A hook may delete these. Their contents are in the run's own checkpoints.
-        checkpoint |= {"callbacks": {}, "loops": {}, "optimizer_states": [], "lr_schedulers": []}
-        for owner in (self._module, self._datamodule):
-            if not (hparams := getattr(owner, "hparams", None)):
-                continue
-            # The name of the one argument that held them all, if any. It has no public accessor.
-            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = getattr(owner, "_hparams_name", None)
-            if isinstance(hparams, Container):
-                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = type(hparams)
-                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
-            else:
-                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(hparams)
-        return checkpoint
+        step, epoch = trainer.global_step, trainer.current_epoch
+        return _basic_checkpoint(self._module, self._datamodule, state_dict, step, epoch)
 
     def _with_additions(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         if self._saves_data and (state := self._datamodule.state_dict()):
@@ -123,6 +103,52 @@ class Checkpoints:
                 f"checkpoint['{key}'] had changed in training, and starts afresh; a run stores "
                 "only tensors and plain values, since loading other objects could run code"
             )
+
+
+def stored_module_checkpoint(module: Any, step: int, epoch: int, added: Any) -> dict[str, Any]:
+    """Return the content of a `.ckpt` file for a module that was rebuilt outside its run.
+
+    `added` is what `Checkpoints.state_dict` gave in that run, if anything.
+    """
+    checkpoint = _basic_checkpoint(module, None, module.state_dict(), step, epoch)
+    if not added or added["fingerprints"]:  # some values could not be stored
+        module.on_save_checkpoint(checkpoint)
+    if added:  # the hooks have seen the state of training there, which this module lacks
+        values = {k: v for k, v in added["values"].items() if k not in ("epoch", "global_step")}
+        tensors = values.pop("state_dict", {}) | checkpoint["state_dict"]
+        checkpoint |= values | {"state_dict": tensors}
+    return _weights_only(checkpoint)
+
+
+def _basic_checkpoint(
+    module: Any, datamodule: Any, state_dict: dict[str, Any], step: int, epoch: int
+) -> dict[str, Any]:
+    """Return a checkpoint of the weights and the hyperparameters, with Lightning's keys."""
+    checkpoint = {
+        "epoch": epoch,
+        "global_step": step,
+        "pytorch-lightning_version": package_of(module).__version__,
+        "state_dict": state_dict,
+    }
+    # A hook may delete these. Their contents are in the run's own checkpoints.
+    checkpoint |= {"callbacks": {}, "loops": {}, "optimizer_states": [], "lr_schedulers": []}
+    for owner in (module, datamodule):
+        if not (hparams := getattr(owner, "hparams", None)):
+            continue
+        # The name of the one argument that held them all, if any. It has no public accessor.
+        checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = getattr(owner, "_hparams_name", None)
+        if isinstance(hparams, Container):
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = type(hparams)
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = hparams
+        else:
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = dict(hparams)
+    return checkpoint
+
+
+def _weights_only(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the state of training, so that the Trainer refuses to resume from the file."""
+    left_out = ("loops", "optimizer_states", "lr_schedulers")
+    return {key: value for key, value in checkpoint.items() if key not in left_out}
 
 
 def _fingerprints(values: dict[str, Any]) -> dict[str, dict[str, str]]:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from app.errors import Refusal
 from app.runs.folder import RunFolder
+from app.runs.states import Found, find
 
 
 class Parser(argparse.ArgumentParser):
@@ -23,3 +24,14 @@ def run_at(path: Path) -> RunFolder:
     if not (run.has_begun() and run.result()):
         raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
     return run
+
+
+def runs_and_sweeps_at(paths: list[Path]) -> list[Found]:
+    """Return the runs and sweeps at or beneath these paths, each once. Each path must have one."""
+    found: dict[Path, Found] = {}
+    for path in paths:
+        if not (own := list(find(path))):
+            problem = "holds no runs" if path.exists() else "does not exist"
+            raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
+        found |= {each.path.resolve(): each for each in own}
+    return list(found.values())

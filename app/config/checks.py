@@ -4,7 +4,7 @@ from operator import attrgetter
 from typing import Any
 
 from app.config.optimizers import check_optimizers
-from app.config.schema import AUTO_KEYS, MODES, Config, has_target, require_target
+from app.config.schema import AUTO_KEYS, MODES, Config, flatten, has_target, require_target
 from app.config.scripts import check_script
 from app.errors import Refusal, suggest
 
@@ -92,8 +92,14 @@ def check_config(config: Config) -> None:
         check_script(config)
     else:
         _check_components(config)
-    if config.init_skip and config.init is None:
-        raise Refusal("init_skip has no effect without weights to start from. Add init=PATH.")
+    for key in ("init_skip", "init_rename"):
+        if getattr(config, key) and config.init is None:
+            raise Refusal(f"{key} has no effect without weights to start from. Add init=PATH.")
+    renamed = {} if config.init_rename is None else config.init_rename
+    if not isinstance(renamed, dict) or not all(
+        type(each) in (str, int) for each in flatten(renamed).values()
+    ):
+        raise Refusal("init_rename takes old and new names, as in init_rename={encoder:backbone}.")
     if config.mode in ("eval", "predict") and config.resume is None and config.init is None:
         use = "score" if config.mode == "eval" else "predict with"
         raise Refusal(f"mode={config.mode} needs weights to {use}. Name a run with resume=PATH.")

@@ -24,7 +24,7 @@ from app.errors import Refusal
 _PACKAGE = Path(__file__).parents[1]
 BUILT_IN_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_CONFIG_DIR = ("--config-dir", "-cd", "--config-path", "-cp")
+CONFIG_DIR_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp")
 _CONFIG_NAME = ("--config-name", "-cn")
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i")
 
@@ -53,7 +53,7 @@ class Command:
             for part in (word.split("=", 1) if word.startswith("--") else [word])
         )
         for word in rest:
-            if word in _CONFIG_DIR:
+            if word in CONFIG_DIR_FLAGS:
                 command.config_dirs.insert(0, _config_dir(word, next(rest, None)))
             elif word in _CONFIG_NAME:
                 command.config_name = next(rest, "")

@@ -124,6 +124,7 @@ class Config:
     code: str = "current"
     init: str | None = None
     init_skip: list[str] = field(default_factory=list)
+    init_rename: Any = None
     seed: int = 0
     exact: bool = False
     portable: bool = False
@@ -175,6 +176,11 @@ class Config:
         if "_target_" in self.logger:
             return {"logger": self.logger}
         return {f"logger.{name}": node for name, node in self.logger.items() if node is not None}
+
+    def renamed_prefixes(self) -> dict[str, str]:
+        """Return `init_rename` as text by dotted key. A dot stands for the empty beginning."""
+        pairs = flatten(self.init_rename or {}).items()
+        return {old.strip("."): str(new).strip(".") for old, new in pairs}
 
     def pins_micro_batch(self) -> bool:
         """Tell whether the micro-batch size is the same on any number of ranks."""

@@ -29,6 +29,7 @@ _UNUSED_KEYS = {
         "parameter_groups",
         "init",
         "init_skip",
+        "init_rename",
     ],
     "its DataLoader decides that": [
         "dataloader.batch_size",

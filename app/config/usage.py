@@ -22,9 +22,12 @@ Examples (`samerun` does the same as `python -m app`):
   python -m app mode=replay resume=outputs/first replay.step=120    examine one step
   python -m app mode=tune                             find faster settings, by timing them
   python -m app mode=profile                          where does a step's time go?
+  python -m app status                                what is running, queued or has failed?
+  python -m app cancel outputs/first                  save and stop a run or a sweep
+  python -m app export outputs/first m.safetensors    write its weights for other tools
   python -m app report PATH...                        compare runs and sweeps
   python -m app report PATH --over data.fold          average over folds, instead of seeds
-  python -m app diff RUN_A RUN_B                      why do two runs differ?
+  python -m app diff RUN_A RUN_B [--explain]          why do two runs differ?
 """
 
 

@@ -106,7 +106,7 @@ class ShortRuns:
         # An experiment tracker should not log these runs.
         base.callbacks, base.logger = lightning_callbacks(base), {}
         if job.config.resume:
-            base.init, base.init_skip = None, []
+            base.init, base.init_skip, base.init_rename = None, [], None
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
         self._rounding_tolerance = 5e-2 if base.precision.name != "32-true" else 1e-3
         self._two_gpus = base.accelerator != "cpu" and visible_gpus() > 1

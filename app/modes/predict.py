@@ -27,8 +27,8 @@ from app.runs.results import begin_run, update_result
 from app.runs.resume_paths import run_holding
 from app.training.data.data_loaders import DataLoaders
 from app.training.evaluation import scoring
-from app.training.model.task_module import copy_rows_to_cpu
 from app.training.model.wrapped import WrappedModel
+from app.training.split_outputs import copy_rows_to_cpu
 
 
 def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:

@@ -41,6 +41,13 @@ class Comparison:
         self.versions, self.version_notes = assign_versions(self._by_setting())
         self.stale = stale_runs(self.readable, self.versions)
 
+    @property
+    def needs_folders(self) -> bool:
+        """Whether only their folders tell the runs apart. A sweep's jobs have their values."""
+        settings = {setting_texts(run, self.swept) for run in self.readable}
+        names = {run.settings["name"] for run in self.readable}
+        return len(names) > 1 or len(settings) < len(self.readable) or not self.swept
+
     def values(self, run: Run) -> list[Any]:
         """Return the run's value for each key that varies, or blanks if the run is damaged."""
         return [setting(run, key) if run.settings else "" for key in self.keys]

@@ -64,6 +64,7 @@ def _page_data(comparison: Comparison, title: str) -> dict[str, Any]:
             "bestStep": run.best_step,
             "best": [best.get(name) for name in metrics],
             "speed": run.samples_per_second,
+            "samplesPerStep": run.samples_per_step,
             "wait": run.data_wait_fraction,
             "memory": run.peak_bytes,
             "values": [index_of[text] if run.settings else None for index_of, text in texts],
@@ -75,8 +76,8 @@ def _page_data(comparison: Comparison, title: str) -> dict[str, Any]:
             "curves": curves.for_run(run),
         }
         jobs.append(job)
-    settings = {setting_texts(run, comparison.swept) for run in comparison.readable}
-    names = {run.settings["name"] for run in comparison.readable}
+    # Steps would compare such jobs unfairly.
+    varies_batch = len({run.batch_size for run in comparison.runs if run.batch_size}) > 1
     return {
         "title": title,
         "halving": _halving_summary(comparison),
@@ -85,8 +86,8 @@ def _page_data(comparison: Comparison, title: str) -> dict[str, Any]:
         "losses": losses,
         "drawn": len(curves.metrics),
         "keys": keys,
-        # The jobs of a sweep are known by their values, and other runs by their folders.
-        "showsFolders": len(names) > 1 or len(settings) < len(comparison.readable) or not keys,
+        "showsFolders": comparison.needs_folders,
+        "axis": "samples" if varies_batch else "steps",
         "showsBest": comparison.has_earlier_best(),
         "notes": comparison.version_notes,
         "steps": list(curves.steps),

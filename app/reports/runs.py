@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from app.config.schema import config_to_dict, flatten
+from app.config.schema import Config, config_to_dict, flatten
 from app.errors import Refusal
 from app.reports.curves import Curve, read_curves
 from app.runs.attempt import is_locked
 from app.runs.folder import RunFolder
 from app.runs.provenance.origin import Origin, versions_in
+from app.runs.states import cause_in
 
 _RUN_FILES = {"result.json", "portable.yaml", "config.yaml"}
 # A run with one of these statuses stopped where it was told to, and result.json has all its scores.
@@ -39,6 +40,8 @@ class Run:
     best_step: int | None = None
     best_value: float | None = None
     best_metrics: dict[str, float | None] = field(default_factory=dict)
+    batch_size: int | None = None
+    samples_per_step: float | None = None  # on average, since an epoch's last batch may be short
     samples_per_second: float | None = None
     data_wait_fraction: float | None = None
     peak_bytes: float | None = None
@@ -75,10 +78,11 @@ def _build_run(folder: RunFolder, label: str) -> Run:
     if not result and (not job_info or folder.checkpoints.exists()):
         raise Refusal(f"{folder.path / 'result.json'} is missing.")
     typed = (line.partition("=") for line in (result or job_info)["overrides"])
+    is_queued = job_info.get("slurm_job") and not job_info.get("has_left_queue")
     run = Run(
         folder.path,
         label,
-        status=str(result.get("status") or ("queued" if job_info.get("slurm_job") else "waiting")),
+        status=str(result.get("status") or ("queued" if is_queued else "waiting")),
         settings=flatten(config_to_dict(config)),
         overrides={key.lstrip("+"): value for key, _, value in typed},
         objective=str(result.get("objective", config.objective)),
@@ -88,8 +92,7 @@ def _build_run(folder: RunFolder, label: str) -> Run:
         return run
     if run.status == "running" and not is_locked(folder.path):
         run.status = "killed"
-    error = str(result["error"] or "").partition("\nhint: ")[0]
-    run.problem = error.strip().rpartition("\n")[2]  # a traceback's last line names the error
+    run.problem = cause_in(result["error"])
     run.step, run.total_steps = int(result["step"]), result.get("total_steps")
     _add_metrics(run, {name: _finite_or_none(value) for name, value in result["metrics"].items()})
     if best := result.get("best"):
@@ -101,6 +104,7 @@ def _build_run(folder: RunFolder, label: str) -> Run:
     run.origin, run.started = Origin.read(folder.path), float(result.get("started") or 0)
     run.samples_per_second = _finite_or_none(result["speed"].get("samples_per_second"))
     run.data_wait_fraction = _finite_or_none(result["speed"].get("data_wait_fraction"))
+    _add_batch_size(run, result, config)
     memory = result["memory"]
     run.peak_bytes = _finite_or_none(
         memory.get("allocated_peak_bytes") or memory.get("host_peak_bytes")
@@ -108,6 +112,15 @@ def _build_run(folder: RunFolder, label: str) -> Run:
     if run.status == "finished" and result["weights_sha256"]:
         run.weights = str(result["weights_sha256"])
     return run
+
+
+def _add_batch_size(run: Run, result: dict[str, Any], config: Config) -> None:
+    run.batch_size = config.dataloader.batch_size
+    if config.script or "batch_size" in config.of_loader:  # then the user's DataLoader decides
+        layout = ("world_size", "micro_batch_size", "accumulation")
+        run.batch_size = math.prod(result["execution"].get(key, 1) for key in layout)
+    samples, steps = result.get("data_sizes", {}).get("train"), result.get("steps_per_epoch")
+    run.samples_per_step = min(run.batch_size, samples / steps if samples and steps else math.inf)
 
 
 def _add_metrics(run: Run, stored: dict[str, float | None]) -> None:

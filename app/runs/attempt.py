@@ -16,6 +16,7 @@ from app.config.job import Job
 from app.core.checkpoint import folders as checkpoint_folders
 from app.errors import Failure, Refusal, describe, refusing_unwritable
 from app.runs import stalls
+from app.runs.cancelling import stopping_on_request
 from app.runs.folder import RunFolder
 
 _LOCK = ".lock"
@@ -88,7 +89,7 @@ def is_locked(folder: Path) -> bool:
 def lock_job_folder(job: Job) -> Iterator[Job]:
     """Check and lock the job's folder, and yield the job with its `lock_inode` filled in."""
     RunFolder(job.folder).check_usable(job.config.mode)
-    with locked(job.folder) as inode:
+    with locked(job.folder) as inode, stopping_on_request(job.folder):
         with refusing_unwritable():
             # Test that files can be made: the lock file may be the only writable thing here.
             (job.folder / _FIRST_FAILURE).touch()

@@ -89,7 +89,7 @@ def _first_start(job: Job, notices: list[str], checksums: Checksums) -> Start:
     checkpoint, damaged = checkpoint_at(Path(job.config.resume).expanduser(), checksums)
     changed = changes(stored_config(checkpoint), job.portable)
     if job.config.init is not None and any(
-        change.is_under("init", "init_skip") for change in changed
+        change.is_under("init", "init_skip", "init_rename") for change in changed
     ):
         raise Refusal("resume= and init= both name weights to start from. Give one of them.")
     notices += [*damaged, f"starting from checkpoint {checkpoint}"]

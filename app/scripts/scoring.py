@@ -13,7 +13,8 @@ from app.core.means import PassMetrics, weighted_means
 from app.core.system.heartbeat import heartbeat
 from app.errors import Refusal
 from app.scripts.modules import Modules
-from app.training.model.task_module import checked_weight, copy_rows_to_cpu
+from app.training.model.task_module import checked_weight
+from app.training.split_outputs import copy_rows_to_cpu
 
 Function = Callable[[Any], Any]
 Results = Iterable[tuple[MicroBatch, Any]]

@@ -1,6 +1,5 @@
-"""Ask SLURM's own commands about partitions, nodes and jobs."""
+"""Ask SLURM's own commands about partitions and nodes."""
 
-import getpass
 import os
 import re
 import shutil
@@ -43,7 +42,7 @@ def gpu_nodes(partition: str | None) -> list[Node]:
     if unknown := set(chosen) - known.keys():
         name = min(unknown)
         raise Refusal(f"this cluster has no partition '{name}'. {suggest(name, known)}")
-    site = fields_of(re.sub(r" +=  ?", "=", "\n".join(_output_of("scontrol", "show", "config"))))
+    site = fields_of(re.sub(r" +=  ?", "=", "\n".join(output_of("scontrol", "show", "config"))))
     nodes = [
         _node(fields, site, known[name])
         for fields in _show("node")
@@ -51,17 +50,6 @@ def gpu_nodes(partition: str | None) -> list[Node]:
         if name in fields.get("Partitions", "").split(",")
     ]
     return [node for node in nodes if node.gpus]
-
-
-def active_jobs() -> dict[str, str]:
-    """Return the state of each of this user's jobs that has not ended, by job ID.
-
-    This uses squeue, so it works on clusters without an accounting database.
-    """
-    lines = _output_of(
-        "squeue", "--noheader", "--all", "--array", f"--user={getpass.getuser()}", "--format=%i %T"
-    )
-    return {job: state.lower() for job, state in map(str.split, lines)}
 
 
 @contextmanager
@@ -99,11 +87,19 @@ def _node(fields: dict[str, str], site: dict[str, str], partition: dict[str, str
 
 
 def _show(kind: str) -> list[dict[str, str]]:
-    return [fields_of(line) for line in _output_of("scontrol", "--all", "--oneliner", "show", kind)]
+    return [fields_of(line) for line in output_of("scontrol", "--all", "--oneliner", "show", kind)]
 
 
-def _output_of(*command: str) -> list[str]:
-    done = subprocess.run(command, capture_output=True, text=True)
+def output_of(*command: str, most_seconds: float | None = None) -> list[str]:
+    """Return the lines that one of SLURM's commands prints, or raise a `Refusal` if it fails."""
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=most_seconds)
+    except subprocess.TimeoutExpired:
+        raise Refusal(
+            f"{command[0]} did not answer in {most_seconds} s. Is the cluster up?"
+        ) from None
+    except FileNotFoundError:
+        raise Refusal(f"{command[0]} is not on the PATH. Use a login node.") from None
     if done.returncode:
         raise Refusal(f"{command[0]} failed: {done.stderr.strip()}. Is the cluster up?")
     return done.stdout.splitlines()

@@ -5,6 +5,8 @@ It replaces Hydra's basic sweeper, which composes every job twice and ends at th
 
 import itertools
 import math
+from collections import ChainMap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobStatus
 
-from app.errors import Refusal
+from app.errors import Refusal, suggest
 from app.sweeps.batch_script import check_script_text
-from app.sweeps.planning import checked_jobs, frozen_code, run_all
+from app.sweeps.composing import key_of
+from app.sweeps.planning import checked_jobs, compose_all, frozen_code, run_all
 
 MAX_JOBS = 1000
 
@@ -28,7 +31,8 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
     is_queued = type(sweeper.launcher).__name__ == "SlurmLauncher"  # Hydra's submitit plugin
     if is_queued:
         check_script_text(sweeper.launcher.params)
-    with frozen_code(sweeper.task_function, checked_jobs(sweeper, jobs) if is_queued else []):
+    queued = checked_jobs(sweeper, compose_all(sweeper, jobs)) if is_queued else []
+    with frozen_code(sweeper.task_function, queued):
         returns = sweeper.launcher.launch(jobs, initial_job_idx=0)
     for returned in returns:
         if returned.status != JobStatus.COMPLETED:
@@ -45,13 +49,43 @@ def combinations(sweeper: Any, arguments: list[str]) -> list[list[str]]:
     """Return the overrides of each job in the grid."""
     parser = OverridesParser.create(sweeper.hydra_context.config_loader)
     lines = [*(f"{key}={value}" for key, value in sweeper.params.items()), *arguments]
-    axes = {o.get_key_element(): _choices(o) for o in parser.parse_overrides(lines)}
-    if math.prod(map(len, axes.values())) > MAX_JOBS:
+    choices = {o.get_key_element(): _choices(o) for o in parser.parse_overrides(lines)}
+    zipped = _zipped_keys(sweeper.zip, choices)
+    # An axis is a list of steps along it, and each step sets one key, or all the zipped ones.
+    axes = []
+    for key, own in choices.items():
+        if key not in zipped[1:]:
+            keys = zipped if key in zipped else [key]
+            axes.append([{each: choices[each][n] for each in keys} for n in range(len(own))])
+    if math.prod(map(len, axes)) > MAX_JOBS:
         raise Refusal(f"this sweep has more than {MAX_JOBS} jobs. Split it into several.")
-    jobs = [list(job) for job in itertools.product(*axes.values())]
+    jobs = [[ChainMap(*steps)[key] for key in choices] for steps in itertools.product(*axes)]
     if not jobs:
         raise Refusal("this sweep has no jobs. Give every swept key at least one value.")
     return jobs
+
+
+def _zipped_keys(given: Any, choices: dict[str, list[str]]) -> list[str]:
+    """Check hydra.sweeper.zip, and return its keys as they are written in `choices`."""
+    if given is None:
+        return []
+    names = [] if isinstance(given, str) or not isinstance(given, Sequence) else list(given)
+    names = list(dict.fromkeys(key_of(str(name)) for name in names))
+    if len(names) < 2:
+        raise Refusal(
+            f"hydra.sweeper.zip={given} is not valid. List two swept keys or more, as in "
+            "[dataloader.batch_size,optimizer.lr]."
+        )
+    written = {key_of(key): key for key in choices if not key.startswith("hydra")}
+    for name in names:
+        if name not in written:
+            hint = suggest(name, written) if written else "Give it values."
+            raise Refusal(f"hydra.sweeper.zip names {name}, which is not swept. {hint}")
+    counts = {name: len(choices[written[name]]) for name in names}
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
+        raise Refusal(f"hydra.sweeper.zip pairs values, but {listed}. Give each the same number.")
+    return [written[name] for name in names]
 
 
 def _choices(override: Override) -> list[str]:

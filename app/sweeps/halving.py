@@ -7,6 +7,7 @@ stopped.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,6 +25,7 @@ from app.sweeps.planning import PlannedJob, Sweep, unfinished
 from app.sweeps.rungs import check_jobs, describe_rung, has_score, read_rungs, save_score, score_at
 
 _REDUCTION_FACTOR = 3
+_MOST_STARTS = 3  # of a job that is killed each time, before it has written anything
 
 
 @dataclass(eq=False)
@@ -52,14 +54,17 @@ def sweep(sweeper: Any, arguments: list[str]) -> None:
         )
     runner: Runner = sweeper.task_function
     rungs = read_rungs(sweeper.rungs)
-    with sweeper.launcher.open(combinations(sweeper, arguments), 0) as opened:
-        check_jobs(opened.planned, rungs)
-        runner.folders += [entry.job.folder for entry in opened.planned]
-        _halve(opened, rungs, _read_over(sweeper.over, opened.planned), runner)
+    over = [sweeper.over] if isinstance(sweeper.over, str) else list(sweeper.over or [])
+    halve = partial(_halve, rungs, over)
+    with sweeper.launcher.open(combinations(sweeper, arguments), 0, halve) as opened:
+        halve(opened, runner)
 
 
-def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> None:
+def _halve(rungs: list[Rung], over: list[str], sweep: Sweep, runner: Runner) -> None:
     """Run and rank the settings rung by rung, and leave the verdict in `runner.verdict`."""
+    check_jobs(sweep.planned, rungs)
+    runner.folders += [entry.job.folder for entry in sweep.planned]
+    over = _read_over(set(over), sweep.planned)
     settings, config = _group_by_setting(sweep.planned, over), sweep.planned[0].job.config
     sign = -1 if config.goal == "max" else 1
     file = Path(str(runner.sweep_folder)) / HALVING
@@ -96,9 +101,8 @@ def _halve(sweep: Sweep, rungs: list[Rung], over: list[str], runner: Runner) -> 
     runner.finished += [entry.job.folder not in failed for entry in sweep.planned]
 
 
-def _read_over(given: Any, planned: list[PlannedJob]) -> list[str]:
+def _read_over(over: set[str], planned: list[PlannedJob]) -> list[str]:
     """Check hydra.sweeper.over, and return the keys that a setting's score is averaged over."""
-    over = {given} if isinstance(given, str) else set(given or [])
     keys = {key for entry in planned for key in entry.composition.swept_keys()}
     if unswept := over - keys - {"seed"}:
         key = min(unswept)
@@ -126,9 +130,17 @@ def _run_to_rung(
     """Run the jobs to the rung and save their scores. Return the folders of those that failed."""
     runner.rung = rung
     unscored = [entry.until(rung) for entry in entries if not (rung and has_score(rung, entry))]
-    if unscored:
-        sweep.run(unscored)
-    not_arrived = [entry for entry in unfinished(unscored) if not entry.has_finished()]
+    to_run = unscored
+    for _ in range(_MOST_STARTS):
+        if to_run:
+            sweep.run(to_run)
+        not_arrived = [entry for entry in unfinished(unscored) if not entry.has_finished()]
+        to_run = [
+            entry for entry in not_arrived if _left_no_word(entry) and sweep.was_killed(entry)
+        ]
+    for entry in to_run:
+        error = f"error: it was killed {_MOST_STARTS} times before it had built its model."
+        entry.folder.update_result(status="failed", error=error, overrides=entry.job.overrides)
     # Judging without a job that was only stopped would reward those that happened to be first.
     stopped = [
         e for e in not_arrived if e.folder.result().get("status") not in ("failed", "running")
@@ -143,6 +155,11 @@ def _run_to_rung(
         if rung and entry.job.folder not in failed:
             save_score(rung, entry)
     return failed
+
+
+def _left_no_word(entry: PlannedJob) -> bool:
+    """Tell whether a job that has not reached its rung is still as it was before it started."""
+    return entry.folder.result().get("status") in (None, "paused")
 
 
 def _shared_objective(entries: list[PlannedJob]) -> str:

@@ -4,20 +4,24 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from app import terminal
 from app.core.distributed.allocation import allocation, is_follower
-from app.errors import Refusal, describe
+from app.errors import Interrupted, Refusal, describe
 from app.launch.devices import choose_placement
 from app.launch.starting import prestart_fork_server
 from app.runner import Runner
+from app.runs.cancelling import stopping_on_request
 from app.sweeps.parallel import ParallelJobs
 from app.sweeps.planning import (
     PlannedJob,
     Sweep,
     announce_skipped,
     check_targets,
+    compose_all,
+    is_cancelled_alone,
     plan_sweep,
     run_composed,
     unfinished,
@@ -33,7 +37,10 @@ def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iter
     at_once = _jobs_at_once(launcher.parallel)
     # With a process for each job, no state leaks between jobs, and a crash ends only one of them.
     runner.isolate_jobs = True
-    with plan_sweep(launcher, jobs, first) as planned:
+    with (
+        plan_sweep(launcher, compose_all(launcher, jobs, first)) as planned,
+        stopping_on_request(cast(Path, runner.sweep_folder)),
+    ):
         timed_modes = {entry.job.config.mode for entry in planned} & {"tune", "profile"}
         if timed_modes and at_once != 1:
             raise Refusal(
@@ -83,7 +90,13 @@ def _run_in_turn(launcher: Any, to_run: list[PlannedJob]) -> None:
         if not is_follower():
             terminal.say(f"\njob {number} of {len(to_run)}: {entry.job.folder.name}", "bold")
         composed = entry.composition.config()
-        if error := run_composed(composed, launcher.hydra_context, launcher.task_function):
+        try:
+            error = run_composed(composed, launcher.hydra_context, launcher.task_function)
+        except Interrupted:
+            if allocation() or not is_cancelled_alone(entry.job, launcher.task_function):
+                raise
+            continue
+        if error:
             if allocation():
                 raise error  # the other ranks cannot be brought back in step
             print(describe(error), file=sys.stderr)

@@ -18,7 +18,7 @@ from app.errors import Failure, Interrupted, Refusal
 from app.launch.requeueing import Requeueing
 from app.launch.stopping import Stop, catching_signals
 from app.sweeps.job_process import JobProcess, Outcome, record_failure
-from app.sweeps.planning import PlannedJob, counted
+from app.sweeps.planning import PlannedJob, counted, is_cancelled_alone
 from app.sweeps.sharing import Grant, Machine
 
 # Each job comes with the placement that it would have on its own.
@@ -137,7 +137,8 @@ class ParallelJobs:
         composed, returned = self._running.pop(job)
         job.close()
         if isinstance(outcome, Interrupted):
-            stop.signal = stop.signal or outcome.signal_number
+            if not is_cancelled_alone(job.job, self._launcher.task_function):
+                stop.signal = stop.signal or outcome.signal_number
         else:
             self._report_outcome(job.name, outcome, composed, returned)
 

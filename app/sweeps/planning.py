@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +19,7 @@ from app.errors import Failure, Refusal
 from app.launch.imports import import_targets
 from app.runner import Runner
 from app.runs.attempt import locked
+from app.runs.cancelling import clear_request, was_cancelled
 from app.runs.continuing import holds_work, is_finished
 from app.runs.folder import RunFolder
 from app.runs.provenance.code_copies import TOO_LARGE, Sources
@@ -63,6 +64,7 @@ class PlannedJob:
     def reserve(self) -> None:
         """Make a job that has yet to start visible to reports and to a repeat of its sweep."""
         self.job.folder.mkdir(parents=True, exist_ok=True)
+        clear_request(self.job.folder)
         if not holds_work(self.folder):
             self.folder.write_configs(self.job)
         swept = sorted({*self.folder.job_info().get("swept", []), *self.composition.swept_keys()})
@@ -74,8 +76,20 @@ class Sweep:
     """The planned jobs and a way to run them, which samerun's launchers give to a sweeper."""
 
     planned: list[PlannedJob]
-    # Runs those of the given jobs that have not finished, and returns when all have ended.
+    # Runs those of the given jobs that have not finished, and returns when all have ended. Under
+    # hydra.launcher.wait=false, it leaves the launcher's block instead.
     run: Callable[[list[PlannedJob]], None]
+    # Tells whether a job that has ended without a word was killed, and not cancelled.
+    was_killed: Callable[[PlannedJob], bool] = lambda _: False
+
+
+# What a sweeper does with its planned jobs. A job on SLURM may call it again, to go on with them.
+Steering = Callable[[Sweep, Runner], None]
+
+
+def is_cancelled_alone(job: Job, runner: Runner) -> bool:
+    """Tell whether `cancel` has stopped this job, and the rest of its sweep is to go on."""
+    return was_cancelled(job.folder) and not was_cancelled(runner.sweep_folder or job.folder)
 
 
 def run_composed(composed: DictConfig, hydra_context: Any, runner: Runner) -> Exception | None:
@@ -85,13 +99,11 @@ def run_composed(composed: DictConfig, hydra_context: Any, runner: Runner) -> Ex
 
 
 @contextmanager
-def plan_sweep(
-    launcher: Any, jobs: Sequence[Sequence[str]], first: int
-) -> Iterator[list[PlannedJob]]:
+def plan_sweep(launcher: Any, compositions: Iterable[Composition]) -> Iterator[list[PlannedJob]]:
     """Yield the planned jobs, with the sweep's folder locked so no other command claims them."""
     runner: Runner = launcher.task_function
     root = Path(launcher.config.hydra.sweep.dir).absolute()
-    planned = checked_jobs(launcher, jobs, first)
+    planned = checked_jobs(launcher, compositions)
     if RunFolder(root).has_begun():
         raise Refusal(f"{root} holds a single run. Choose another name for the sweep.")
     root.mkdir(parents=True, exist_ok=True)
@@ -224,10 +236,16 @@ def job_return(entry: PlannedJob) -> JobReturn:
     return returned
 
 
-def checked_jobs(plugin: Any, jobs: Sequence[Sequence[str]], first: int = 0) -> list[PlannedJob]:
-    """Compose and check the jobs for a sweeper or a launcher, without looking for their folders."""
+def compose_all(
+    plugin: Any, jobs: Sequence[Sequence[str]], first: int = 0
+) -> Iterator[Composition]:
+    """Compose the jobs of a sweeper or a launcher from their overrides."""
+    return compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first)
+
+
+def checked_jobs(plugin: Any, compositions: Iterable[Composition]) -> list[PlannedJob]:
+    """Check the jobs of a sweeper or a launcher, without looking for their folders."""
     root = Path(plugin.config.hydra.sweep.dir).absolute()
-    compositions = compose_jobs(plugin.hydra_context.config_loader, plugin.config, jobs, first)
     return [_plan(composition, plugin.task_function, root) for composition in compositions]
 
 

@@ -1,196 +1,200 @@
-"""The launcher for hydra/launcher=slurm, which submits a sweep's unfinished jobs and waits."""
+"""The launcher for hydra/launcher=slurm, which submits a sweep's unfinished jobs.
 
-import io
-import os
-import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
-from dataclasses import fields
+It then waits for them or, with hydra.launcher.wait=false, leaves the rest to a follow-up job.
+"""
+
+import copy
+import shlex
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-import submitit
-from hydra.core.singleton import Singleton
-from hydra.core.utils import setup_globals
-from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
-from submitit.core.utils import FailedJobError
-
 from app import terminal
+from app.config.job import Rung
 from app.config.kinds import experiment_of
-from app.config.own_package import ForNewProcess
 from app.errors import Refusal
 from app.launch.imports import refuse_definitions
-from app.launch.slurm_job import GPUS_ASKED
 from app.runner import Runner, exit_with
 from app.runs.attempt import is_locked, locked
+from app.runs.cancelling import clear_request, was_cancelled
 from app.sweeps import cluster
 from app.sweeps.batch_script import check_script_text
+from app.sweeps.composing import Composition
+from app.sweeps.follow_up import follow_up_settings, submit_follow_up
 from app.sweeps.planning import (
     PlannedJob,
+    Steering,
     Sweep,
     announce_skipped,
     check_targets,
-    counted,
     frozen_code,
     plan_sweep,
-    run_composed,
     unfinished,
 )
-from app.sweeps.slurm_resources import (
-    JobShape,
-    PerGpuShare,
-    sbatch_options,
-    sbatch_settings,
-    shape_of,
-    share_of,
-)
+from app.sweeps.slurm_queue import Queue
+from app.sweeps.slurm_resources import JobShape, sbatch_options, shape_of, share_of
+from app.sweeps.slurm_submitting import OnANode, submit_array
 from app.sweeps.slurm_waiting import wait_for_jobs
 
-_RESOURCE_OPTION = re.compile(
-    r"^#SBATCH (--(?:partition|nodes|ntasks|cpus|gpus|gres|mem|exclusive|time).*)", re.MULTILINE
-)
+# How often a job has been run to a rung, by the rung and the job's folder.
+Launches = Counter[tuple[Rung | None, Path]]
+_SECONDS_TO_WAIT_FOR_THE_LOCK = 120
+
+
+class _LeftRunning(Exception):
+    """Leaves the sweeper, once its jobs are submitted and nothing is to wait for them."""
 
 
 @contextmanager
-def open_sweep(launcher: Any, jobs: Sequence[Sequence[str]], first: int) -> Iterator[Sweep]:
-    """Plan the jobs, and yield a `Sweep` that runs them on SLURM."""
-    check_script_text(launcher.params)
-    cluster.require_slurm()
-    runner: Runner = launcher.task_function
-    settings = launcher.params
-    share = share_of(cluster.gpu_nodes(sbatch_options(settings).get("partition")), settings)
-    with ExitStack() as sweep_lock, ExitStack() as code:
-        planned = sweep_lock.enter_context(plan_sweep(launcher, jobs, first))
+def open_sweep(
+    launcher: Any,
+    compositions: Iterable[Composition],
+    steering: Steering | None,
+    earlier: Launches | None = None,
+) -> Iterator[Sweep]:
+    """Plan the jobs, and yield a `Sweep` that runs them on SLURM.
 
-        def run(entries: list[PlannedJob]) -> None:
-            # The lock is released once the jobs are submitted, so that another command can wait
-            # for them too.
-            with sweep_lock:
-                sweep_lock.enter_context(locked(cast(Path, runner.sweep_folder)))
-                arrays = _arrays_to_submit(entries, share, settings)
-                # One copy of the code serves all of a sweeper's rounds.
-                if arrays and not runner.submitted_code:
-                    code.enter_context(frozen_code(runner, unfinished(planned)))
-                for shape, array in arrays.items():
-                    _submit(launcher, shape, share, array)
-            wait_for_jobs([*unfinished(entries), *_paused_but_still_listed(entries)], runner)
-
-        yield Sweep(planned, run)
-
-
-def _arrays_to_submit(
-    entries: list[PlannedJob], share: PerGpuShare, settings: dict[str, Any]
-) -> dict[JobShape, list[PlannedJob]]:
-    """Check the jobs that are not yet finished, queued or running, and group them by shape."""
-    left, active = unfinished(entries), cluster.active_jobs()
-    new = [entry for entry in left if not _is_under_way(entry, active)]
-    arrays: dict[JobShape, list[PlannedJob]] = {}
-    for entry in new:
-        shape = shape_of(entry.job.config, share.gpus_per_node, settings)
-        arrays.setdefault(shape, []).append(entry)
-        refuse_definitions(entry.job.config, "a job on another machine")
-    check_targets(new)
-    announce_skipped(entries)
-    if under_way := len(left) - len(new):
-        terminal.say(f"{under_way} of {len(entries)} jobs are already queued or running")
-    return arrays
-
-
-class _Task(submitit.helpers.Checkpointable):
-    """The callable that submitit pickles and runs on a node.
-
-    It carries the composed config, so later edits to the config files do not reach the job.
+    A follow-up job calls `steering` from its start again. The `earlier` launches are those of the
+    command and the follow-up jobs before it, which it does not repeat.
     """
+    check_script_text(launcher.params)
+    check_script_text(follow_up_settings(launcher))
+    cluster.require_slurm()
+    with ExitStack() as sweep_lock, ExitStack() as code:
+        slurm = _SlurmSweep(launcher, steering, earlier or Launches(), sweep_lock, code)
+        slurm.planned = sweep_lock.enter_context(plan_sweep(launcher, compositions))
+        if earlier is None:
+            clear_request(slurm.root)
+        try:
+            yield Sweep(slurm.planned, slurm.run, _was_killed)
+        except _LeftRunning:
+            slurm.runner.is_left_running = True
 
-    def __init__(self, launcher: Any, entry: PlannedJob, gpus: int) -> None:
-        # Keep the config and not the `Job`, whose values from the environment would be pickled.
-        self._composed, self._runner = entry.composition.config(), launcher.task_function
-        self._hydra_context, self._hydra_state = launcher.hydra_context, Singleton.get_state()
-        self._gpus = gpus
-        self._has_own_cpus = bool(
-            launcher.params["cpus_per_task"] or launcher.params["cpus_per_gpu"]
-        )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Have the node find samerun's `app`, also when submitit pickles this again to requeue."""
-        return ForNewProcess(object.__new__), (_Task,), vars(self)
+class _SlurmSweep:
+    """Submits the jobs that a sweeper asks for, round by round."""
+
+    planned: list[PlannedJob]
+
+    def __init__(
+        self,
+        launcher: Any,
+        steering: Steering | None,
+        earlier: Launches,
+        sweep_lock: ExitStack,
+        code: ExitStack,
+    ) -> None:
+        self._launcher, self._steering = launcher, steering
+        self.runner: Runner = launcher.task_function
+        self._earlier, self._launches = earlier, Launches()
+        self._sweep_lock, self._code = sweep_lock, code
+        partition = sbatch_options(launcher.params).get("partition")
+        self._share = share_of(cluster.gpu_nodes(partition), launcher.params)
+
+    @property
+    def root(self) -> Path:
+        return cast(Path, self.runner.sweep_folder)
+
+    def run(self, entries: list[PlannedJob]) -> None:
+        # The lock is released once the jobs are submitted, so that another command can wait for
+        # them too.
+        with self._sweep_lock:
+            self._sweep_lock.enter_context(locked(self.root))
+            queue = Queue()
+            submitted = self._submit(entries, queue)
+            # A job that has paused at its rung, but has not yet ended, must be waited for too. The
+            # next round would take it for one that it need not submit.
+            candidates = [entry for entry in entries if entry.job.rung or not entry.was_finished]
+            new = {entry.job.folder for entry in submitted}
+            under_way = [e for e in candidates if e.job.folder in new or _is_under_way(e, queue)]
+            if under_way and not self._launcher.wait:
+                self._leave(under_way)
+        wait_for_jobs(under_way, self.runner)
+
+    def _submit(self, entries: list[PlannedJob], queue: Queue) -> list[PlannedJob]:
+        """Check and submit the jobs that are not finished, queued or running, and return them."""
+        left = unfinished(entries)
+        idle = [entry for entry in left if not _is_under_way(entry, queue)]
+        self._launches.update((entry.job.rung, entry.job.folder) for entry in left)
+        due = self._launches - self._earlier
+        new = [entry for entry in idle if (entry.job.rung, entry.job.folder) in due]
+        arrays: dict[JobShape, list[PlannedJob]] = {}
+        for entry in new:
+            shape = shape_of(entry.job.config, self._share.gpus_per_node, self._launcher.params)
+            arrays.setdefault(shape, []).append(entry)
+            refuse_definitions(entry.job.config, "a job on another machine")
+        if new and not self.runner.submitted_code:
+            check_targets(new)
+            # One copy of the code serves all of a sweeper's rounds.
+            self._code.enter_context(frozen_code(self.runner, unfinished(self.planned)))
+        announce_skipped(entries)
+        if under_way := len(left) - len(idle):
+            terminal.say(f"{under_way} of {len(entries)} jobs are already queued or running")
+        for shape, array in arrays.items():
+            submit_array(self._launcher, shape, self._share, array)
+        return new
+
+    def _leave(self, under_way: list[PlannedJob]) -> None:
+        compositions = [entry.composition for entry in self.planned]
+        launches = self._launches | self._earlier
+        task = _FollowUp(self._launcher, compositions, self._steering, launches)
+        submit_follow_up(task, self._launcher, under_way, has_more_rounds=bool(self._steering))
+        folder = shlex.quote(terminal.short_path(self.root))
+        terminal.say(f"You can log out. To see the jobs: python -m app status {folder}")
+        raise _LeftRunning
+
+
+class _FollowUp(OnANode):
+    """Does what the command would have done after its wait: submits the next rung, or reports."""
+
+    def __init__(
+        self,
+        launcher: Any,
+        compositions: list[Composition],
+        steering: Steering | None,
+        launches: Launches,
+    ) -> None:
+        super().__init__()
+        # The sweeper adds to the runner's lists again.
+        self._launcher = copy.copy(launcher)
+        self._launcher.task_function = runner = copy.copy(launcher.task_function)
+        runner.folders, runner.finished = [], []
+        self._steering, self._launches = steering, launches
+        self._compositions = compositions if steering else []
 
     def __call__(self) -> None:
-        Singleton.set_state(self._hydra_state)
-        setup_globals()
-        if self._gpus:
-            os.environ[GPUS_ASKED] = str(self._gpus)
-        if not self._has_own_cpus:
-            # The other CPUs are for the loader's workers. A thread count that depended on the
-            # number of CPUs would change rounding.
-            os.environ.setdefault("OMP_NUM_THREADS", "1")
-        if error := run_composed(self._composed, self._hydra_context, self._runner):
+        super().__call__()
+        runner: Runner = self._launcher.task_function
+        root = cast(Path, runner.sweep_folder)
+        deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_THE_LOCK
+        while is_locked(root) and time.monotonic() < deadline:  # as the command is repeated
+            time.sleep(1)
+        try:
+            if self._steering and not was_cancelled(root):
+                arguments = self._compositions, self._steering, self._launches
+                with open_sweep(self._launcher, *arguments) as sweep:
+                    self._steering(sweep, runner)
+            runner.conclude_sweep()
+        except Exception as error:
             exit_with(error)
 
 
-def _paused_but_still_listed(entries: list[PlannedJob]) -> list[PlannedJob]:
-    """Return the jobs that have paused at their rung, but have not yet ended.
-
-    They must be waited for, or the next round would take them for jobs that it need not submit.
-    """
-    paused = [entry for entry in entries if entry.was_finished and entry.job.rung]
-    active = cluster.active_jobs() if paused else {}
-    return [entry for entry in paused if _is_under_way(entry, active)]
-
-
-def _is_under_way(entry: PlannedJob, active: dict[str, str]) -> bool:
+def _is_under_way(entry: PlannedJob, queue: Queue) -> bool:
     """Return whether the job is queued or running. Refuse if another experiment is in its place."""
-    if entry.folder.job_info().get("slurm_job") not in active and not is_locked(entry.job.folder):
+    folder = entry.job.folder
+    if not queue.active_job(folder, entry.folder.job_info()) and not is_locked(folder):
         return False
     if experiment_of(entry.folder.config()) != experiment_of(entry.job.portable):
         raise Refusal(
-            f"{entry.job.folder} belongs to a queued or running job of another experiment. "
+            f"{folder} belongs to a queued or running job of another experiment. "
             "Choose another name."
         )
     return True
 
 
-def _submit(launcher: Any, shape: JobShape, share: PerGpuShare, entries: list[PlannedJob]) -> None:
-    """Submit the jobs as one job array, and note each one's SLURM ID in its folder."""
-    asked = sbatch_settings(shape, [entry.job.config for entry in entries], launcher.params, share)
-    logs = Path(asked.pop("submitit_folder")).absolute()
-    executor = submitit.AutoExecutor(
-        logs, cluster="slurm", slurm_max_num_timeout=asked.pop("max_num_timeout")
-    )
-    # Ranks that wait in NCCL would not notice that another has died.
-    asked["srun_args"] = ["--kill-on-bad-exit", *(asked.get("srun_args") or [])]
-    # Some sites turn requeueing off for jobs that do not ask for it.
-    asked["additional_parameters"] = {"requeue": True} | asked["additional_parameters"]
-    if asked["cpus_per_task"]:
-        # Since SLURM 22.05, srun does not inherit this from the job.
-        asked["srun_args"].append(f"--cpus-per-task={asked['cpus_per_task']}")
-    for entry in entries:
-        entry.reserve()
-    tasks = [_Task(launcher, entry, shape.gpus_per_node) for entry in entries]
-    general = {field.name for field in fields(BaseQueueConf)}
-    try:
-        executor.update_parameters(
-            **{key if key in general else f"slurm_{key}": value for key, value in asked.items()}
-        )
-        # submitit would print sbatch's complaint as well as raise it.
-        with redirect_stderr(io.StringIO()) as sbatch_stderr, cluster.outside_any_allocation():
-            submitted = executor.submit_array(tasks)
-    except (FailedJobError, ValueError) as error:
-        reason = str(error).partition("Valid parameters")[0].replace("sbatch: error: ", "")
-        reason = ". ".join(reason.strip().splitlines())
-        raise Refusal(f"SLURM did not take the jobs: {reason}. Check hydra.launcher.") from None
-    sys.stderr.write(sbatch_stderr.getvalue())
-    for entry, job in zip(entries, submitted, strict=True):
-        entry.folder.update_job_info(slurm_job=job.job_id, slurm_log=str(job.paths.stderr))
-
-    jobs, nodes = counted(len(entries), "job"), counted(shape.nodes, "node")
-    per_node = f"{counted(shape.tasks_per_node, 'task')} and {counted(shape.gpus_per_node, 'GPU')}"
-    terminal.say(f"submitted {jobs} to SLURM, each on {nodes} with {per_node} per node", "bold")
-    script = submitted[0].paths.submission_file.read_text()
-    terminal.say(f"  asked for {' '.join(_RESOURCE_OPTION.findall(script))}")
-    for entry, job in zip(entries, submitted, strict=True):
-        terminal.say(f"  job {job.job_id}: {terminal.short_path(entry.job.folder)}")
-    terminal.say(
-        f"SLURM's logs are in {terminal.short_path(logs)}, and each job's run.log in its folder."
-    )
+def _was_killed(entry: PlannedJob) -> bool:
+    job = Queue().last_job(entry.job.folder, entry.folder.job_info())
+    return not was_cancelled(entry.job.folder) and not (job and job.state == "cancelled")

@@ -10,8 +10,9 @@ from app import terminal
 from app.errors import Refusal
 from app.runner import Runner
 from app.runs.attempt import is_locked
-from app.sweeps import cluster
+from app.runs.states import last_lines
 from app.sweeps.planning import PlannedJob
+from app.sweeps.slurm_queue import Queue
 
 
 def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
@@ -29,23 +30,21 @@ def wait_for_jobs(entries: list[PlannedJob], runner: Runner) -> None:
         while waiting:
             time.sleep(min(30, 1 + (time.monotonic() - began) / 60))
             try:
-                active = cluster.active_jobs()
+                queue = Queue()
             except Refusal:  # a busy controller answers next time
                 continue
             for path, entry in list(waiting.items()):
-                job_id = entry.folder.job_info().get("slurm_job", "")
-                if job_id not in active and not is_locked(path):
-                    _print_ending(waiting.pop(path), job_id, earlier[path])
-                elif active.get(job_id) == "running" and states.get(path) != "running":
-                    terminal.say(f"job {job_id} is running")
-                states[path] = active.get(job_id, "")
+                noted = entry.folder.job_info()
+                job = queue.active_job(path, noted)
+                if not job and not is_locked(path):
+                    _print_ending(waiting.pop(path), noted.get("slurm_job", ""), earlier[path])
+                elif job and job.state == "running" and states.get(path) != "running":
+                    terminal.say(f"job {job.id} is running")
+                states[path] = job.state if job else ""
     except KeyboardInterrupt:
-        ids = {
-            entry.folder.job_info().get("slurm_job", "").split("_")[0] for entry in waiting.values()
-        }
         sweep = shlex.quote(terminal.short_path(runner.sweep_folder or Path()))
-        terminal.say(f"\nThe jobs carry on. To see their progress: python -m app report {sweep}")
-        terminal.say(f"To save and stop them: scancel {' '.join(sorted(ids))}")
+        terminal.say(f"\nThe jobs carry on. To see their progress: python -m app status {sweep}")
+        terminal.say(f"To save and stop them: python -m app cancel {sweep}")
         if runner.rung:
             terminal.say(f"They pause at this rung. To go on: {entries[0].job.continue_command}")
         raise
@@ -64,7 +63,7 @@ def _print_ending(entry: PlannedJob, job_id: str, earlier: dict[str, Any]) -> No
     elif is_new and result["status"] == "interrupted":
         terminal.say(f"{job} was stopped, and saved at step {result['step']}")
     else:
-        entry.folder.update_job_info(slurm_job="")  # it is no longer queued
+        entry.folder.update_job_info(has_left_queue=True)
         log = Path(job_info.get("slurm_log", entry.folder.log))
         # A task on a bad node fails alone, and the others' logs say only that they were killed.
         logs = [log, *sorted(log.parent.glob(f"{job_id}_*_log{log.suffix}"))]
@@ -78,4 +77,4 @@ def _print_ending(entry: PlannedJob, job_id: str, earlier: dict[str, Any]) -> No
 
 
 def _last_lines(log: Path) -> list[str]:
-    return log.read_text(errors="replace").splitlines()[-15:] if log.exists() else []
+    return last_lines(log)[-15:]

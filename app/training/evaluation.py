@@ -5,8 +5,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from app.core.fingerprints import changed
 from app.core.loading.batches import HeldInputs, LocalBatch
 from app.core.means import PassMetrics, weighted_means
@@ -19,9 +17,10 @@ from app.safeguards.inventory import Fingerprints, Kind
 from app.safeguards.policy import Change, enforce
 from app.training.data.data_loaders import DataLoaders
 from app.training.model.batch_loss import BatchLoss
-from app.training.model.task_module import Rows, copy_rows_to_cpu
+from app.training.model.task_module import Rows
 from app.training.model.wrapped import WrappedModel
 from app.training.progress import Progress
+from app.training.split_outputs import copy_rows_to_cpu, join_outputs
 
 PassResults = tuple[list[PassMetrics], list[Rows]]  # the passes' metrics, and their `outputs`
 # On a GPU a pass's metrics arrive in pinned memory, which must not pile up over a large split.
@@ -154,13 +153,7 @@ def _score_whole_split(
             "the task has `score_split`, but returns no `outputs` for it. Add `outputs`, a dict of "
             "tensors, to what the task returns."
         )
-    try:
-        outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    except (KeyError, RuntimeError) as error:
-        raise Refusal(
-            f"the task's `outputs` cannot be joined ({error}). Give every batch the same names, "
-            "and shapes that differ in their first dimension alone."
-        ) from None
+    outputs = join_outputs(parts)
     seed_all(derive(seed, "score", split), model.runtime.device)
     # Every rank calls it, or a torchmetrics metric that syncs would wait for ever.
     scores = loggable(score_split(outputs), "the task's score_split")

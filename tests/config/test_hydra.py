@@ -2,13 +2,15 @@
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
 from tests.by_hand import stopped_after
-from tests.harness import WITHOUT_TORCH, files_of
+from tests.harness import LAB, WITHOUT_TORCH, files_of
 
 SHORT = "train.max_steps=2"
 
@@ -182,3 +184,22 @@ def test_a_pattern_of_files_is_anchored_and_a_separator_is_not(tmp_path):
         {"sep": ".", "of": "shards/*.npy", "root": ".", "name_of": "a/*"}, tmp_path
     )
     assert list(found.values()) == [".", f"{tmp_path}/shards/*.npy", str(tmp_path), "a/*"]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("strategy=d", "strategy=ddp"),
+        ("sta", "status"),
+        ("status out", ""),
+        (f"--config-dir {LAB}/conf experiment=noi", "experiment=noisy"),
+        ("resume=nowhere train.ep", ""),
+    ],
+)
+def test_tab_completion(here, line, expected):
+    asked = here.run(
+        "-sc query=bash",
+        env={"COMP_LINE": f"samerun {line}"},
+        program=[str(Path(sys.executable).with_name("samerun"))],
+    )
+    assert asked.strip() == expected

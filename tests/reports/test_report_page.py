@@ -195,3 +195,18 @@ def test_a_thousand_jobs(report, cv, tmp_path):
     assert [(row["jobs"], row["left out"]) for row in page.rows("means")] == [("9", "1 paused")]
     check_band(page, "val/mae", "lr=0.003 weight_decay=0.02", finished)
     page.check()
+
+
+def test_a_sweep_over_the_batch_size_is_drawn_against_samples(report, here):
+    here.run("-m experiment=noisy name=s train.epochs=2 dataloader.batch_size=10,20")
+    page, jobs = report(here.folder("s")), here.jobs("s").values()
+
+    def ends():
+        return sorted(trace["x"][-1] for trace in page.charts("curves")["val/loss"])
+
+    assert ends() == [120, 120]
+    page.choose("axis", "steps")
+    assert ends() == [6, 12]
+    page.choose("axis", "time")
+    assert ends() == pytest.approx(sorted(120 / job["speed"]["samples_per_second"] for job in jobs))
+    page.check()

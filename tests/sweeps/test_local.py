@@ -189,3 +189,20 @@ def test_damaged_folders_are_listed(swept, project):
     (jobs[3] / "metrics.jsonl").write_bytes(b"\xff\n[1]\n")
     project.run("report outputs/s")
     assert [row["status"] for row in table_of(folder)] == ["damaged"] * 3 + ["finished"] * 3
+
+
+def test_zip_pairs_values_beside_a_grid_and_the_table_fits_a_terminal(project):
+    pairs = "dataloader.batch_size=8,16 optimizer.lr=0.001,0.002 optimizer.weight_decay=0.0001,0.1"
+    sweep = f"-m experiment=noisy name=s train.epochs=1 {pairs}"
+    output = project.run(f"{sweep} hydra.sweeper.zip=[optimizer.lr,dataloader.batch_size]")
+    assert set(project.jobs("s")) == {
+        f"dataloader.batch_size-{size}_optimizer.lr-{lr}_optimizer.weight_decay-{decay}"
+        for size, lr in [(8, 0.001), (16, 0.002)]
+        for decay in (0.0001, 0.1)
+    }
+    table = output.rpartition("\n\n")[2].splitlines()
+    assert len(table) == 6 and max(map(len, table)) <= 120 and "samples/s" in table[0]
+    zipped = "hydra.sweeper.zip=[optimizer.lr,seed]"
+    project.refused(f"{sweep} seed=0,1,2 {zipped}", "optimizer.lr has 2, seed has 3")
+    project.refused(f"{sweep} {zipped}", "seed, which is not swept")
+    project.refused(f"{sweep} hydra.sweeper.zip=seed", "two swept keys")

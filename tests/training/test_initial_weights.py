@@ -104,3 +104,25 @@ def test_a_tensor_outside_the_attribute_does_not_replace_one_within(here):
     torch.save({"state_dict": stored | {"2.bias": torch.ones(3)}}, here.path / "old.ckpt")
     here.run(f"{STILL} init=old.ckpt")
     torch.testing.assert_close(ended_with(here), trained(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("old_prefix", "renaming"),
+    [("encoder.", "{encoder:.}"), ("a.b.", "{a.b.0:0,a.b.2:2,a:unused}"), ("", "{0:0,2:2}")],
+)
+def test_init_rename(here, old_prefix, renaming):
+    stored = {old_prefix + name: tensor for name, tensor in trained().items()}
+    torch.save({"state_dict": stored | {"a.extra": torch.ones(1)}}, here.path / "old.pt")
+    here.run(f"{STILL} init=old.pt 'init_rename={renaming}' 'init_skip=[*.extra]'")
+    torch.testing.assert_close(ended_with(here), trained(), atol=0, rtol=0)
+
+
+def test_a_bare_encoder_becomes_a_part_of_the_model(here):
+    torch.save(torch.nn.Linear(6, 5).state_dict(), here.path / "old.pt")
+    run = f"{STILL} init=old.pt init_skip=[2.*]"
+    here.run(f"{run} init_rename={{.:0}}")
+    assert torch.equal(ended_with(here)["0.weight"], torch.load(here.path / "old.pt")["weight"])
+    run = run.replace("name=a", "name=b")
+    here.refused(f"{run} init_rename={{weigh:0}}", "begins with 'weigh'", "Did you mean 'weight'")
+    here.refused(f"{run} init_rename={{weight:bias}}", "both weight and bias")
+    here.refused(f"{run} init_rename=[a,b]", "old and new names")

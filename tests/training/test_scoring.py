@@ -94,3 +94,32 @@ def test_the_best_weights_are_scored_with_the_task_as_it_was_then(here, layout):
     assert best["step"] < 4 and here.result("a")["metrics"]["test/only/shift"] == 2
     for name in ("short", "b"):
         assert best["metrics"].items() <= here.result(name)["metrics"].items()
+
+
+GENERATING = """
+import parts
+
+class Task:
+    def __call__(self, model, batch):
+        labels = batch[1]
+        outputs = {
+            "text": ["word " * label for label in labels.tolist()],
+            "tokens": [labels.new_ones(label) for label in labels.tolist()],
+            "labels": labels,
+        }
+        return parts.classify(model, batch) | {"outputs": outputs}
+
+    def score_split(self, outputs):
+        lengths = [len(text.split()) for text in outputs["text"]]
+        assert lengths == [len(row) for row in outputs["tokens"]] == outputs["labels"].tolist()
+        assert lengths == parts.points(10, seed=1)[:][1].tolist()
+        return {"words": sum(lengths)}
+"""
+
+
+@pytest.mark.parametrize("layout", ["", pytest.param("strategy=ddp", marks=pytest.mark.slow)])
+def test_outputs_may_be_text_and_rows_of_unequal_length(here, layout):
+    here.write("mine.py", GENERATING)
+    task = "task._target_=mine.Task task._partial_=false dataloader.eval_batch_size=3"
+    here.run(f"experiment=parts name=a {task} {layout}")
+    assert here.result("a")["metrics"]["val/words"] > 0

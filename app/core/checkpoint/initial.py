@@ -14,15 +14,21 @@ from torch import Tensor, nn
 
 from app.core.checkpoint import weights
 from app.core.distributed.base import Runtime
-from app.errors import Refusal, unmatched_pattern
+from app.errors import Refusal, suggest, unmatched_pattern
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 
 
-def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime) -> None:
-    """Load a weights file into the model, except for names that match a pattern in `skip`."""
+def load_initial(
+    path: Path, skip: list[str], model: nn.Module, runtime: Runtime, renamed: dict[str, str]
+) -> None:
+    """Load a weights file into the model, except for names that match a pattern in `skip`.
+
+    `renamed` maps beginnings of the file's names to the model's, and applies before `skip`.
+    """
     built = model.state_dict(keep_vars=True)
-    in_file, source = _read(path, list(built))
+    in_file, source = _read(path, list(built), finds_prefix=not renamed)
+    in_file = _with_new_names(in_file, renamed) if renamed else in_file
     stored = {own: in_file[name] for own, name in weights.match_names(in_file, built).items()}
     for pattern in skip:
         if not any(_matches(name, pattern) for name in [*built, *stored]):
@@ -40,7 +46,10 @@ def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime
         loaded[name] = loaded[tied_name]
 
     left = [name for name in built if name in skipped]
-    fix = "Use the model that they were trained with, or skip that tensor with init_skip=[PATTERN]."
+    fix = (
+        "Use the model that they were trained with, skip that tensor with init_skip=[PATTERN], or "
+        "rename it with init_rename={OLD:NEW}."
+    )
     weights.ModuleState(model, runtime).load_state_dict(loaded, left_as_built=left, fix=fix)
     clauses = [f"starting from the weights {source}: loaded {len(loaded)} of {len(built)} tensors"]
     if left:
@@ -50,12 +59,32 @@ def load_initial(path: Path, skip: list[str], model: nn.Module, runtime: Runtime
     runtime.notices.add("; ".join(clauses))
 
 
+def _with_new_names(stored: dict[str, Any], renamed: dict[str, str]) -> dict[str, Any]:
+    """Replace the longest beginning of each name that `renamed` has. Only whole parts count."""
+    old_names: dict[str, str] = {}
+    unused = set(renamed)
+    for old in stored:
+        parts = weights.uncompiled_name(old).split(".")
+        lengths = [n for n in range(len(parts) + 1) if ".".join(parts[:n]) in renamed]
+        new = old
+        if lengths:
+            prefix = ".".join(parts[: lengths[-1]])
+            unused.discard(prefix)
+            new = ".".join(filter(None, [renamed[prefix], *parts[lengths[-1] :]]))
+        if old_names.setdefault(new, old) != old:
+            raise Refusal(f"init_rename gives both {old_names[new]} and {old} the name {new}.")
+    if unused:
+        hint = suggest(min(unused), {name.partition(".")[0] for name in stored})
+        raise Refusal(f"init_rename: no name in the file begins with '{min(unused)}'. {hint}")
+    return {new: stored[old] for new, old in old_names.items()}
+
+
 def _matches(name: str, pattern: str) -> bool:
     plain = weights.uncompiled_name
     return fnmatchcase(name, pattern) or fnmatchcase(plain(name), plain(pattern))
 
 
-def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
+def _read(path: Path, names: list[str], finds_prefix: bool) -> tuple[dict[str, Any], str]:
     """Return the file's tensors by name, and a description of their source for the notice.
 
     `names` are the keys of the model's own `state_dict`.
@@ -71,6 +100,8 @@ def _read(path: Path, names: list[str]) -> tuple[dict[str, Any], str]:
     if not keys:
         return content, str(path)
     stored = content[keys[0]]
+    if not finds_prefix:
+        return stored, f"{path} (its {keys[0]})"
     # A LightningModule holds the model in an attribute, whose name comes first in each key.
     # Choose the prefix under which the file has most of the model's names.
     plain = {key: weights.uncompiled_name(key) for key in stored}

@@ -3,6 +3,24 @@
 // More lines than this say nothing more, and are slow to draw. The filter reaches the others.
 const MOST_LINES = 100;
 
+// What a curve can be drawn against. `perStep` says how far along that axis a job's step goes.
+const AXES = {
+  steps: { title: "step", point: "step %{x}", perStep: () => 1 },
+  samples: { title: "samples", point: "%{x:,.0f} samples", perStep: (job) => job.samplesPerStep },
+  time: {
+    title: "seconds of training",
+    point: "%{x:,.3~r} s",
+    perStep: (job) => job.speed && job.samplesPerStep / job.speed,
+    note: "Time follows from each job's mean speed, without validation and checkpoints.",
+  },
+};
+
+function curveAgainst(axis, job, metric) {
+  const curve = curveOf(job, metric),
+    perStep = axis.perStep(job);
+  return curve && perStep ? { ...curve, x: curve.x.map((step) => step * perStep) } : null;
+}
+
 // A line stands for a job or for a group of them. The first lines get the colours.
 function linesOf(shown, groups, isBanded) {
   const ofJob = (job) => ({
@@ -22,8 +40,8 @@ function linesOf(shown, groups, isBanded) {
 
 const lineLabel = (line) => line.label + (line.isStale ? " (stale)" : "");
 
-function lineTraces(line, metric, colour, isLog) {
-  const curves = line.members.map((job) => curveOf(job, metric)).filter(Boolean);
+function lineTraces(line, metric, colour, isLog, axis) {
+  const curves = line.members.map((job) => curveAgainst(axis, job, metric)).filter(Boolean);
   if (!curves.length) return [];
   const { x, y, std } = curves.length > 1 ? bandOf(curves) : curves[0];
   const dash = !isFinished(line.members[0]) ? "dot" : line.isStale ? "dash" : "solid";
@@ -33,7 +51,7 @@ function lineTraces(line, metric, colour, isLog) {
     name: plain(lineLabel(line)),
     mode: x.length > 1 ? "lines" : "markers",
     line: { color: colour ?? GREY, width: colour ? 1.8 : 1, dash },
-    hovertemplate: `%{fullData.name}<br>%{y:.4~g}${std ? " ± %{customdata:.2~g}" : ""} at step %{x}<extra></extra>`,
+    hovertemplate: `%{fullData.name}<br>%{y:.4~g}${std ? " ± %{customdata:.2~g}" : ""} at ${axis.point}<extra></extra>`,
     customdata: std,
   };
   if (!std || !colour) return [trace];
@@ -55,12 +73,14 @@ function lineTraces(line, metric, colour, isLog) {
   return [band, trace];
 }
 
-function curveChart({ lines, colours, picked }, metric, isLog) {
-  const tracesOf = (line) => lineTraces(line, metric, colours.get(line), isLog);
+function curveChart({ lines, colours, picked, axis }, metric, isLog) {
+  const tracesOf = (line) => lineTraces(line, metric, colours.get(line), isLog, axis);
   const traces = lines.slice(0, MOST_LINES).reverse().flatMap(tracesOf); // the best on top
   if (picked)
     traces.push(
-      ...linesOf([picked], [], false).flatMap((line) => lineTraces(line, metric, "#000", isLog)),
+      ...linesOf([picked], [], false).flatMap((line) =>
+        lineTraces(line, metric, "#000", isLog, axis),
+      ),
     );
   const lack =
     metric < report.drawn ? "no job has logged it" : "this page has no room for its curves";
@@ -68,7 +88,7 @@ function curveChart({ lines, colours, picked }, metric, isLog) {
   return {
     title,
     traces,
-    x: { title: { text: "step" } },
+    x: { title: { text: axis.title } },
     y: scale(
       isLog,
       traces.flatMap((trace) => trace.y),

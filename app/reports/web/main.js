@@ -41,6 +41,7 @@ function currentView() {
     colours,
     picked,
     metric,
+    axis: AXES[byId("axis").value],
     isLog: byId("log").checked,
   };
 }
@@ -104,7 +105,7 @@ function showProblems({ shown }) {
   );
 }
 
-function showLegend({ lines, colours, isBanded }) {
+function showLegend({ lines, colours, isBanded, axis }) {
   const named = lines.slice(0, COLOURS.length),
     others = lines.length - named.length;
   const entry = (colour, words) => element("span", {}, swatch(colour), ` ${words}`);
@@ -121,7 +122,8 @@ function showLegend({ lines, colours, isBanded }) {
       : "",
   );
   const band = isBanded ? "A band is the mean ± one standard deviation. " : "";
-  byId("curves-note").textContent = `${band}Unfinished jobs are dotted, and stale ones dashed.`;
+  byId("curves-note").textContent =
+    `${band}Unfinished jobs are dotted, and stale ones dashed. ${axis.note ?? ""}`;
 }
 
 function showHeader() {
@@ -162,6 +164,8 @@ function setUpControls() {
     ...[...statuses].sort().map((word) => new Option(word, word)),
   );
   byId("metric").append(...metrics.map((name) => new Option(name)));
+  byId("axis").append(...Object.keys(AXES).map((name) => new Option(name)));
+  byId("axis").value = report.axis;
   const example = keys.length ? `${keys[0].short}=${keys[0].values[0].short}  ` : "";
   byId("filter").placeholder = `such as  ${example}${metrics[0]}<0.5  or any word`;
   const over = overKeys.map((key) => key.short).join(" and ");
@@ -177,7 +181,7 @@ function setUpControls() {
   };
   chooseScale();
   byId("metric").addEventListener("change", chooseScale);
-  for (const id of ["metric", "status", "bands", "log"])
+  for (const id of ["metric", "axis", "status", "bands", "log"])
     byId(id).addEventListener("change", update);
   byId("filter").addEventListener("input", updateSoon);
   addEventListener("resize", updateSoon);

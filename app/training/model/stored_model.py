@@ -7,17 +7,38 @@ from typing import Any
 
 from torch import nn
 
+from app import terminal
 from app.config.building import build, build_callable
-from app.config.schema import Config
+from app.config.definitions import read_definitions
+from app.config.schema import Config, config_to_dict
 from app.core.checkpoint import weights
 from app.core.checkpoint.integrity import refuse_if_damaged
 from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.ranks import Ranks
 from app.core.optional_methods import is_lightning_module
-from app.errors import Failure, Refusal
+from app.errors import Failure, Refusal, join_names
 from app.launch.imports import import_modules, require_definitions
-from app.runs.folder import RunFolder
+from app.runs.folder import RunFolder, read_config
+from app.runs.provenance.origin import Origin
+from app.runs.provenance.recording import edited_code
 from app.training.data.splits import Splits
+
+
+def config_for_current_code(run: Path) -> Config:
+    """Return a run's config, and print a notice if its code has been edited since."""
+    config = read_config(run / "config.yaml")
+    if config.script:
+        raise Refusal(
+            f"only the script of {run} can build its model and batches. Build the model, and load "
+            "the state_dict in the run's weights.pt or best.pt."
+        )
+    before, definitions = Origin.read(run), read_definitions(config_to_dict(config))
+    if before and (edited := edited_code(before, Path.cwd(), definitions)):
+        terminal.notice(
+            f"the code has changed since this run: {join_names(edited)}; the current code is used, "
+            f"and the run's own is in {terminal.short_path(run / 'code')}"
+        )
+    return config
 
 
 def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:

@@ -45,7 +45,8 @@ def load_stored(path: Path, model: WrappedModel, loaders: DataLoaders) -> int:
 
     notices.add(f"{verb} {path}")
     if not config.resume:
-        load_initial(path, config.init_skip, model.module.model, model.runtime)
+        renamed = config.renamed_prefixes()
+        load_initial(path, config.init_skip, model.module.model, model.runtime, renamed)
     else:
         parts["model"].load_state_dict(_read_weights(path, model.runtime))
     has_own_state = model.module.has_hooks or ("task" in parts and parts["task"].state_dict())

@@ -26,6 +26,7 @@ from app.core.optional_methods import (
 from app.errors import Refusal
 from app.training.model.compiling import Compiler, plain_call
 from app.training.progress import Progress, Requests
+from app.training.split_outputs import copy_outputs_to_cpu
 
 Rows = dict[str, Tensor]  # a task's `outputs`, with a row for each sample
 
@@ -159,7 +160,7 @@ class TaskModule(nn.Module):
         if "outputs" in returned and self._takes_outputs:
             returned = dict(returned)
             given = returned.pop("outputs")
-            outputs = {} if self.training else copy_rows_to_cpu(checked_rows(given))
+            outputs = {} if self.training else copy_outputs_to_cpu(given)
         scalars = scalars_of(returned)
         weight = checked_weight(returned["weight"]) if "weight" in returned else None
         scalars.pop("weight", None)
@@ -232,16 +233,6 @@ def checked_rows(given: Any) -> Rows:
     ):
         raise Refusal("the task's `outputs` must be a dict of tensors, with a row for each sample.")
     return dict(given)
-
-
-def copy_rows_to_cpu(rows: Rows) -> Rows:
-    """Copy the rows to the CPU, with half precision widened to fp32."""
-    # NumPy has no bf16, and a sum over a whole split would overflow fp16.
-    halves = (torch.float16, torch.bfloat16)
-    widened = {name: t.float() if t.dtype in halves else t for name, t in rows.items()}
-    # Copy, because a view would keep its whole batch alive. The copy blocks, since a non-blocking
-    # one goes to pinned memory, and a whole split's rows would pile up there.
-    return {name: t.detach().to("cpu", copy=True) for name, t in widened.items()}
 
 
 def checked_weight(value: Any) -> float:
