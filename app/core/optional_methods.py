@@ -26,6 +26,7 @@ LAST_WEIGHTS_HOOK = "before_last_weights"
 PARAMETERS = {
     "get_sample": ("index", "seed"),
     "get_batch": ("indices", "seeds"),
+    "collated_by_default": ("indices",),
     "keep_open": ("shards",),
     **dict.fromkeys((*TRAINING_HOOKS, "before_split", "after_split"), ("model", "progress")),
     **dict.fromkeys((*GRADIENT_HOOKS, LATE_EPOCH_HOOK, LAST_WEIGHTS_HOOK), ("model", "progress")),
@@ -54,7 +55,7 @@ def optional_method(owner: object, name: str) -> Callable[..., Any] | None:
     # A method that reads samples must be on the class. A wrapper's `__getattr__` may forward it to
     # the inner dataset, whose samples lack the wrapper's transforms.
     is_reader = name in ("get_sample", "get_batch")
-    if not hasattr(type(owner) if is_reader else owner, name):
+    if not hasattr(type(owner) if is_reader or name == "collated_by_default" else owner, name):
         return None
     method: Callable[..., Any] = getattr(owner, name)
     if name == "set_epoch":  # a common convention, with any name for its parameter

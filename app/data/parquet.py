@@ -5,15 +5,18 @@ import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
+from torch import Tensor
 
 from app.core.system.machine import free_bytes
 from app.data.finding_files import FileFormat, unreadable
-from app.data.parquet_rows import Rows
+from app.data.parquet_rows import Indices, Rows
 from app.data.parquet_types import TypeMismatchError, widened
 from app.data.shards import SHARD_BYTES, Files, ShardedDataset
 from app.data.shared_cache import SharedCache
@@ -66,7 +69,8 @@ class Parquet(ShardedDataset):
         for key in re.findall(r"([^/=]+)=[^/]*/", self.shard_files[0]):
             if not columns and key not in self.columns:
                 self.notices.append(f"Parquet leaves out '{key}', which is only in folder names")
-        self._reads = 0
+        self._reads, self._has_only_numbers = 0, True  # until a shard shows otherwise
+        self._first_index_array = np.array(self._first_indices)
         self.keep_open(min(_MAX_SLOTS, max(_MIN_SLOTS, _CACHE_BYTES // largest)))
 
     def keep_open(self, shards: int) -> None:
@@ -80,6 +84,37 @@ class Parquet(ShardedDataset):
         sample = self._cache.use(shard, lambda rows: rows[row])
         self._reads += 1
         return self._transform(sample) if self._transform else sample
+
+    def collated_by_default(self, indices: Indices) -> dict[str, Tensor] | None:
+        """Return what `default_collate` makes of these rows, or None unless all are plain numbers.
+
+        It takes all of a shard's rows at once, which is several times faster.
+        """
+        is_plain = type(self).__getitem__ is Parquet.__getitem__ and not self._transform
+        if not (
+            is_plain and self._has_only_numbers and 0 <= indices.min() <= indices.max() < len(self)
+        ):
+            return None
+        order = indices.argsort()
+        rising, parts = indices[order], []
+        shards = self._first_index_array.searchsorted(rising, side="right") - 1
+        bounds = [0, *(np.flatnonzero(np.diff(shards)) + 1).tolist(), len(shards)]
+        for start, stop in itertools.pairwise(bounds):
+            shard = int(shards[start])
+            rows = rising[start:stop] - self._first_indices[shard]
+            taken = self._cache.use(shard, partial(Rows.take, rows=rows))
+            self._reads += len(rows)
+            if taken is None:
+                self._has_only_numbers = False
+                return None
+            parts += taken
+        columns = {name: [part[name] for part in parts] for name in parts[0]}
+        if any(len({(a.dtype, a.shape[1:]) for a in each}) > 1 for each in columns.values()):
+            return None
+        back = order.argsort()
+        return {
+            name: torch.from_numpy(np.concatenate(each)[back]) for name, each in columns.items()
+        }
 
     def _load(self, shard: int) -> Any:
         """Decode a shard into Arrow's IPC format, which every worker can read without a copy."""

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 
 from app.data.parquet_types import is_list, is_number
 
+Indices = NDArray[np.int64]
 Column = Callable[[int], Any]  # takes a row's number, and returns a copy of its value
 
 
@@ -24,11 +26,44 @@ class Rows:
             dict(zip(batch.schema.names, map(_column, batch.columns), strict=True))
             for batch in batches
         ]
+        self._arrays = [_as_arrays(batch) for batch in batches]
 
     def __getitem__(self, row: int) -> dict[str, Any]:
         batch = bisect.bisect_right(self._starts, row) - 1
         row -= self._starts[batch]
         return {name: at(row) for name, at in self._batches[batch].items()}
+
+    def take(self, rows: Indices) -> list[dict[str, Any]] | None:
+        """Return these rising rows in parts, each with an array by column, if all are numbers."""
+        if None in self._arrays:
+            return None
+        parts = (
+            [rows]
+            if len(self._arrays) == 1
+            else np.split(rows, rows.searchsorted(self._starts[1:-1]))
+        )
+        return [
+            {name: array[own - start] for name, array in arrays.items()}
+            for arrays, start, own in zip(self._arrays, self._starts, parts, strict=False)
+            if arrays
+        ]
+
+
+def _as_arrays(batch: Any) -> dict[str, Any] | None:
+    """View each column as an array with a row for each sample, or return None if one is not so."""
+    arrays = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        shape, values = [len(column)], column
+        if isinstance(column, pa.FixedSizeListArray) and not column.null_count:
+            shape, values = [len(column), column.type.list_size], column.flatten()
+        elif isinstance(column, pa.ListArray | pa.LargeListArray) and not column.null_count:
+            lengths = np.unique(np.diff(column.offsets.to_numpy()))
+            if len(lengths) == 1:
+                shape, values = [len(column), lengths[0]], column.flatten()
+        if values.null_count or not is_number(values.type):
+            return None
+        arrays[name] = values.to_numpy(zero_copy_only=False).reshape(shape)
+    return arrays
 
 
 def _column(array: Any) -> Column:

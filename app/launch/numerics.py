@@ -12,6 +12,7 @@ from app.config.schema import Config
 from app.core.distributed.placement import Placement
 from app.core.system.machine import cores_per_rank, is_slurm_task
 from app.core.system.memory import keep_freed_memory
+from app.core.system.spinning import yielding_to_other_programs
 from app.errors import Refusal
 from app.launch import portable
 
@@ -56,6 +57,7 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
             assign(torch.utils.deterministic, "fill_uninitialized_memory", False)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(_threads(config, placement))
+        undo.enter_context(yielding_to_other_programs())
         if "OMP_NUM_THREADS" not in os.environ:
             # Fabric sets it, and the next job in this process would think that the user had.
             undo.callback(os.environ.pop, "OMP_NUM_THREADS", None)

@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import psutil
 
+from app.config.checks import requested_ranks
 from app.config.job import Job
 from app.config.own_package import ForNewProcess
 from app.config.schema import Config
@@ -154,9 +155,13 @@ def prestart_fork_server(jobs: list[Job]) -> None:
     on_cpu = ("cpu",) if driver_offers_gpus() else ("cpu", "auto")
     likely = [job for job in jobs if job.config.accelerator in on_cpu]
     likely = [job for job in likely if not _needs_other_kernels(job.config)]
-    with_fabric = any(job.config.strategy.name in ("ddp", "fsdp") for job in likely)
-    if with_fabric or any(job.isolated for job in likely):
-        start_fork_server(with_fabric)
+    has_ranks = any(_has_several_ranks(job.config) for job in likely)
+    if has_ranks or any(job.isolated for job in likely):
+        start_fork_server(has_ranks or any(job.config.is_lightning() for job in likely))
+
+
+def _has_several_ranks(config: Config) -> bool:
+    return config.strategy.name in ("ddp", "fsdp") or (requested_ranks(config) or 1) > 1
 
 
 def start_fork_server(with_fabric: bool) -> None:

@@ -12,6 +12,7 @@ from app.config.command import quoted
 from app.config.job import Job, step_of
 from app.core.checkpoint.folders import checksums
 from app.core.distributed.ranks import Ranks
+from app.core.system.machine import cores_per_rank
 from app.errors import Failure
 from app.launch.starting import launch
 from app.launch.stopping import Stop
@@ -22,7 +23,7 @@ from app.runs.provenance.recording import (
     changed_since,
     describe_stale_start,
 )
-from app.runs.summary import advise_on_workers
+from app.runs.summary import advise_on_cores, advise_on_workers
 from app.scripts.running import train_script
 
 if TYPE_CHECKING:
@@ -115,6 +116,7 @@ def _train(job: Job, start: Start, runtime: "Runtime", stop: Stop) -> dict[str, 
         # An IterableDataset is read without workers.
         if runtime.ranks.is_main and not loaders.splits.is_iterable:
             advise_on_workers(result, job, loaders.epochs.batch_size)
+            advise_on_cores(result, job, loaders.epochs.batch_size, cores_per_rank(1))
     return result
 
 

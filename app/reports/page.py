@@ -9,7 +9,7 @@ from typing import Any
 from plotly.offline import get_plotlyjs
 
 from app.reports.comparison import Comparison
-from app.reports.curves import MAX_POINTS, Curve
+from app.reports.curves import MAX_POINTS, MIN_POINTS, POINTS_PER_PAGE, Curve
 from app.reports.keys import as_text, natural_sort_key, setting, setting_texts
 from app.reports.labels import short_keys, short_values
 from app.reports.runs import Run
@@ -17,9 +17,6 @@ from app.runs.logs import training_losses
 
 # These are joined into one module, so each sees what the others define.
 _SCRIPTS = ["report.js", "filter.js", "means.js", "tables.js", "plots.js", "charts.js", "main.js"]
-# This limits all curves together. A point takes about eight bytes.
-_POINTS_PER_PAGE = 400_000
-_MIN_POINTS = 25
 
 
 def page(comparison: Comparison, title: str) -> str:
@@ -144,12 +141,12 @@ class _Curves:
         lengths: list[int] = []
         for name in metrics:
             lengths_with = lengths + [len(r.curves[name].steps) for r in runs if name in r.curves]
-            if self.metrics and not _fits(lengths_with, _MIN_POINTS):
+            if self.metrics and not _fits(lengths_with, MIN_POINTS):
                 break
             lengths = lengths_with
             self.metrics.append(name)
-        choices = range(MAX_POINTS, 0, -_MIN_POINTS)
-        self._points = next((n for n in choices if _fits(lengths, n)), _MIN_POINTS)
+        choices = range(MAX_POINTS, 0, -MIN_POINTS)
+        self._points = next((n for n in choices if _fits(lengths, n)), MIN_POINTS)
 
     def for_run(self, run: Run) -> list[Any]:
         return [self._packed(run.curves[n]) if n in run.curves else None for n in self.metrics]
@@ -163,4 +160,4 @@ class _Curves:
 
 def _fits(lengths: list[int], max_points: int) -> bool:
     """Return whether curves of these lengths fit on the page, if each is cut to `max_points`."""
-    return sum(min(length, max_points) for length in lengths) <= _POINTS_PER_PAGE
+    return sum(min(length, max_points) for length in lengths) <= POINTS_PER_PAGE

@@ -9,7 +9,7 @@ from typing import Any
 
 from app.config.schema import Config, config_to_dict, flatten
 from app.errors import Refusal
-from app.reports.curves import Curve, read_curves
+from app.reports.curves import MAX_POINTS, MIN_POINTS, POINTS_PER_PAGE, Curve, read_curves
 from app.runs.attempt import is_locked
 from app.runs.folder import RunFolder
 from app.runs.provenance.origin import Origin, versions_in
@@ -56,24 +56,29 @@ class Run:
 
 def find_runs(root: Path, shown_from: Path) -> Iterator[Run]:
     """Yield every run at or beneath `root`, labelled by its path relative to `shown_from`."""
+    paths = []
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if _RUN_FILES & set(files):
             subfolders[:] = [name for name in subfolders if name not in ("checkpoints", "code")]
-            yield read_run(Path(folder), os.path.relpath(folder, shown_from))
+            paths.append(folder)
+    # No page has room for more points than this, if a run has four curves.
+    points = max(MIN_POINTS, min(MAX_POINTS, POINTS_PER_PAGE // (4 * len(paths) or 1)))
+    for path in paths:
+        yield read_run(Path(path), os.path.relpath(path, shown_from), points)
 
 
-def read_run(path: Path, label: str) -> Run:
+def read_run(path: Path, label: str, max_points: int = MAX_POINTS) -> Run:
     """Read a run folder. If that fails, return a run with the status "damaged" and the reason."""
     try:
-        return _build_run(RunFolder(path), label)
+        return _build_run(RunFolder(path), label, max_points)
     except Refusal as error:
         return Run(path, label, "damaged", problem=str(error))
     except (OSError, TypeError, ValueError, AttributeError, KeyError, OverflowError) as error:
         return Run(path, label, "damaged", problem=f"its files cannot be read: {error!r}")
 
 
-def _build_run(folder: RunFolder, label: str) -> Run:
+def _build_run(folder: RunFolder, label: str, max_points: int) -> Run:
     config, result, job_info = folder.config(), folder.result(), folder.job_info()
     if not result and (not job_info or folder.checkpoints.exists()):
         raise Refusal(f"{folder.path / 'result.json'} is missing.")
@@ -94,6 +99,7 @@ def _build_run(folder: RunFolder, label: str) -> Run:
         run.status = "killed"
     run.problem = cause_in(result["error"])
     run.step, run.total_steps = int(result["step"]), result.get("total_steps")
+    run.curves = read_curves(run.path, max_points)
     _add_metrics(run, {name: _finite_or_none(value) for name, value in result["metrics"].items()})
     if best := result.get("best"):
         run.best_step, run.best_value = int(best["step"]), _finite_or_none(best["value"])
@@ -124,8 +130,7 @@ def _add_batch_size(run: Run, result: dict[str, Any], config: Config) -> None:
 
 
 def _add_metrics(run: Run, stored: dict[str, float | None]) -> None:
-    """Fill in the run's curves, metrics and objective from its log and its `stored` metrics."""
-    run.curves = read_curves(run.path)
+    """Fill in the run's metrics and objective from its curves and its `stored` metrics."""
     logged = {name: _finite_or_none(curve.values[-1]) for name, curve in run.curves.items()}
     if run.status in ENDED:
         run.metrics = stored | {name: logged[name] for name in logged if name not in stored}

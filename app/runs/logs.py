@@ -17,13 +17,25 @@ _METRICS = "metrics.jsonl"
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
     """Yield each valid row of a run's metrics.jsonl: a dict of a step and its metrics."""
-    with suppress(FileNotFoundError), (folder / _METRICS).open("rb") as lines:
+    return parse_metrics(metric_lines(folder).split(b"\n"))
+
+
+def metric_lines(folder: Path) -> bytes:
+    """Return the content of a run's metrics.jsonl, which is empty if it has none yet."""
+    with suppress(FileNotFoundError):
+        return (folder / _METRICS).read_bytes()
+    return b""
+
+
+def parse_metrics(lines: list[bytes]) -> Iterator[dict[str, Any]]:
+    rows = []
+    try:  # all at once is several times faster
+        rows = json.loads(b"[%b]" % b",".join(filter(None, lines)))
+    except ValueError:  # a process that was killed may have left half a line
         for line in lines:
-            # A process that was killed may have left half a line.
             with suppress(ValueError):
-                row = json.loads(line)
-                if isinstance(row, dict) and isinstance(row.get("step"), int):
-                    yield row
+                rows.append(json.loads(line))
+    return (row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int))
 
 
 class Logs:

@@ -9,6 +9,8 @@ from app.config.job import Job
 
 # A shorter wait for data is not worth the time that it takes to measure and start workers.
 _LEAST_SECONDS_WAITED = 10
+# Below these, starting ranks and their messages would cost more than they gain.
+_LEAST_SECONDS_ON_ONE_CORE, _LEAST_STEP_SECONDS = 60, 0.02
 
 
 def objective_of(result: dict[str, Any]) -> float | None:
@@ -56,6 +58,21 @@ def advise_on_workers(result: dict[str, Any], job: Job, batch_size: int) -> None
         was_measured = job.config.dataloader.num_workers == "auto"
         advice = "mode=profile" if was_measured else "dataloader.num_workers=auto"
         terminal.notice(f"{waited:.0%} of the training time went to waiting for data; try {advice}")
+
+
+def advise_on_cores(result: dict[str, Any], job: Job, batch_size: int, cores: int) -> None:
+    """Print a notice if a long attempt under exact=true has used one of several cores."""
+    layout, speed = result["execution"], result["speed"].get("samples_per_second")
+    ranks = min(cores, layout["accumulation"])
+    is_on_one_core = (layout["device"], layout["world_size"], layout["threads"]) == ("cpu", 1, 1)
+    if not (job.config.exact and is_on_one_core and speed and ranks > 1) or job.in_sweep:
+        return
+    samples = batch_size * (result["step"] - result["attempts"][-1]["first_step"])
+    if samples / speed >= _LEAST_SECONDS_ON_ONE_CORE and batch_size / speed >= _LEAST_STEP_SECONDS:
+        terminal.notice(
+            f"exact=true has trained on one core; strategy=ddp devices={ranks} uses {ranks}, and "
+            "gives the same bits"
+        )
 
 
 def _format_finite(metrics: dict[str, float | None]) -> str:

@@ -17,6 +17,7 @@ from tests.benchmarks import (
     tuning,
     unchanged,
     waiting,
+    winner,
 )
 from tests.benchmarks.measuring import Bench
 
@@ -24,14 +25,14 @@ PARTS = throughput.MODELS | unchanged.PARTS
 PARTS |= {
     part.__name__: part
     for part in (
-        *(throughput.strategies, throughput.exact, throughput.rounding),
+        *(throughput.strategies, throughput.sameness, throughput.rounding),
         modules.lightning_module,
         *(own_loop.own_loop, own_loop.own_loop_on_two_ranks),
         *(tuning.tuning, tuning.verdicts),
         *(growth.sharding, growth.more_data, growth.more_steps),
         *(examples.dcgan, examples.simclr),
-        *(waiting.commands, waiting.report, waiting.resume),
-        *(sweeping.parallel, sweeping.halving, sweeping.planning),
+        *(waiting.commands, waiting.report, waiting.resume, waiting.busy_machine),
+        *(sweeping.parallel, sweeping.halving, sweeping.planning, winner.winner),
         *(large_data.ten_billion, large_data.bytes_read, large_data.more_shards),
         *(large_data.streaming, large_data.sorted_shards),
         *(large_models.model_memory, large_models.recompute, large_models.low_precision),
@@ -48,7 +49,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 names = ", ".join([*PARTS, *GROUPS])
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {names}; default: all")
 parser.add_argument("--data", type=Path, default="data", help="as paths.data, with all three sets")
-parser.add_argument("--rounds", type=int, default=3, help="how often each figure is taken")
+parser.add_argument("--rounds", type=int, default=5, help="how often each figure is taken")
 options = parser.parse_args()
 parts = [part for name in options.parts or PARTS for part in GROUPS.get(name, [name])]
 if unknown := set(parts) - PARTS.keys():

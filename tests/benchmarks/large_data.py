@@ -140,20 +140,28 @@ def streaming(bench, data, rounds):
     folder = bench.path / "shards"
     shard_data.write_shards(folder, pixels.flatten(1).numpy(), labels.numpy(), 60)
     bench.environment["XDG_CACHE_HOME"] = str(bench.path / "cache")
-    of_parquet = {"rows": "`datasets`, by rows", "batches": "`datasets`, by batches"}
-    collate = f"collate: {{_target_: {shard_data.__name__}.collate_rows, _partial_: true}}"
+    of_parquet = {"batches": "`datasets` streaming, by batches"}
     transform = f"transform: {{_target_: {shard_data.__name__}.transform_of_files}}"
-    for kind, within, beside, readers in [
-        ("Parquet", "", collate, of_parquet),
-        ("tar", transform, "", {"webdataset": "`webdataset`"}),
+    for kind, within, readers in [
+        ("Parquet", "", of_parquet),
+        ("tar", transform, {"webdataset": "`webdataset`"}),
     ]:
         extension, dataset = FORMATS[kind]
         train = f"train: {{{dataset}, files: {folder}/*.{extension}, {within}}}"
-        bench.write("conf/data/own.yaml", f"{train}\n{beside}")
-        own = "data=own dataloader.shuffle=shards model.outputs=10"
+        bench.write("conf/data/own.yaml", train)
+        own = "data=own dataloader.shuffle=shards model.outputs=10 model.input_shape=[784]"
         contenders = [samerun(bench, "samerun", "MLP", own, n) for n in (0, 1, 2)]
         contenders += [
-            peer(bench, name, peers.streamed, shard_data.READERS[reader], folder, n, workers=n)
+            peer(
+                bench,
+                name,
+                peers.streamed,
+                shard_data.READERS[reader],
+                folder,
+                n,
+                workers=n,
+                is_tuned=True,
+            )
             for reader, name in readers.items()
             for n in (0, 1, 2)
         ]

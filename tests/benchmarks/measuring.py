@@ -52,7 +52,10 @@ def medians(rounds, measure):
     return {name: statistics.median(figures[name] for figures in taken) for name in taken[0]}
 
 
-def row(what, ours, against, theirs, unit="s"):
+def row(what, ours, against, theirs, unit="s", ratios=()):
+    """`ratios` are those of the single rounds, whose range is shown."""
+    spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
     form = "{:,.0f}" if isinstance(ours, int) or max(ours, theirs) > 99 else "{:.2f}"
     figures = [f"{form.format(value)} {unit}".strip() for value in (ours, theirs)]
-    print(f"| {what} | {figures[0]} | {against} | {figures[1]} | {ours / theirs:.2f} |", flush=True)
+    ratio = f"{ours / theirs:.2f}{spread}"
+    print(f"| {what} | {figures[0]} | {against} | {figures[1]} | {ratio} |", flush=True)

@@ -14,7 +14,10 @@ from tests.benchmarks.turns import Clock, Contender, race
 from tests.benchmarks.workloads import WORKLOADS, Garments
 
 MLP = WORKLOADS["MLP"]
-TRAINERS = {"the Trainer at its defaults": False, "the Trainer, barebones": True}
+TRAINERS = {
+    "the Trainer at its defaults": False,
+    "the Trainer, barebones and waiting passively": True,
+}
 
 
 class Module(lightning.LightningModule):
@@ -76,7 +79,17 @@ def lightning_module(bench, data, rounds):
     for what, augmented in [("a `TensorDataset`", False), ("augmented samples", True)]:
         contenders = [_by_samerun(bench, root, augmented, n) for n in WORKERS]
         contenders += [
-            peer(bench, name, by_trainer, root, augmented, n, barebones, workers=n)
+            peer(
+                bench,
+                name,
+                by_trainer,
+                root,
+                augmented,
+                n,
+                barebones,
+                workers=n,
+                is_tuned=barebones,
+            )
             for name, barebones in TRAINERS.items()
             for n in WORKERS
         ]

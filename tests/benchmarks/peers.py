@@ -96,11 +96,12 @@ def _loader(dataset, batch_size, workers):
     )
 
 
-def per_sample(address, workload, root, peer, workers, build=None):
+def per_sample(address, workload, root, peer, workers, build=None, is_fused=False):
     work = begin(workload)
     model = work.model().to(_device())
     loader = _loader((build or work.per_sample)(root), work.batch, workers)
-    PEERS[peer](work, model, torch.optim.AdamW(model.parameters(), RATE), loader, Clock(address))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=is_fused or None)
+    PEERS[peer](work, model, optimizer, loader, Clock(address))
 
 
 def accelerate_on_two_ranks(address, workload, root, workers, build, rank):
@@ -137,15 +138,15 @@ def streamed(address, read, folder, workers):
         persistent_workers=workers > 0,
         multiprocessing_context="fork" if workers else None,
     )
-    _plain(work, model, torch.optim.AdamW(model.parameters(), RATE), loader, Clock(address))
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
+    _plain(work, model, optimizer, loader, Clock(address))
 
 
-def tuned(address, workload, root, loads=True):
+def tuned(address, workload, root):
     """samerun's pipeline by hand: whole batches, channels_last, fused AdamW, a tuned malloc."""
     work = begin(workload)
     model = work.model().to(_device(), memory_format=torch.channels_last)
     batches = _whole_batches(work, root, work.batch, _device())
-    batches = batches if loads else itertools.repeat(next(batches))
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     _loop(work, model, optimizer, batches, Clock(address))
 

@@ -1,13 +1,11 @@
 """The shards that large_data.py trains on, and the peers that read them."""
 
-import functools
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from torch.utils.data import default_collate
 
 from app.data.fashion_mnist import FashionMNIST
 from app.data.idx import read_idx
@@ -55,17 +53,13 @@ def of_files(files):
     return _scaled(np.frombuffer(files["raw"], np.uint8).copy()), int(files["cls"])
 
 
-def collate_rows(rows):
-    return of_row(default_collate(rows))
-
-
 def transform_of_files():
     """Not a `_partial_`, each call of which Hydra would check."""
     return of_files
 
 
-def hugging_face(form, folder):
-    """Its fastest way is to take whole batches, which `form` may ask for."""
+def hugging_face(folder):
+    """Its fastest way is to take whole batches."""
     import datasets
 
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
@@ -73,16 +67,17 @@ def hugging_face(form, folder):
     stream = datasets.load_dataset(
         "parquet", data_files=files, split="train", streaming=True, cache_dir=f"{folder}/cache"
     )
-    return _Converted(stream.shuffle(seed=0, buffer_size=10_000).with_format("numpy"), form)
+    return _Converted(stream.shuffle(seed=0, buffer_size=10_000).with_format("numpy"))
 
 
 class _Converted(torch.utils.data.IterableDataset):
-    def __init__(self, stream, form):
-        self.stream, self.is_batched = stream, form == "batches"
+    is_batched = True
+
+    def __init__(self, stream):
+        self.stream = stream
 
     def __iter__(self):
-        rows = self.stream.iter(128, drop_last_batch=True) if self.is_batched else self.stream
-        return map(of_row, rows)
+        return map(of_row, self.stream.iter(128, drop_last_batch=True))
 
 
 def web_dataset(folder):
@@ -93,7 +88,6 @@ def web_dataset(folder):
 
 
 READERS = {
-    "rows": functools.partial(hugging_face, "rows"),
-    "batches": functools.partial(hugging_face, "batches"),
+    "batches": hugging_face,
     "webdataset": web_dataset,
 }

@@ -3,6 +3,8 @@
 import functools
 import multiprocessing
 import os
+from multiprocessing import forkserver
+from unittest import mock
 
 import torch
 
@@ -21,65 +23,87 @@ ENDLESS = (
 )
 
 
-def samerun(bench, name, workload, overrides, workers=0, ranks=1):
+def samerun(bench, name, workload, overrides, workers=0, ranks=1, passes=1):
+    """`passes` is the number of micro-batches that a rank has in a step."""
     work = WORKLOADS[workload]
 
     def start(address):
         return bench.start(
             f"--config-dir conf {work.overrides} {ENDLESS} {overrides} "
             f"dataloader.num_workers={workers} task._target_=tests.benchmarks.turns.Ticking "
-            f"+task.task={work.task} +task.address={address}"
+            f"+task.task={work.task} +task.address={address} +task.passes={passes}"
         )
 
     return Contender(bench.path, name, start, workers, ranks)
 
 
-def peer(bench, name, loop, *arguments, workers=0, ranks=1):
-    multiprocessing.set_forkserver_preload([loops.__name__])
+@functools.cache
+def _fork_server(waits_passively):
+    """torch reads OMP_WAIT_POLICY as it is imported."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload([loops.__name__])
+    with mock.patch.dict(os.environ, {"OMP_WAIT_POLICY": "passive"} if waits_passively else {}):
+        server.ensure_running()
+    return server
+
+
+def peer(bench, name, loop, *arguments, workers=0, ranks=1, is_tuned=False):
+    """A tuned peer's idle threads sleep if it has workers, as samerun's do."""
     context = multiprocessing.get_context("forkserver")
 
     def start(address):
+        connect = _fork_server(is_tuned and workers > 0).connect_to_new_process
         for rank in range(ranks):
             own = (rank,) if ranks > 1 else ()
-            context.Process(target=loop, args=(address, *arguments, *own)).start()
+            with mock.patch.object(forkserver, "connect_to_new_process", connect):
+                context.Process(target=loop, args=(address, *arguments, *own)).start()
 
     return Contender(bench.path, name, start, workers, ranks)
 
 
-def compare(workload, best, ours, theirs, what):
-    def speed(name):
-        return best[name].steps_a_second() * WORKLOADS[workload].batch
+AT_DEFAULTS, AT_BEST = "the best peer at its defaults", "the best peer, tuned"
 
-    row(what, speed(ours), theirs, speed(theirs), "/s")
+
+def peers_on(bench, workload, root, build=None, workers=WORKERS):
+    """Return all four peers at their defaults, and tuned: with a fused AdamW and passive waiting.
+
+    Plain torch tries each number of workers. The others add to it, and so try the two ends.
+    """
+    contenders = []
+    for name, is_tuned in [(AT_DEFAULTS, False), (AT_BEST, True)]:
+        for library in loops.PEERS:
+            for n in workers if library == "plain torch" else sorted({workers[0], workers[-1]}):
+                arguments = workload, root, library, n, build, is_tuned
+                contenders.append(
+                    peer(bench, name, loops.per_sample, *arguments, workers=n, is_tuned=is_tuned)
+                )
+                contenders[-1].label = f"{name} ({library})"
+    return contenders
+
+
+def compare(workload, best, ours, theirs, what):
+    one, other, batch = best[ours], best[theirs], WORKLOADS[workload].batch
+    ratios = [a / b for a, b in zip(one.by_round(), other.by_round(), strict=True)]
+    speeds = one.steps_a_second() * batch, other.steps_a_second() * batch
+    row(what + _workers(one), speeds[0], other.label + _workers(other), speeds[1], "/s", ratios)
 
 
 def _workers(contender):
-    return f"{contender.workers} worker{'s' * (contender.workers != 1)}"
+    return f", workers: {contender.workers}" if contender.workers else ""
 
 
 def one_model(workload, bench, data, rounds):
     root = data / WORKLOADS[workload].place
-    contenders = [samerun(bench, "samerun", workload, f"data.root={root}")]
-    for name in loops.PEERS:
-        contenders += [
-            peer(bench, name, loops.per_sample, workload, root, name, n, workers=n) for n in WORKERS
-        ]
-    contenders += [
-        peer(bench, "the tuned loop", loops.tuned, workload, root),
-        peer(bench, "the tuned loop on one ready batch", loops.tuned, workload, root, False),
+    # Reading a sample of these two is one slice, which no worker could make faster.
+    workers = [0] if workload in ("LSTM", "GPT") else WORKERS
+    contenders = [
+        samerun(bench, "samerun", workload, f"data.root={root}"),
+        *peers_on(bench, workload, root, workers=workers),
+        peer(bench, "the hand-tuned loop", loops.tuned, workload, root),
     ]
-    if workload in ("MLP", "CNN"):
-        own = f"train: {{_target_: tests.benchmarks.workloads.Garments, root: {root}}}"
-        bench.write("conf/data/own.yaml", own)
-        overrides = "data=own channels_last=false"
-        contenders += [samerun(bench, "own", workload, overrides, n) for n in WORKERS]
     best = race(contenders, rounds)
-    for name in [name for name in best if name not in ("samerun", "own")]:
-        workers = f", {_workers(best[name])}" * (name in loops.PEERS)
-        compare(workload, best | {name + workers: best[name]}, "samerun", name + workers, workload)
-    if "own" in best:
-        what = f"{workload}, per-sample `Dataset`, {_workers(best['own'])}"
-        compare(workload, best, "own", "plain torch", what)
+    for name in list(best)[1:]:
+        compare(workload, best, "samerun", name, workload)
 
 
 def strategies(bench, data, rounds):
@@ -92,7 +116,7 @@ def strategies(bench, data, rounds):
                 samerun(bench, "samerun", workload, overrides, ranks=2),
                 peer(bench, theirs, loops.on_two_ranks, workload, root, strategy, ranks=2),
             ]
-            best = race(contenders, 2 * rounds)
+            best = race(contenders, rounds)
             compare(workload, best, "samerun", theirs, f"{workload}, {strategy.upper()} on 2 ranks")
 
 
@@ -107,11 +131,38 @@ def against_itself(bench, workload, common, baseline, variants, rounds, ranks=1)
         compare(workload, best, name, *baseline, f"{workload}, {name}")
 
 
-def exact(bench, data, rounds):
-    """A tick is a pass here, and a rank has one of 64 samples in each step."""
-    common = f"data.root={data}/fashion_mnist strategy=ddp devices=2 dataloader.micro_batch_size=64"
-    variants = {"`exact=true` on 2 ranks": "exact=true"}
-    against_itself(bench, "CNN", common, {"the same without": ""}, variants, rounds, ranks=2)
+def _race_variants(bench, data, workload, rounds, variants):
+    """`variants` maps a name to its overrides, its ranks and a rank's micro-batches."""
+    root = f"data.root={data / WORKLOADS[workload].place}"
+    contenders = [
+        samerun(bench, name, workload, f"{root} {overrides}", ranks=ranks, passes=passes)
+        for name, (overrides, ranks, passes) in variants.items()
+    ]
+    return race(contenders, rounds)
+
+
+def sameness(bench, data, rounds):
+    """What exact=true, batch_norm=global and portable=true cost."""
+    for workload, passes in [("CNN", 8), ("GPT", 4)]:
+        variants = {
+            "the default run": ("", 1, 1),
+            "`exact=true`": ("exact=true", 1, passes),
+            "`exact=true strategy=ddp`": ("exact=true strategy=ddp", 2, passes // 2),
+            "`portable=true`": ("portable=true", 1, passes),
+        }
+        pairs = [(name, "the default run") for name in list(variants)[1:3]]
+        pairs.append(("`portable=true`", "`exact=true`"))
+        if workload == "CNN":
+            variants |= {
+                "`strategy=ddp`": ("strategy=ddp", 2, 1),
+                "`strategy=ddp batch_norm=global`": ("strategy=ddp batch_norm=global", 2, 1),
+                "`exact=true batch_norm=global`": ("exact=true batch_norm=global", 1, passes),
+            }
+            pairs.append(("`strategy=ddp batch_norm=global`", "`strategy=ddp`"))
+            pairs.append(("`exact=true batch_norm=global`", "`exact=true`"))
+        best = _race_variants(bench, data, workload, rounds, variants)
+        for ours, theirs in pairs:
+            compare(workload, best, ours, theirs, f"{workload}, {ours}")
 
 
 def rounding(bench, data, rounds):

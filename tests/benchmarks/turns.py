@@ -14,10 +14,11 @@ import torch
 from hydra.utils import instantiate
 
 _TURN_SECONDS = 0.15
-_TURNS_A_ROUND = 12
+_TURNS_A_ROUND = 6
 _SECONDS_TO_START = 300
 # Not timed: they use up what the workers loaded while the loop waited, and warm the caches.
 _LEAD_IN = 2
+_STEPS_OF_TRIALS = 3  # in its first steps, samerun's safeguards run passes of their own
 
 
 class Clock:
@@ -51,21 +52,27 @@ def _now():
 
 
 def as_tuple(batch):
-    """Hugging Face's datasets give their columns by name."""
+    """Hugging Face's datasets and Parquet files give their columns by name."""
     is_by_name = isinstance(batch, dict) and "label" in batch
-    return (batch["image"], batch["label"]) if is_by_name else batch
+    if not is_by_name:
+        return batch
+    pixels = batch["image"]
+    return pixels if pixels.is_floating_point() else (pixels.float() - 72.9) / 90.0, batch["label"]
 
 
 class Ticking:
     """A task for samerun that ticks, and otherwise is `task`."""
 
-    def __init__(self, address, task):
+    def __init__(self, address, task, passes=1):
+        self._passes, self._calls = passes, 0
         self._clock, self._task = Clock(address), instantiate({"_target_": task})
         if hasattr(self._task, "score_split"):
             self.score_split = self._task.score_split
 
     def __call__(self, model, batch):
-        self._clock.tick()
+        if self._calls % self._passes == 0:
+            self._clock.tick()
+        self._calls += 1
         return self._task(model, as_tuple(batch))
 
 
@@ -73,6 +80,7 @@ class Contender:
     def __init__(self, folder, name, start, workers=0, ranks=1):
         """`start(address)` starts its processes."""
         self.name, self.workers, self.turns = name, workers, []
+        self.label = name  # with the settings by which it differs from others of its name
         self._folder, self._start, self._ranks = folder, start, ranks
 
     def enter(self):
@@ -85,10 +93,9 @@ class Contender:
             faulthandler.cancel_dump_traceback_later()
         for line in self._lines:
             line.recv()
-        self._steps = 3
-        for _ in range(2):
-            self.take_turn()
-            self.turns.pop()
+        self._steps = _STEPS_OF_TRIALS
+        self.take_turn()
+        self.turns.pop()
 
     def take_turn(self):
         for line in self._lines:
@@ -99,6 +106,11 @@ class Contender:
 
     def steps_a_second(self):
         return len(self.turns) / sum(self.turns)
+
+    def by_round(self):
+        """Its steps a second in each round."""
+        starts = range(0, len(self.turns), _TURNS_A_ROUND)
+        return [_TURNS_A_ROUND / sum(self.turns[n : n + _TURNS_A_ROUND]) for n in starts]
 
     def leave(self):
         for line in self._lines:
@@ -111,7 +123,7 @@ def race(contenders, rounds):
     for name in dict.fromkeys(contender.name for contender in contenders):
         entrants = [contender for contender in contenders if contender.name == name]
         if len(entrants) > 1:
-            _run_round(entrants, turns=5)
+            _run_round(entrants, turns=3)
         best[name] = min(entrants, key=lambda entrant: sum(entrant.turns))
         best[name].turns.clear()
     for _ in range(rounds):

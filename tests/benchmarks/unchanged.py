@@ -7,9 +7,8 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, TensorDataset, random_split
 
-from tests.benchmarks import peers
 from tests.benchmarks.shard_data import garments
-from tests.benchmarks.throughput import WORKERS, compare, peer, samerun
+from tests.benchmarks.throughput import AT_BEST, AT_DEFAULTS, WORKERS, compare, peers_on, samerun
 from tests.benchmarks.turns import race
 from tests.benchmarks.workloads import Garments
 
@@ -67,16 +66,11 @@ def _part(build):
         own = "data=own model.input_shape=[784] model.outputs=10"
         own += f" dataloader.cache={build is Photos}"
         # The untimed first turns take the cache through its first epoch.
-        contenders = [samerun(bench, "samerun", "MLP", own, n) for n in WORKERS]
-        contenders += [
-            peer(bench, name, peers.per_sample, "MLP", root, name, n, build, workers=n)
-            for name in peers.PEERS
-            for n in WORKERS
-        ]
-        best = race(contenders, rounds)
-        fastest = max(peers.PEERS, key=lambda name: best[name].steps_a_second())
-        workers = f"{best['samerun'].workers} and {best[fastest].workers} workers"
-        compare("MLP", best, "samerun", fastest, f"MLP on {DATASETS[build]}, {workers}")
+        workers = [0] if build in (tensors, nested_tensors) else WORKERS
+        contenders = [samerun(bench, "samerun", "MLP", own, n) for n in workers]
+        best = race(contenders + peers_on(bench, "MLP", root, build, workers), rounds)
+        for name in (AT_DEFAULTS, AT_BEST):
+            compare("MLP", best, "samerun", name, f"MLP on {DATASETS[build]}")
 
     return part
 

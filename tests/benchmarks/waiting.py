@@ -1,6 +1,7 @@
 """What a person waits for."""
 
 import shutil
+import subprocess
 import sys
 
 from tests.benchmarks.measuring import medians, row
@@ -36,22 +37,47 @@ def commands(bench, data, rounds):
 
 
 def report(bench, data, rounds):
-    """On copies of a real run of 400 steps, each with a seed of its own."""
-    bench.run("name=original")
-    for count in (100, 1000):
-        for seed in range(count):
-            copy = bench.folder(f"{count}/seed-{seed}")
-            shutil.copytree(bench.folder("original"), copy, ignore=shutil.ignore_patterns("*.pt"))
-            config = copy / "portable.yaml"
-            config.write_text(config.read_text().replace("seed: 0", f"seed: {seed}"))
+    """On copies of a real run of 40,000 steps, each with a seed of its own. Also `status`."""
+    bench.run("name=original model.hidden=[8] train.max_steps=40000 train.validate_every=400")
+    original = bench.folder("original")
+    for seed in range(1000):
+        copy = bench.folder(f"many/seed-{seed}")
+        large = shutil.ignore_patterns("*.pt", "tensorboard", "portable.yaml")
+        shutil.copytree(original, copy, symlinks=True, ignore=large)
+        config = (original / "portable.yaml").read_text()
+        (copy / "portable.yaml").write_text(config.replace("seed: 0", f"seed: {seed}"))
 
     def measure(number):
-        reports = {count: bench.seconds(f"report outputs/{count}") for count in (100, 1000)}
-        return reports | {"torch": bench.import_torch()}
+        took = {name: bench.seconds(f"{name} outputs/many") for name in ("report", "status")}
+        return took | {"torch": bench.import_torch()}
 
     took = medians(rounds, measure)
-    row("`report` on 1,000 runs", took[1000], "on 100", took[100])
-    row("`report` on 1,000 runs", took[1000], "`import torch`", took["torch"])
+    row("`report` on 1,000 runs of 40,000 steps", took["report"], "`import torch`", took["torch"])
+    row("`status` on them", took["status"], "`import torch`", took["torch"])
+
+
+def busy_machine(bench, data, rounds):
+    """The GPT beside a program that takes a core, which leaves it two thirds of two cores."""
+    run = f"experiment=shakespeare paths.data={data} callbacks=none debug.eval_batches=1"
+
+    def speed(steps, variables):
+        shutil.rmtree(bench.folder("a"), ignore_errors=True)
+        bench.run(f"{run} name=a train.max_steps={steps}", env=variables)
+        return bench.result("a")["speed"]["samples_per_second"]
+
+    def measure(number):
+        speeds = {"alone": speed(40, {})}
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+            try:
+                speeds["beside"] = speed(30, {})
+                speeds["spinning"] = speed(10, {"OMP_WAIT_POLICY": "", "GOMP_SPINCOUNT": "300000"})
+            finally:
+                other.kill()
+        return speeds
+
+    speeds = medians(rounds, measure)
+    row("The GPT beside a busy program", speeds["beside"], "alone", speeds["alone"], "/s")
+    row("The same with OpenMP's own spinning", speeds["spinning"], "alone", speeds["alone"], "/s")
 
 
 def resume(bench, data, rounds):

@@ -193,7 +193,7 @@ def test_a_pattern_of_files_is_anchored_and_a_separator_is_not(tmp_path):
         ("sta", "status"),
         ("status out", ""),
         (f"--config-dir {LAB}/conf experiment=noi", "experiment=noisy"),
-        ("resume=nowhere train.ep", ""),
+        ("--config-dir nowhere train.ep", ""),
     ],
 )
 def test_tab_completion(here, line, expected):

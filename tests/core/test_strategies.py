@@ -117,7 +117,7 @@ def test_channels_last_and_compile_act_and_change_only_rounding(project, model, 
 def test_a_run_whose_result_follows_the_devices_says_so_once(project):
     run = "-m experiment=noisy strategy=ddp train.max_steps=1"
     output = project.run(f"{run} name=s dataloader.micro_batch_size=null,4 exact=false,true")
-    assert output.count("batch_norm=global gives it all") == 1
+    assert output.count("so the result depends on the number of devices; batch_norm=global") == 1
     assert output.count("dropout draws other masks on another number of devices") == 1
     assert project.result("s/dataloader.micro_batch_size-null_exact-false")["notices"]
     assert "depends" not in project.run(f"{run} model.norm=false model.dropout=0")

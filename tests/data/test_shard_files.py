@@ -262,3 +262,30 @@ def test_the_example_in_the_docs(here, monkeypatch):
     runpy.run_path("readings.py", run_name="__main__")
     here.run(command)
     assert here.result("readings")["metrics"]["val/accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("odd_one", [None, "null", "ragged", "text"])
+def test_whole_batches_of_parquet_are_the_collated_rows(tmp_path, monkeypatch, odd_one):
+    monkeypatch.setattr(parquet, "_PIECE_BYTES", 200)  # several record batches in a shard
+    numbers = np.random.default_rng(0)
+    for file in range(3):
+        columns = {
+            "fixed": pa.FixedSizeListArray.from_arrays(numbers.integers(9, size=40, dtype="u1"), 2),
+            "listed": numbers.normal(size=(20, 3)).tolist(),
+            "flag": numbers.random(20) < 0.5,
+            "half": numbers.random(20).astype("f4"),
+        }
+        if file == 1 and odd_one:
+            columns |= {
+                "null": {"half": pa.array([None] + [1.0] * 19, pa.float32())},
+                "ragged": {"listed": [[1.0], *columns["listed"][1:]]},
+                "text": {"flag": ["yes"] * 20},
+            }[odd_one]
+        pq.write_table(pa.table(columns), tmp_path / f"{file}.parquet")
+    dataset, indices = parquet.Parquet(tmp_path), numbers.integers(60, size=200)
+    batch = dataset.collated_by_default(indices)
+    if odd_one:
+        assert batch is None
+    else:
+        expected = torch.utils.data.default_collate([dataset[n] for n in indices.tolist()])
+        torch.testing.assert_close(batch, expected, atol=0, rtol=0)

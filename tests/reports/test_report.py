@@ -1,5 +1,6 @@
 """`report --over`, the CSV file, and which runs are stale."""
 
+import json
 import shutil
 
 import numpy as np
@@ -158,3 +159,24 @@ def test_short_labels_stay_distinct():
     assert short_values([f"/mnt/archive/of/the/lab/{n}.csv" for n in "ab"]) == ["…a.csv", "…b.csv"]
     alike = short_values([f"{'x' * 30}{n}{'x' * 30}" for n in "ab"])
     assert len(set(alike)) == 2 and max(map(len, alike)) < 30
+
+
+@pytest.mark.parametrize("names", [("near", "far"), ("set1", "set2")])
+def test_a_long_log_is_thinned_to_logged_points_and_keeps_each_metrics_last(tmp_path, names):
+    rows = []
+    for step in range(1, 3001):
+        rows.append({"step": step, "train/loss": None if step == 777 else 1e-3 / step})
+        rows += [
+            {"step": step, f"val/{name}": -step * n} for n, name in enumerate(names) if step % 2
+        ]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    (tmp_path / "metrics.jsonl").write_text(lines + '{"step": 3001, "tra')
+    for name in ["train/loss", *(f"val/{name}" for name in names)]:
+        logged = {row["step"]: row[name] for row in rows if row.get(name) is not None}
+        curve = read_curves(tmp_path, 100)[name]
+        assert 25 < len(curve.steps) <= 100 and curve.steps[-1] == max(logged)
+        assert all(
+            logged.get(step, 0) == value
+            for step, value in zip(curve.steps, curve.values, strict=True)
+            if step != 777
+        )

@@ -201,7 +201,10 @@ class SharedStatistics:
         for _, micro_batch, addend, _ in messages:
             if micro_batch and not micro_batch.is_padding:
                 rows[micro_batch.index if has_own_rows else 0] += addend
-        self._ranks.all_reduce_sum_into(rows)
+        if rows.is_cpu:  # this way is quicker for a short message
+            rows = torch.from_numpy(self._ranks.all_reduce_sum_async(rows.numpy())())
+        else:
+            self._ranks.all_reduce_sum_into(rows)
         tree = TreeSum()
         for index, row in enumerate(rows):
             tree.push(index, 1, row)

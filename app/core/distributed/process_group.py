@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from app.core.distributed.allocation import Allocation
+from app.core.distributed.node_links import MOST_BYTES, MOST_RANKS, NodeLinks, link_ranks
 from app.core.distributed.peer_failure import PeerFailureMonitor
 from app.core.distributed.placement import Placement
 from app.core.distributed.ranks import Ranks, T
@@ -42,6 +43,7 @@ class ProcessGroup(Ranks):
     """Implements the collectives for several ranks, with torch.distributed."""
 
     _has_failed = False  # in this process's last job
+    _links: NodeLinks | None = None  # which, like the group, serve all of this process's jobs
     _group: dist.ProcessGroup | None = None  # for `gather` and `broadcast`; None is the default
 
     def __init__(self, placement: Placement, own: Allocation, meeting: str | None = None) -> None:
@@ -72,6 +74,8 @@ class ProcessGroup(Ranks):
         dist.group.WORLD.get_group_store().set_timeout(COLLECTIVE_TIMEOUT)
         peer_failure = None if meeting else PeerFailureMonitor(dist.group.WORLD.get_group_store())
         atexit.register(_shut_down, peer_failure, has_nccl=bool(placement.gpus))
+        if placement.nodes == 1 and 1 < self.size <= MOST_RANKS:
+            ProcessGroup._links = link_ranks(self)
 
     def note_outcome(self, has_failed: bool) -> None:
         """Record a failure. The other ranks learn of it only at exit, as a caller may go on."""
@@ -119,13 +123,29 @@ class ProcessGroup(Ranks):
         return self.all_reduce_max_async(lambda: numbers)()
 
     def all_reduce_max_async(self, read: Callable[[], list[int]]) -> Callable[[], list[int]]:
-        result = _start_all_reduce(torch.tensor(read(), dtype=torch.int64), dist.ReduceOp.MAX)
+        result = self._start_all_reduce(np.array(read(), dtype=np.int64), np.maximum)
         return lambda: result().tolist()
 
     def all_reduce_sum_async(
         self, numbers: NDArray[np.float64]
     ) -> Callable[[], NDArray[np.float64]]:
-        return _start_all_reduce(torch.from_numpy(numbers), dist.ReduceOp.SUM)
+        return self._start_all_reduce(numbers, np.add)
+
+    def _start_all_reduce(self, numbers: NDArray[Any], combine: Any) -> Callable[[], NDArray[Any]]:
+        """Start to combine all ranks' arrays, and return a function that waits for the result."""
+        if self._links and numbers.nbytes <= MOST_BYTES:
+            messages = self._links.exchange(numbers.tobytes())
+            return lambda: combine.reduce(
+                [np.frombuffer(each, numbers.dtype) for each in messages()]
+            ).reshape(numbers.shape)
+        operation = dist.ReduceOp.SUM if combine is np.add else dist.ReduceOp.MAX
+        work = dist.all_reduce(torch.from_numpy(numbers), operation, async_op=True)
+
+        def result() -> NDArray[Any]:
+            work.wait()
+            return numbers
+
+        return result
 
     def all_reduce_sum_into(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
@@ -134,7 +154,12 @@ class ProcessGroup(Ranks):
         # Send them as one message of bytes. The widest dtypes go first, to keep each one aligned.
         tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)
         message = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors])
-        dist.broadcast(message, src=0)
+        if self._links and message.is_cpu and 0 < len(message) <= MOST_BYTES:
+            messages = self._links.exchange(message.numpy().tobytes() if self.is_main else b"")
+            if not self.is_main:
+                message = torch.frombuffer(bytearray(messages()[0]), dtype=torch.uint8)
+        else:
+            dist.broadcast(message, src=0)
         if not self.is_main:
             parts = message.split([tensor.nbytes for tensor in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
@@ -211,17 +236,6 @@ def _shut_down(peer_failure: PeerFailureMonitor | None, has_nccl: bool) -> None:
             dist.destroy_process_group()
     finally:
         signal.alarm(0)
-
-
-def _start_all_reduce(tensor: Tensor, operation: Any) -> Callable[[], NDArray[Any]]:
-    """Start an all-reduce of a CPU tensor, and return a function that waits for the result."""
-    work = dist.all_reduce(tensor, operation, async_op=True)
-
-    def result() -> NDArray[Any]:
-        work.wait()
-        return tensor.numpy()
-
-    return result
 
 
 def _tcp_store(own: Allocation, world_size: int) -> dist.Store | None:

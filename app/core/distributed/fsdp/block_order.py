@@ -54,6 +54,10 @@ class BlockOrderCheck:
         self._has_reentrant = False
         # For each call of a block in this pass, the nodes of its outputs.
         self._calls: dict[nn.Module, list[list[Any]]] = defaultdict(list)
+        # The blocks of this pass so far, and those of the last pass, which all ranks agreed on.
+        self._order: list[nn.Module] = []
+        self._last_order: list[nn.Module] = []
+        self._unread: list[Callable[[], list[int]]] = []
         uncompiled: Any = torch.compiler.disable
         for part in self._parts:
             part.register_forward_pre_hook(uncompiled(self._before_gather), prepend=True)
@@ -104,6 +108,14 @@ class BlockOrderCheck:
             self._passes[part.training] += 1
             self._is_audited = is_audited(self._passes[part.training])
             self._is_in_forward = True
+            self._last_order, self._order = self._order, []
+            return
+        # A rank that repeats the last pass need not wait. It is enough that any rank which does not
+        # repeat it stops the run, before it gathers the wrong weights.
+        is_expected = self._last_order[len(self._order) : len(self._order) + 1] == [part]
+        self._order.append(part)
+        if is_expected:
+            self._unread.append(self._send(part))
         else:
             self._agree(part)
 
@@ -205,10 +217,8 @@ class BlockOrderCheck:
 
     def _agree(self, part: nn.Module, detail: int = 0) -> bool:
         """Refuse unless all ranks are at this part, and say whether they have the same `detail`."""
-        number = self._parts.index(part)
-        # The maximum of the negated numbers gives their minimum. A rank that is at a global batch
-        # norm sends a message of the same form, with a higher number.
-        bounds = self._ranks.all_reduce_max([number, -number, detail, -detail])
+        unread, self._unread = [*self._unread, self._send(part, detail)], []
+        *_, bounds = [wait() for wait in unread]
         highest, lowest = bounds[0], -bounds[1]
         if highest != lowest:
             raise Refusal(
@@ -216,6 +226,13 @@ class BlockOrderCheck:
                 f"and under FSDP all must run the same blocks in the same order. {_REMEDY}"
             )
         return bounds[2] == -bounds[3]
+
+    def _send(self, part: nn.Module, detail: int = 0) -> Callable[[], list[int]]:
+        """Tell all ranks where this one is, and return a function that waits for their places."""
+        # The maximum of the negated numbers gives their minimum. A rank that is at a global batch
+        # norm sends a message of the same form, with a higher number.
+        number = self._parts.index(part)
+        return self._ranks.all_reduce_max_async(lambda: [number, -number, detail, -detail])
 
 
 def _refuse_writes(before: dict[str, Fingerprint], after: dict[str, Fingerprint]) -> None:

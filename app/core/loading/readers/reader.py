@@ -37,6 +37,7 @@ class Reader:
         self.samples = SampleReader(dataset)
         self.cache: SampleCache | None = None
         self._get_batch = None if collate else optional_method(dataset, "get_batch")
+        self._has_own_collation = bool(optional_method(dataset, "collated_by_default"))
         self.reads_samples = not self._get_batch  # by their indices, rather than as whole batches
 
     def has_ready_batches(self) -> bool:
@@ -98,8 +99,12 @@ class Reader:
             return self._get_batch(torch.from_numpy(chosen.indices), torch.from_numpy(chosen.seeds))
         is_by_index = chosen.items is None and not self.samples.takes_seeds
         may_be_rows = is_by_index and self.collate in (None, default_collate)
-        if may_be_rows and (rows := collated_rows(self.dataset, chosen.indices)) is not None:
-            return rows
+        if may_be_rows:
+            collated = (
+                type(self.dataset).collated_by_default if self._has_own_collation else collated_rows
+            )
+            if (rows := collated(self.dataset, chosen.indices)) is not None:
+                return rows
         samples = self._samples(chosen)
         seed_host(derive(micro_batch.seed, "collate"))
         return (self.collate or default_collate)(samples)
