@@ -24,7 +24,7 @@ _NOT_THE_USERS = {
 _MOST_NAMES = 6
 
 # The way out that a message names where the built-in loop cannot do something.
-OWN_LOOP = "a loop of your own (docs/own-loop.md)"
+OWN_LOOP = "a loop of your own (docs/guide/own-loop.md)"
 
 _UNUSABLE_PATH_ERRNOS = (
     errno.EACCES,

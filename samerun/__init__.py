@@ -1,4 +1,4 @@
-"""Train with `run` or `sweep`, and read a run with `load`. docs/python.md is the guide.
+"""Train with `run` or `sweep`, and read a run with `load`. See docs/reference/python.md.
 
 A script that keeps its own loop uses `Session` instead.
 

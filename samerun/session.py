@@ -1,4 +1,4 @@
-"""`Session`, by which a script keeps its own training loop. docs/own-loop.md is the guide."""
+"""`Session`, by which a script keeps its own training loop. See docs/guide/own-loop.md."""
 
 import os
 import sys

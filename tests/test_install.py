@@ -55,7 +55,7 @@ def test_an_installed_samerun_trains(project, tmp_path_factory, source):
 
 
 def test_the_worked_example(project):
-    for command in commands_in("your-own-code.md", project):
+    for command in commands_in("reference/your-own-code.md", project):
         project.run(command)
     # Noise of 0.1 puts the best possible mean squared error at 0.01.
     for name in ("waves", "waves-ddp"):
@@ -74,7 +74,7 @@ def test_the_readmes_first_screen(project):
 
 
 def test_the_ported_script_learns_what_the_script_does(project):
-    outputs = [project.run(command) for command in commands_in("porting.md", project)]
+    outputs = [project.run(command) for command in commands_in("guide/config.md", project)]
     printed = project.run("", program=[sys.executable, "train.py"])
     accuracy = project.result("one")["metrics"]["val/accuracy"]
     assert 0.95 < accuracy == pytest.approx(float(printed.split()[-1]), abs=0.03)
@@ -82,5 +82,5 @@ def test_the_ported_script_learns_what_the_script_does(project):
 
 
 def test_the_commands_of_the_page_on_sweeps(project):
-    outputs = [project.run(command) for command in commands_in("sweeps.md", project)]
+    outputs = [project.run(command) for command in commands_in("reference/sweeps.md", project)]
     assert "4 of 6 jobs have already finished" in outputs[1] and "mean ± std" in outputs[2]

@@ -181,7 +181,7 @@ def test_in_a_jupyter_kernel_ctrl_c_saves_the_run_and_returns_control(project):
 @pytest.mark.slow
 def test_the_scripts_on_its_page(project):
     project.environment = FABRIC_ALONE
-    write_files_of("python.md", project)
+    write_files_of("reference/python.md", project)
     assert "<Run outputs/first: finished" in project.run("", program=[sys.executable, "explore.py"])
     assert "prediction" in project.run("", program=[sys.executable, "fit.py"])
     assert project.result("line")["metrics"]["test/loss"] < 0.02  # the noise alone gives 0.01

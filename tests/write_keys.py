@@ -1,4 +1,4 @@
-"""python -m tests.write_keys writes docs/keys.md, from the schema and the comments in conf/."""
+"""python -m tests.write_keys writes docs/reference/keys.md, from the schema and the comments in conf/."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from app.config.kinds import kind_of
 from app.config.schema import Config, config_to_dict, flatten
 from tests.harness import ROOT
 
-PAGE = ROOT / "docs/keys.md"
+PAGE = ROOT / "docs/reference/keys.md"
 INTRODUCTION = """\
 # Keys
 

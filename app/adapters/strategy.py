@@ -12,7 +12,7 @@ class Unsupported(Refusal, AttributeError):
     def __init__(self, path: str) -> None:
         super().__init__(
             f"self.{path} does not exist under samerun, or not yet at this point. "
-            "docs/lightning.md lists the supported attributes."
+            "docs/reference/lightning.md lists the supported attributes."
         )
 
     def __reduce__(self) -> Any:

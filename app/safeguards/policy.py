@@ -1,4 +1,4 @@
-"""What happens when a piece of the user's state changes. docs/safeguards.md gives the reasons."""
+"""What happens when a piece of the user's state changes. docs/reference/safeguards.md gives the reasons."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

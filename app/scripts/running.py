@@ -64,7 +64,7 @@ def required_source(script: str, workdir: Path) -> Source:
 def no_session(source: Source) -> Refusal:
     return Refusal(
         f"{source.original.name} has ended without creating a samerun.Session. "
-        "docs/own-loop.md shows the lines that a script needs."
+        "docs/guide/own-loop.md shows the lines that a script needs."
     )
 
 

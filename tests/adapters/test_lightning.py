@@ -199,7 +199,7 @@ def test_the_other_modes(here):
 
 @pytest.mark.slow
 def test_the_commands_on_its_page(project):
-    for command in commands_in("lightning.md", project):
+    for command in commands_in("guide/lightning.md", project):
         project.run(command)
     assert project.result("lit")["metrics"]["val_acc"] > 0.8
 

@@ -1,4 +1,4 @@
-"""The peers' plain loop, changed for a `Session` as docs/own-loop.md shows."""
+"""The peers' plain loop, changed for a `Session` as docs/guide/own-loop.md shows."""
 
 import argparse
 import sys

@@ -257,7 +257,7 @@ def test_ranks_and_their_workers_decode_each_shard_about_once(project):
 
 
 def test_the_example_in_the_docs(here, monkeypatch):
-    (command,) = commands_in("large-data.md", here)
+    (command,) = commands_in("reference/large-data.md", here)
     monkeypatch.chdir(here.path)
     runpy.run_path("readings.py", run_name="__main__")
     here.run(command)

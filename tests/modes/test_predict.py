@@ -82,7 +82,7 @@ def test_memory_is_flat_on_ten_times_the_rows(project):
 
 @pytest.mark.slow
 def test_the_commands_on_its_page_predict_the_test_split(here):
-    for command in commands_in("predictions.md", here):
+    for command in commands_in("reference/predictions.md", here):
         here.run(command)
     test, result = Digits().test, here.result("digits")
     labels = [int(test[number][1]) for number in range(len(test))]

@@ -77,6 +77,6 @@ def changed_lines(example):
 
 
 def test_the_page_counts_their_changed_lines():
-    page = (ROOT / "docs/own-loop.md").read_text()
+    page = (ROOT / "docs/reference/own-loop.md").read_text()
     shown = dict(re.findall(r"^\| `(\w+)\.py` .* (\d+) \|$", page, re.M))
     assert shown == {example: str(changed_lines(example)) for example in BRIEFLY}

@@ -85,7 +85,7 @@ def test_in_a_jupyter_kernel_cells_are_interrupted_and_repeated(project, expecte
 
 
 def test_the_script_on_its_page(project):
-    commands = commands_in("own-loop.md", project)
+    commands = commands_in("guide/own-loop.md", project)
     assert "finished at step" in project.run("train.py", program=PYTHON)
     for command in commands:
         if "slurm" not in command:

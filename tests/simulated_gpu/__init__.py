@@ -4,7 +4,7 @@
 
 csrc/ registers devices, streams, memory and kernels with torch's dispatcher. site/ goes on
 PYTHONPATH, from where it connects them to `torch.cuda` in every process that imports torch.
-docs/development.md says what the devices check and what they lack.
+docs/contributing.md says what the devices check and what they lack.
 """
 
 import functools

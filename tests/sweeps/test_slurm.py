@@ -482,7 +482,7 @@ def test_ddp_and_fsdp_across_both_nodes_each_with_its_own_allocation(ahead):
 @submitted_by(
     lambda project: {
         command: project.start(command) if "-m " in command else None
-        for command in commands_in("slurm.md", project)
+        for command in commands_in("reference/slurm.md", project)
     }
 )
 def test_the_commands_in_the_docs(ahead):

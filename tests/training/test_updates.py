@@ -134,7 +134,7 @@ def test_a_branch_with_another_patience_keeps_the_rate_that_a_plateau_gave(here)
 
 
 def test_a_scheduler_on_the_command_line_as_the_docs_give_it(here):
-    page = (ROOT / "docs/recipes.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/reference/recipes.md").read_text().replace("\\\n", "")
     (command,) = re.findall(r"^samerun (scheduler=null .*)", page, re.M)
     here.run(f"{command} name=a train.epochs=6 optimizer.lr=0.01")
     rates = logged(here.folder("a"), "train/lr")

@@ -135,7 +135,7 @@ def test_a_callback_that_cannot_work_is_refused(here, callback, words):
 
 
 def test_the_callback_on_its_page(project):
-    for command in commands_in("callbacks.md", project):
+    for command in commands_in("reference/callbacks.md", project):
         project.run(command)
     rows = metrics_of(project.folder("counted"))
     assert [row["val/streak"] for row in rows if "val/streak" in row] == [1, 2]

@@ -1,4 +1,4 @@
-"""Reading a stored checkpoint under any strategy. docs/runs.md describes the format."""
+"""Reading a stored checkpoint under any strategy. docs/reference/runs.md describes the format."""
 
 import functools
 from collections.abc import Iterator, Mapping

@@ -86,7 +86,7 @@ class GradientCheck:
                 raise Refusal(
                     f"under torch {torch.__version__}, FSDP's gradient for {name} differs from "
                     "plain torch's, which exact=true does not allow. Use strategy=ddp, or a "
-                    "version of torch that docs/development.md lists as tested."
+                    "version of torch that docs/contributing.md lists as tested."
                 )
 
     def _zeros(self, parameter: Tensor) -> Tensor:
