@@ -39,8 +39,8 @@ _UNUSABLE_PATH_ERRNOS = (
 _HINTS = {
     "Expected more than 1 value per channel": (
         "Batch norm met a micro-batch of one sample. If it is an epoch's last batch, set "
-        "dataloader.drop_last=true; otherwise raise dataloader.micro_batch_size, or set "
-        "batch_norm=global."
+        "dataloader.drop_last=true, or in your own loop the DataLoader's drop_last=True; otherwise "
+        "raise dataloader.micro_batch_size, or set batch_norm=global."
     ),
     "mixed torch.Tensor and DTensor": (
         "Under FSDP a block's weights are gathered only inside its own forward(), and this code "
@@ -62,8 +62,9 @@ _HINTS = {
         "depends on `progress` as a tensor."
     ),
     "does not require grad and does not have a grad_fn": (
-        "Validation and hooks run without gradients. Compute a gradient penalty only while "
-        "model.training is true, or within torch.enable_grad()."
+        "Validation and hooks run without gradients. If this error arose there, as from a gradient "
+        "penalty, run that code only while model.training is true, or within torch.enable_grad(). "
+        "Otherwise look for a .detach(), no_grad() or frozen weights."
     ),
     "torch.utils.checkpoint: ": (
         "A recomputed block must do exactly what it did in the forward pass. Switch off any cache "

@@ -104,7 +104,8 @@ class DataModuleAdapter:
         if "train" in self.ready_sets and self._ranks.size > 1:
             self._notices.add(
                 "train_dataloader gives ready batches, which cannot be cut, so one rank does all "
-                "the work; for more, give a DataLoader of single samples, with a batch size"
+                "the work; to use all ranks, return a DataLoader of single samples, with a batch "
+                "size"
             )
         self.num_workers_of_loader = loader.num_workers
         if loader.worker_init_fn:

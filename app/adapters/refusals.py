@@ -53,7 +53,10 @@ def refuse_unsupported(module: Any, callbacks: list[Any], run: Any) -> None:
 def _problems_of_manual_optimization(run: Any) -> Iterator[str]:
     config, start = run.config, "manual optimization"
     if config.exact:
-        yield f"{start} has one micro-batch a rank, so its bits follow the ranks. Set exact=false."
+        yield (
+            f"{start} has one micro-batch per rank, so its result depends on the number of ranks. "
+            "Set exact=false."
+        )
     elif config.micro_batches(run.ranks.size) > run.ranks.size:
         yield f"{start} needs one micro-batch a rank. Leave out dataloader.micro_batch_size."
     if run.runtime.shards_weights:
@@ -65,6 +68,12 @@ def _problems_of_manual_optimization(run: Any) -> Iterator[str]:
 def _problems_of_ready_batches(run: Any) -> Iterator[str]:
     sets, settings = getattr(run.data, "ready_sets", set[str]()), run.config.dataloader
     if "train" in sets and settings.batch_size != 1:
-        yield "train_dataloader gives ready batches. Leave out dataloader.batch_size."
+        yield (
+            "train_dataloader gives ready batches, whose size samerun cannot change. Leave out "
+            "dataloader.batch_size."
+        )
     if sets - {"train"} and settings.eval_batch_size not in (None, 1):
-        yield "a loader gives ready batches. Leave out dataloader.eval_batch_size."
+        yield (
+            "a loader gives ready batches, whose size samerun cannot change. Leave out "
+            "dataloader.eval_batch_size."
+        )

@@ -167,7 +167,10 @@ class TrainerStandIn:
     def max_epochs(self) -> int:
         self.length_was_read = True
         if self.run.epochs is None:
-            raise Refusal("trainer.max_epochs is unknown, as the training data has no __len__.")
+            raise Refusal(
+                "trainer.max_epochs is unknown, as the training data has no __len__. Give it one, "
+                "or use trainer.max_steps."
+            )
         return int(self.run.epochs)
 
     @property

@@ -124,7 +124,8 @@ class Updates:
         if left and torch.stack(left).any():
             raise Refusal(
                 "optimizer_zero_grad keeps gradients for the next step, but a step begins with "
-                "none. To accumulate, raise dataloader.batch_size and set its micro_batch_size."
+                "none. To accumulate, raise dataloader.batch_size and set "
+                "dataloader.micro_batch_size."
             )
         for parameter, gradient in zip(own, gradients, strict=True):
             parameter.grad = gradient

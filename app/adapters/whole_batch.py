@@ -67,7 +67,9 @@ class WholeBatch:
         """Return the `outputs` and the `batch` of `on_train_batch_end`. It is a collective."""
         outputs, batches = list(self._outputs.values()), list(self._batches.values())
         self._batches, self._outputs = {}, {}
-        unread = Unavailable("in a way that cannot be seen in its code")
+        unread = Unavailable(
+            "in a way that cannot be seen in its code, so samerun has not kept them"
+        )
         return (
             joined(outputs, self._run) if self._reads_outputs else unread,
             joined(batches, self._run) if self._reads_batch else unread,

@@ -97,7 +97,8 @@ def _write_safetensors(run: RunFolder, source: Path, target: Path) -> None:
     stored = _stored_weights(run, source)
     if others := [name for name, value in stored.items() if not isinstance(value, torch.Tensor)]:
         raise Refusal(
-            f"safetensors holds only tensors, and {join_names(others)} is none. Export a .pt file."
+            f"safetensors holds only tensors, and these are not tensors: {join_names(others)}. "
+            "Export a .pt file."
         )
     # Tied weights are stored under each of their names, which `load_state_dict` asks for.
     separate = {name: tensor.to_dense().contiguous().clone() for name, tensor in stored.items()}
@@ -123,7 +124,10 @@ def _write_ckpt(run: RunFolder, source: Path, target: Path) -> None:
         of_ranks = Checkpoint(newest).state_of("task_state")
         added = of_ranks[0].get("of_hooks") if of_ranks else None
     if added and step != run.result()["step"]:
-        terminal.notice("what on_save_checkpoint adds is as of the last step, and not the best")
+        terminal.notice(
+            "the entries that on_save_checkpoint adds come from the last step, and not from the "
+            "step of the best weights"
+        )
     weights.write(target, stored_module_checkpoint(module, step, epoch, added))
 
 

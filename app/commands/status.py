@@ -171,7 +171,7 @@ def _add_ending(
     elif status == "interrupted" or (is_cancelled and not status):
         row.state = "stopped"
     elif status or noted.get("slurm_job"):
-        row.state, row.cause = "killed", "its process ended without a word"
+        row.state, row.cause = "killed", "its process ended without writing a result"
         if noted.get("slurm_log"):
             log = Path(noted["slurm_log"])
             errors = [line for line in last_lines(log) if "error: " in line]

@@ -159,7 +159,7 @@ def _check_built(config: Config) -> None:
     for key, node in nodes.items():
         if has_target(node) and node.get("_partial_"):
             raise Refusal(
-                f"{key} has `_partial_: true`, so it would never be built. Leave that out."
+                f"{key} has `_partial_: true`, so it would never be built. Leave out `_partial_`."
             )
 
 
@@ -240,5 +240,8 @@ def _fault_of_objective(config: Config, has_own_names: bool) -> str | None:
     if config.goal is None and not (
         metric.endswith("loss") or (is_own_name and "loss" in config.objective)
     ):
-        return f"objective={config.objective} is not a loss. Add goal=max or goal=min."
+        return (
+            f"objective={config.objective} is not a loss, so samerun cannot tell whether higher or "
+            "lower is better. Add goal=max or goal=min."
+        )
     return None

@@ -46,7 +46,9 @@ class Tokens(ShardedDataset):
         for number, path in enumerate(self.shard_files):
             start, tokens = self._extent(number)
             if not (windows := max(0, tokens - 1) // context):
-                self.notices.append(f"{path} is too short for one window")
+                self.notices.append(
+                    f"{path} is too short for one window of context={context}, and is left out"
+                )
             for first in range(0, windows, windows_per_shard):
                 sizes.append(min(windows_per_shard, windows - first))
                 shards.append((number, start + first * self._stride))

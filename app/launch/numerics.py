@@ -74,7 +74,8 @@ def numerics(config: Config, placement: Placement) -> Iterator[None]:
 def _require_mkl() -> None:
     if not torch.backends.mkl.is_available():
         raise Refusal(
-            "portable=true needs a build of torch with MKL, such as those on PyPI for x86-64."
+            "portable=true needs a build of torch with MKL, such as those on PyPI for x86-64. "
+            "Install one, or use exact=true instead."
         )
 
 

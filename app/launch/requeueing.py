@@ -38,7 +38,10 @@ class Requeueing:
         elif requeue and not slurm_job.is_ending():  # submitit would revive a cancelled job
             requeue(number, None)
         elif is_preempted is None and number == signal.SIGTERM:
-            terminal.notice("scontrol does not say if this job was pre-empted; it is not requeued")
+            terminal.notice(
+                "scontrol does not say if this job was pre-empted; it is not requeued, so submit "
+                "it again to continue"
+            )
         raise Interrupted(number)
 
     def exit_unsaved(self, job: Job, number: int) -> NoReturn:

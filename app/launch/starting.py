@@ -246,7 +246,12 @@ def exit_error(rank: BaseProcess) -> Failure:
     rank.join()
     code = rank.exitcode or 0
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    hint = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
+    hint = (
+        " The system does that when it runs out of memory. Try a lower "
+        "dataloader.micro_batch_size or dataloader.num_workers."
+        if code == -signal.SIGKILL
+        else ""
+    )
     return Failure(f"error: {rank.name} {how}.{hint}")
 
 

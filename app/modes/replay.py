@@ -82,7 +82,10 @@ def _examine(
     with open_data(job, runtime, stop, start) as loaders:
         require_same_size(examined, loaders.splits.train_size)
         if step > loaders.total_steps:
-            raise Refusal(f"replay.step={step}, but the run has {loaders.total_steps} steps.")
+            raise Refusal(
+                f"replay.step={step}, but the run has {loaders.total_steps} steps. Give an earlier "
+                "step."
+            )
         model = WrappedModel(loaders, runtime, job.folder)
         with open_trainer(job, start, model, loaders, stop) as trainer:
             return Examiner(trainer, step, anomaly).examine()

@@ -49,7 +49,10 @@ def leave_as_it_is(job: Job, ranks: Ranks) -> dict[str, Any]:
     """Say that the job's run has already ended, and return its result."""
     folder = RunFolder(job.folder)
     if ranks.is_main:
-        terminal.notice(f"this run has already {folder.result()['status']}, and is left as it is")
+        terminal.notice(
+            f"this run has already {folder.result()['status']}, and is left as it is; to train "
+            "again, choose another name"
+        )
         if changes := changed_since(job):
             terminal.notice(
                 f"this run was made with {changes}; to train with the current files, choose "

@@ -132,8 +132,8 @@ def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> 
             refused = [change for change in refused if change.key == "script"]
         listed = "".join(f"\n  {change}" for change in refused)
         raise Refusal(
-            f"{job.folder} holds another experiment:{listed}\nChoose another name. To go on from "
-            f"its weights with these changes, also add resume={job.folder}"
+            f"{job.folder} holds another experiment:{listed}\nChoose another name, with name=NEW. "
+            f"To go on from its weights with these changes, also add resume={job.folder}"
         )
     return gain > 0
 

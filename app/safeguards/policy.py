@@ -129,8 +129,9 @@ POLICY = {
     (Change.UNFROZEN, Kind.PARAMETER): Rule(
         Action.STOP,
         "{path} was built frozen and has become trainable in step {step}, but only what is built "
-        "trainable is trained. Build it trainable, and freeze it in the task's "
-        f"before_step(model, progress) until it is needed. Or unfreeze it in {OWN_LOOP}.",
+        "trainable is trained. Build it trainable, and freeze it in the task's before_step(model, "
+        "progress), or in Lightning's on_train_epoch_start, until it is needed. Or unfreeze it in "
+        f"{OWN_LOOP}.",
     ),
     (Change.GOT_GRADIENT, Kind.UNSAVED_PARAMETER): Rule(
         Action.WARN,
@@ -163,7 +164,7 @@ POLICY = {
     (Change.LOST, Kind.LOOSE): Rule(
         Action.STOP,
         "{path} changes the loss, and the checkpoint could not hold it, so the run would not "
-        "continue to the same weights. It continues only under safeguards=warn.",
+        "continue to the same weights. To continue without that state, add safeguards=warn.",
     ),
 }
 
@@ -241,8 +242,8 @@ def has_room_for_a_trial(inventory: Inventory) -> bool:
     if is_short := bool(runtime.ranks.all_reduce_max([is_short])[0]):
         runtime.notices.warn(
             "there is too little free memory to copy the tensors in the model's attributes, so the "
-            "run cannot try whether its loss is a mean, or whether an attribute changes it; "
-            "mode=verify finds both"
+            "run cannot try whether its loss is a mean over samples, or whether an attribute "
+            "changes the loss; run mode=verify to check both"
         )
     return not is_short
 

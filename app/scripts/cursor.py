@@ -147,7 +147,8 @@ class Cursor:
         return Refusal(
             "the script does not come back to the loop in which its run stopped. Loops that had "
             "ended yield nothing now, so a `while` or an `if` around them may go another way. Use "
-            "session.epochs for each outer loop, and track what such conditions read."
+            "session.epochs for each outer loop, and give the values that such conditions read to "
+            "session.track."
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from app.errors import Refusal
 DIFFERENT_BATCHES = (
     "the ranks get different batches, but each must have the same ones, of which the session takes "
     "its share. Do not split the data by rank, draw random numbers only from torch, np.random or "
-    "random, and change a sampler only by shared values, such as those of session.predict."
+    "random, and change a sampler only by values that are equal on all ranks, such as those of "
+    "session.predict."
 )
 
 

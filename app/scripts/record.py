@@ -96,8 +96,8 @@ class ScriptRecord(BaseLoop):
             self.note_start(self._start)
             if self._start.changed("args"):
                 self.runtime.notices.add(
-                    "tracked parts come from the checkpoint, so a flag that only builds them, such "
-                    "as an optimizer's learning rate, has no effect"
+                    "the objects given to session.track come from the checkpoint, so a flag that "
+                    "only builds them, such as an optimizer's learning rate, has no effect"
                 )
             begin_run(
                 self._job,

@@ -62,7 +62,7 @@ def rows_of(results: Results, runtime: Runtime) -> Any:
         (p for of_rank in runtime.ranks.all_gather(own) for p in of_rank), key=lambda p: p[0]
     )
     if not parts:
-        raise Refusal("session.predict has got a loader with no samples. Check its dataset.")
+        raise Refusal("session.predict was given a loader with no samples. Check its dataset.")
     _, kind, first = parts[0]
     try:
         joined = {name: torch.cat([rows[name] for _, _, rows in parts]) for name in first}

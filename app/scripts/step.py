@@ -90,7 +90,8 @@ class Step:
         parts = self._parts
         if self.is_over:
             raise Refusal(
-                "this step has ended. Iterate over a step within its own turn of the loop."
+                "this step has ended. Run `for batch in step` before session.steps yields the next "
+                "step."
             )
         parts.rules.require_between_passes("another loop over the step")
         call = f"`for batch in step` of step {self.number}"
@@ -201,7 +202,7 @@ class _Pass:
             if self._weight is None:
                 raise Refusal(
                     "a micro-batch has ended without step.backward(loss). Write that in place of "
-                    "loss.backward(). For a micro-batch that counts for nothing, give weight=0."
+                    "loss.backward(). To ignore a micro-batch, call step.backward(loss, weight=0)."
                 )
             self._refuse_changed_gradients()
             if self._weight:

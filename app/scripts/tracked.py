@@ -76,7 +76,10 @@ class Tracked:
                     "loop, or begin a second session.epochs loop where it is made."
                 )
         for name in now.keys() - state["classes"].keys():
-            self._runtime.notices.add(f"the checkpoint has no '{name}', so that starts as built")
+            self._runtime.notices.add(
+                f"the checkpoint has no '{name}', so that starts as built by the script, with no "
+                "stored state"
+            )
 
     def _parts_of(self, name: str, part: Any) -> dict[str, Stateful]:
         if isinstance(part, Optimizer):

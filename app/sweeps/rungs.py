@@ -48,7 +48,9 @@ def check_jobs(planned: list[PlannedJob], rungs: list[Rung]) -> None:
         if config.train.stop_at:
             raise Refusal("halving sets train.stop_at itself. Give hydra.sweeper.rungs instead.")
         if (config.objective, config.goal or "min") != (first.objective, first.goal or "min"):
-            raise Refusal("halving compares jobs by one `objective` and `goal`. Sweep neither.")
+            raise Refusal(
+                "halving compares jobs by one `objective` and `goal`. Give all jobs the same ones."
+            )
         if config.resume and isinstance(rungs[0], Fraction):
             raise Refusal(
                 "with resume=, a job may start past a rung that is a fraction of its length. Give "

@@ -51,7 +51,7 @@ class ManualUpdate:
         if batch.global_micro_batches > runtime.ranks.size:
             raise Refusal(
                 "manual optimization needs one micro-batch a rank, and this batch has more. Raise "
-                "dataloader.micro_batch_size to the largest batch."
+                "dataloader.micro_batch_size to the size of the largest batch."
             )
         ((micro_batch, inputs),) = batch
         self._stop_sync.send(batch.bad_samples)

@@ -137,11 +137,11 @@ class MeanCheck:
             if self._loaders.config.is_lightning():
                 count = "`mean_over`, which is its `weight`"
             self._runtime.notices.warn(
-                "the loss is no mean over samples, so it depends on how a batch is cut: "
-                f"{sum(sizes)} samples give {wholes[0]:.6g} together, and {joined:.6g} in two "
-                f"parts. If it is a mean over tokens or the like, also return their count as "
-                f"{count}; if it is a sum, return the mean; if it compares samples, compute it in "
-                "`batch_loss`",
+                "the loss is no mean over samples, so it depends on how a batch is cut into "
+                f"micro-batches: {sum(sizes)} samples give {wholes[0]:.6g} together, and "
+                f"{joined:.6g} in two parts. If it is a mean over tokens or the like, also return "
+                f"their count as {count}; if it is a sum, return the mean; if it compares "
+                "samples, compute it in `batch_loss`",
                 kind=MeanCheck,
             )
 

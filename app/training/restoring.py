@@ -69,7 +69,8 @@ def check_schedules(start: Start, loaders: DataLoaders, optimizers: Optimizers) 
     if optimizers.has_plateau_scheduler and start.in_place and VALIDATE_EVERY in changed:
         raise Refusal(
             f"the scheduler waits for a plateau, so another {VALIDATE_EVERY} makes another "
-            "experiment. Set it back, or branch off with resume= and another name."
+            "experiment. Set it back, or start a new run from this one with resume= and another "
+            "name."
         )
     if before := {key.removeprefix("train."): changed[key] for key in LENGTH if key in changed}:
         length = loaders.length(replace(loaders.config.train, **before))

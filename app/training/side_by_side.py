@@ -77,11 +77,11 @@ class SideBySidePasses:
         inventory.restore(snapshot)
         if is_mixed_up:
             self._runtime.notices.stop(
-                "a micro-batch has another loss by itself than side by side with the others, as "
-                "batch_norm=global runs them. Usually the forward pass stores a value in an "
-                "attribute, or by a hook, and reads it after a batch norm layer, when another "
-                "micro-batch has replaced it. Return that value instead, or give each rank one "
-                "micro-batch.",
+                "batch_norm=global runs a rank's micro-batches side by side, and one of them then "
+                "gives a different loss than it does alone. Usually the forward pass stores a "
+                "value in an attribute, or by a hook, and reads it after a batch norm layer, when "
+                "another micro-batch has replaced it. Return that value instead, or give each "
+                "rank one micro-batch.",
                 kind=SideBySidePasses,
             )
 

@@ -157,8 +157,8 @@ class SharedStatistics:
             raise Refusal(
                 "under FSDP and in your own loop, batch_norm=global needs one micro-batch a rank, "
                 f"and each has {len(self._batch.micro_batches)}. Set "
-                f"dataloader.micro_batch_size={largest}, or use more devices. So does a layer that "
-                "is put in train mode only within the forward pass."
+                f"dataloader.micro_batch_size={largest}, or use more devices. The same limit "
+                "applies if a batch norm layer is put in train mode only within the forward pass."
             )
         total: Tensor = self._meet(_Message(place + is_backward, self._micro_batch, addend))
         return total
@@ -187,8 +187,8 @@ class SharedStatistics:
         if sum(checksum_bounds):
             raise Refusal(
                 "the loss depends on a batch norm layer in some micro-batches only, so they cannot "
-                "share its gradient. Compute every loss from the same layers, even one that is to "
-                "count for nothing."
+                "share its gradient. Compute every loss from the same layers, and multiply a term "
+                "by 0 instead of skipping it."
             )
         return None if own[0].addend is None else self._sum_of(own)
 

@@ -72,7 +72,10 @@ def _with_new_names(stored: dict[str, Any], renamed: dict[str, str]) -> dict[str
             unused.discard(prefix)
             new = ".".join(filter(None, [renamed[prefix], *parts[lengths[-1] :]]))
         if old_names.setdefault(new, old) != old:
-            raise Refusal(f"init_rename gives both {old_names[new]} and {old} the name {new}.")
+            raise Refusal(
+                f"init_rename gives both {old_names[new]} and {old} the name {new}. Give them "
+                "different new names."
+            )
     if unused:
         hint = suggest(min(unused), {name.partition(".")[0] for name in stored})
         raise Refusal(f"init_rename: no name in the file begins with '{min(unused)}'. {hint}")

@@ -59,7 +59,10 @@ def call_in_fork(read: Callable[[], T], most_idle_seconds: float | None = None) 
                     raise TimeoutError
             outcome: T = pickle.loads(reader.recv_bytes())
     except EOFError:
-        raise Failure("error: the process that read a first sample of the data crashed.") from None
+        raise Failure(
+            "error: the process that read a first sample of the data crashed. To find the cause, "
+            "read a sample of the dataset in plain Python."
+        ) from None
     finally:
         child.kill()
         child.join()

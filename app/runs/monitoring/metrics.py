@@ -16,8 +16,9 @@ from app.core.means import PassMetrics, weighted_means
 from app.errors import Failure
 
 NON_FINITE_ADVICE = (
-    "Try a lower learning rate or gradient clipping, or find the source with debug=anomaly. If a "
-    "micro-batch may have no label that counts, also give the number of labels as `weight`."
+    "Try a lower learning rate or gradient clipping, or find the source with debug=anomaly. If all "
+    "the labels of a micro-batch can be ignored ones, as with ignore_index, also give the number "
+    "of labels that count as `weight`."
 )
 
 

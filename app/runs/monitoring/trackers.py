@@ -80,7 +80,10 @@ class _Tracker:
             self._is_tried = True
             self._logger = self._call(self._build)
             if self._logger is None:
-                self._notices.add(f"{self._key} is left out of this attempt")
+                self._notices.add(
+                    f"{self._key} is left out of this attempt: it could not start, and is tried "
+                    "again if the run is continued"
+                )
             else:  # a Lightning module or callback may call these itself
                 for name in ("log_metrics", "log_hyperparams", "log_image", "log_text"):
                     if method := getattr(self._logger, name, None):
@@ -164,5 +167,8 @@ class _Tracker:
         if self._failures == 1:
             self._notices.add(f"{self._key} {problem}; the run goes on, and keeps all its own logs")
         elif self._failures == _MOST_FAILURES:
-            self._notices.add(f"{self._key} gets nothing more from this attempt")
+            self._notices.add(
+                f"{self._key} gets nothing more from this attempt, since it has failed several "
+                "times in a row"
+            )
         return None

@@ -37,8 +37,9 @@ _FEW_SAMPLES, _MOST_SAMPLES = 64, 2**16
 _FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.02
 _ADVICE = (
     "Workers, the cache and a continued run would not see the same data. Make the change in the "
-    "training dataset's set_epoch(epoch) or follow the sampler's epoch. If it depends on the "
-    f"model, change or weight the batch in the task, or change the data in {OWN_LOOP}."
+    "training dataset's set_epoch(epoch), or in a sampler that depends only on the epoch. If it "
+    "depends on the model, change or weight the batch in the task, or change the data in "
+    f"{OWN_LOOP}."
 )
 
 

@@ -22,8 +22,8 @@ def shard_notices(splits: Splits, config: Config, runtime: Runtime) -> Iterator[
         if settings.streams % count:
             yield (
                 f"dataloader.streams={settings.streams} is not a multiple of the {count} {what}, "
-                "so several ranks read the same shards. Changing it changes the order of the "
-                "samples"
+                "so several ranks read the same shards. A multiple would avoid that, but it "
+                "changes the order of the samples"
             )
         return
     for key in ("streams", "shuffle_window"):
@@ -66,5 +66,5 @@ def reading_notices(loaders: DataLoaders, runtime: Runtime) -> Iterator[str]:
     if (count := loaders.effective_config().micro_batches(ranks)) < ranks:
         yield (
             f"a batch has fewer micro-batches ({count}) than there are ranks ({ranks}), so some "
-            "ranks contribute nothing"
+            "ranks contribute nothing; use fewer devices"
         )

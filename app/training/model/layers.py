@@ -57,7 +57,10 @@ def note_batch_dependent_layers(
         remedy = (
             "" if is_manual else "; to avoid that, set dataloader.micro_batch_size or exact=true"
         )
-        notices.warn(f"dropout draws other masks on another number of devices{remedy}")
+        notices.warn(
+            "dropout draws other masks on another number of devices, so the result depends on that "
+            f"number{remedy}"
+        )
 
 
 def refuse_narrow_strided_convs(model: nn.Module) -> None:

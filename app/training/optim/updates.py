@@ -129,8 +129,14 @@ def _check_closure(update: Update, config: Config) -> None:
     name = next(type(each.optimizer).__name__ for each in update.optimizers if each.needs_closure)
     start = f"{name} steps with a closure, and so cannot"
     if len(update.optimizers) > 1:
-        raise Refusal(f"{start} share a gradient. Name the optimizers in train.updates.")
+        raise Refusal(
+            f"{start} share a gradient with another optimizer. List the optimizers in "
+            "train.updates, which gives each its own passes."
+        )
     if config.precision.name == "16-mixed":
-        raise Refusal(f"{start} use the loss scale of 16-mixed. Use bf16-mixed or 32-true.")
+        raise Refusal(
+            f"{start} use the loss scale of 16-mixed. Use precision=bf16-mixed or "
+            "precision=32-true."
+        )
     if config.channels_last and any(p.ndim == 4 for p in update.parameters.values()):
         raise Refusal(f"{start} flatten channels_last weights. Set channels_last=false.")

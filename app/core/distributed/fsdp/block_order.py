@@ -187,8 +187,8 @@ class BlockOrderCheck:
             if elsewhere and not here:
                 if part not in active and part is not self._root:
                     raise Refusal(
-                        f"the loss uses {self._names[part]} on some ranks only, and under FSDP "
-                        f"all must use the same blocks. {_REMEDY}"
+                        f"the loss uses {self._names[part]} on some ranks only, and under FSDP all "
+                        f"ranks must use the same blocks. {_REMEDY}"
                     )
                 parameter.grad = parameter.new_zeros(parameter.shape)
                 self._got_gradient[-1].add(name)

@@ -32,7 +32,7 @@ def of_odd_dtypes(parts: list[nn.Module], notices: Notices) -> set[Tensor]:
     ((sharded, size),) = sizes.most_common(1)
     whole = (sizes.total() - size) / 1e6
     notices.add(
-        f"FSDP cannot shard a block that trains several types, so it shards the {sharded} weights, "
-        f"and each rank keeps the other trainable ones whole ({whole:.3g} MB)"
+        f"FSDP cannot shard a block that trains several dtypes, so it shards the {sharded} "
+        f"weights, and each rank keeps the other trainable ones whole ({whole:.3g} MB)"
     )
     return {parameter for parameter in trainable if parameter.dtype != sharded}
