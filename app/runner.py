@@ -23,9 +23,10 @@ from app.config.optimizers import check_overrides, optimizer_overrides
 from app.config.relative_paths import with_absolute_paths
 from app.config.schema import config_from_dict
 from app.config.scripts import ScriptSettings, flags_of, for_script
-from app.core.distributed.allocation import is_follower
+from app.core.distributed.allocation import allocation, is_follower
 from app.errors import Failure, Refusal, describe, refusing_unwritable
 from app.launch.imports import import_modules, import_targets
+from app.launch.portable import set_up_this_process
 from app.runs.provenance.code_copies import STORE, find_stored_copy
 from app.runs.provenance.stored_code import import_from
 
@@ -92,6 +93,8 @@ class Runner:
             if composed.code == "stored":
                 resume = composed.resume and workdir / Path(composed.resume).expanduser()
                 code = find_stored_copy(folder, resume, in_sweep)
+            if composed.portable is True and allocation():  # before anything can import torch
+                set_up_this_process()
             import_from(code)
             import_modules(composed.imports, workdir)
             self.command.drop_leftover_keys(composed)

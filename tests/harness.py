@@ -219,3 +219,24 @@ def commands_in(page, project):
     commands = re.findall(r"^python -m app ([^#\n]*)", lines.replace("\\\n", ""), re.M)
     assert commands
     return commands
+
+
+def follow_page(page, project):
+    """Run the commands of a page's console blocks, and look for each line that they show.
+
+    Numbers and hashes may differ from those shown, and so may the widths of columns.
+    """
+
+    def masked(text):
+        return " ".join(re.sub(r"\b[0-9a-f]{12}\b|\d[\d.,]*(e-\d+)?", "#", text).split())
+
+    write_files_of(page, project)
+    shown = "".join(block for language, block in _blocks_of(page) if language == "console")
+    commands = [part.splitlines() for part in shown.split("$ python -m app ")[1:]]
+    assert commands
+    for command, *lines in commands:
+        status = 2 if lines and lines[0].startswith("error: ") else 0
+        status = 1 if "The weights differ." in lines else status
+        output = project.run(command, status=status)
+        missing = [line for line in lines if line != "..." and masked(line) not in masked(output)]
+        assert missing == [], output

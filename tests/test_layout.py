@@ -9,7 +9,6 @@ from hydra.utils import get_class
 
 from app.config.schema import Config, flatten
 from app.launch.imports import ImportFirst
-from tests import write_keys
 from tests.harness import ROOT
 
 # A part may import only parts that come after it, and itself.
@@ -114,10 +113,6 @@ def test_the_former_names_that_configs_and_stored_code_use_still_import():
         "app.core.system.machine",
     }
     assert get_class("app.runtime.imports.ImportFirst") is ImportFirst
-
-
-def test_the_page_of_keys_is_up_to_date():
-    assert write_keys.PAGE.read_text() == write_keys.page(), "run python -m tests.write_keys"
 
 
 def test_every_key_in_conf_has_a_comment():

@@ -374,7 +374,7 @@ class LightningTask:
 
     def _pass_on_should_stop(self) -> None:
         """Ask the run to stop if any rank's hook has. It is a collective."""
-        should_stop = bool(self._run.ranks.all_reduce_max([bool(self._trainer.should_stop)])[0])
+        should_stop = self._run.ranks.is_true_on_any(bool(self._trainer.should_stop))
         self._trainer.should_stop = self._run.requests.should_stop = should_stop
 
     def _end_epoch(self, hooks: list[str], progress: Any) -> dict[str, float]:

@@ -55,7 +55,7 @@ def _problems_of_manual_optimization(run: Any) -> Iterator[str]:
     if config.exact:
         yield (
             f"{start} has one micro-batch per rank, so its result depends on the number of ranks. "
-            "Set exact=false."
+            "Run it without exact=true, and without portable=true, which implies that."
         )
     elif config.micro_batches(run.ranks.size) > run.ranks.size:
         yield f"{start} needs one micro-batch a rank. Leave out dataloader.micro_batch_size."

@@ -252,7 +252,7 @@ class TrainerStandIn:
         return self.progress.split.partition("/")[0] if self.progress else None
 
     def _is_regular_validation(self) -> bool:
-        """Tell such a one from those of a pause, of the best weights and of mode=eval."""
+        """Tell whether this validation is not that of a pause, the best weights or mode=eval."""
         step, every = self.progress.step, self.run.config.train.validate_every
         is_due = self.should_stop or (step % every == 0 if every else self.last_step[2])
         return bool(self.run.config.trains() and step == self.last_step[0] and is_due)

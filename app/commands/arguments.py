@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from app.errors import Refusal
 from app.runs.folder import RunFolder
+from app.runs.halving import read_halving
 from app.runs.states import Found, find
 
 
@@ -21,9 +22,14 @@ class Parser(argparse.ArgumentParser):
 
 def run_at(path: Path) -> RunFolder:
     run = RunFolder(path)
-    if not (run.has_begun() and run.result()):
-        raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
-    return run
+    if run.has_begun() and run.result():
+        return run
+    if (halving := read_halving(path)) and halving.winners_jobs:
+        winner = path / halving.winners_jobs[0]
+        raise Refusal(f"{path} is a sweep. Name one of its jobs. The winner is {winner}")
+    if jobs := next((each.jobs for each in find(path) if each.path == path), None):
+        raise Refusal(f"{path} is a sweep. Name one of its jobs, such as {jobs[0]}")
+    raise Refusal(f"{path} is not a run folder. Name a folder that holds a result.json.")
 
 
 def runs_and_sweeps_at(paths: list[Path]) -> list[Found]:

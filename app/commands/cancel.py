@@ -23,6 +23,8 @@ def main(arguments: list[str]) -> int:
     # A sweep's own process stops its jobs, and must not start others meanwhile.
     sweeps = [each.path for each in found if each.jobs]
     stopped = _stop_processes(sweeps)
+    for sweep in sweeps:  # a command that waits for SLURM holds no lock
+        request_stop(sweep)
     # Look again, since it may have added jobs. SLURM may also requeue one while it saves.
     found = [again for each in found for again in find(each.path)]
     for _ in range(2):
@@ -48,13 +50,15 @@ def _stop_jobs(found: list[Found]) -> set[Path]:
     if submitted:
         queue = Queue(_SECONDS_FOR_SLURM)
         jobs = {path: queue.active_job(path, noted) for path, noted in submitted.items()}
-        on_slurm = {path: job for path, job in jobs.items() if job and job.state != "completing"}
+        on_slurm = {path: job for path, job in jobs.items() if job}
     # A job that trains is asked to stop, since after scancel it would have only seconds to save.
     not_training = [path for path in on_slurm if path not in runs or not is_locked(path)]
     for path in not_training:
         request_stop(path)
     cancel_jobs([on_slurm[path] for path in not_training])
-    return _stop_processes(runs) | set(not_training)
+    # A completing job has stopped by itself. It was cancelled only since SLURM may requeue it.
+    were_at_work = {path for path in not_training if on_slurm[path].state != "completing"}
+    return _stop_processes(runs) | were_at_work
 
 
 def _stop_processes(folders: list[Path]) -> set[Path]:

@@ -26,6 +26,7 @@ from app.reports.diff import losses_by_step
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
 from app.runs.provenance import code_copies
+from app.runs.provenance.stored_code import import_from
 from app.runs.replaying import attempt_at, require_same_size, start_before
 from app.scripts.loop import ScriptLoop
 from app.scripts.running import train_script
@@ -138,6 +139,7 @@ class _Rerun:
 
     def trace(self, first: int, last: int) -> Record:
         """Trace the steps after `first` up to `last`, and the first of them in detail."""
+        import_from(self.job.stored_code)
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         job = as_training_job(self.job, self._run, folder, first + 1)
         threads = attempt_at(first + 1, self._run.result())["layout"].get("threads")

@@ -22,6 +22,7 @@ _DESCRIPTION = (
 )
 # A folder's name may have a dot, as in llama-3.1, but these endings ask for a file.
 _OTHER_FILES = (".bin", ".h5", ".json", ".npz", ".onnx", ".pkl", ".safetensor", ".zip")
+_WEIGHTS_IN_A_FOLDER = ("*.safetensors", "*model*.bin", "*.index.json", "adapter_config.json")
 
 
 def main(arguments: list[str]) -> int:
@@ -42,6 +43,7 @@ def main(arguments: list[str]) -> int:
             staged = Path(scratch) / "staged"
             write(run, source, staged)
             if staged.is_dir():
+                _refuse_leftover_weights(staged, target)
                 shutil.copytree(staged, target, copy_function=os.replace, dirs_exist_ok=True)
             else:
                 staged.replace(target)
@@ -58,8 +60,11 @@ def _check(run: RunFolder, source: Path, target: Path, may_replace: bool) -> Non
     if not source.exists():
         when = "validates" if source == run.best else "ends or is stopped"
         raise Refusal(f"{run.path} holds no {source.name}. A run writes that file when it {when}.")
-    if source == run.weights and run.result()["status"] == "running":
-        state = "is still training" if is_locked(run.path) else "was killed"
+    result = run.result()
+    # An attempt empties `weights_files` as it begins, and fills it when it has saved at its end.
+    is_unsaved = result["status"] == "running" or result.get("weights_files") == {}
+    if source == run.weights and (is_unsaved or not result["weights_sha256"]):
+        state = "is still training" if is_locked(run.path) else "ended without saving"
         raise Refusal(f"{run.path} {state}, so its weights.pt is old. Let it end, or add --best.")
     if target.resolve() in (run.weights.resolve(), run.best.resolve(), run.path.resolve()):
         raise Refusal(f"{target} is the run's own. Choose another name.")
@@ -70,6 +75,16 @@ def _check(run: RunFolder, source: Path, target: Path, may_replace: bool) -> Non
     is_empty = target.is_dir() and not any(target.iterdir())
     if target.exists() and not (may_replace or is_empty):
         raise Refusal(f"{target} exists already. Add --force to replace it.")
+
+
+def _refuse_leftover_weights(staged: Path, target: Path) -> None:
+    """Refuse a folder with weights that would remain, since from_pretrained might prefer them."""
+    old = [file.name for pattern in _WEIGHTS_IN_A_FOLDER for file in target.glob(pattern)]
+    if left := [name for name in old if not (staged / name).exists()]:
+        raise Refusal(
+            f"{target} holds weights that this export would not replace: {join_names(left)}. "
+            "Delete them, or choose another folder."
+        )
 
 
 def _step_of(run: RunFolder, source: Path) -> int:

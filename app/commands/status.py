@@ -53,7 +53,8 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     named, reader = options.folders, _Reader()
     found = runs_and_sweeps_at(named) if named else list(find(Path("outputs")))
-    rows, opened = [], []
+    rows: list[Row] = []
+    opened: list[Row] = []
     for each in found:
         row = reader.of_sweep(each) if each.jobs else reader.of_run(each.path)
         (opened if each.jobs and each.path in named else rows).append(row)
@@ -67,6 +68,10 @@ def main(arguments: list[str]) -> int:
         _print_causes([sweep] if sweep.cause else [])
         if (halving := read_halving(Path(sweep.folder))) and halving.winner:
             terminal.say(f"winner: {halving.winner}", "bold green")
+            for name in halving.winners_jobs:
+                terminal.say(f"  {sweep.folder}/{name}")
+        elif halving:
+            terminal.say("Halving has no winner yet. A paused job is dropped, or waits for others.")
     if rows:
         _print(rows, Path())
     elif not opened:
@@ -136,7 +141,8 @@ class _Reader:
             row.step, row.total_steps = result["step"], result.get("total_steps")
             row.objective = result.get("objective")
             row.value = result["metrics"].get(row.objective)
-        if status == "running":  # result.json is rewritten only with a checkpoint
+        # result.json is rewritten only with a checkpoint, and has no scores after a stop.
+        if status in ("running", "interrupted"):
             step, value = latest_logged(folder.path, str(row.objective))
             row.step, row.value = max(row.step or 0, step), row.value if value is None else value
         # A job that has ended may have been submitted again since, to go further.
@@ -199,7 +205,7 @@ def _seconds_left(row: Row, attempt: dict[str, Any]) -> float | None:
     if not (row.step and row.total_steps and done > 0 and "started" in attempt):
         return None
     elapsed: float = (Path(row.folder) / "metrics.jsonl").stat().st_mtime - attempt["started"]
-    return round(max(0, elapsed) / done * (row.total_steps - row.step), 1)
+    return float(round(max(0, elapsed) / done * (row.total_steps - row.step), 1))
 
 
 def _state_text(row: Row) -> str:

@@ -22,6 +22,11 @@ def build(key: str, node: dict[str, Any]) -> Any:
         raise build_error(key, error) from None
 
 
+def import_target(key: str, target: str) -> Any:
+    """Return the class or function that a `_target_` names, without calling it."""
+    return build(key, {"_target_": target, "_partial_": True}).func
+
+
 def build_callable(key: str, node: dict[str, Any], signature: str) -> Any:
     """Instantiate `node`, and refuse a result that is not callable.
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any
 
@@ -308,3 +309,15 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def targets_in(value: Any) -> Iterator[str]:
+    """Yield every `_target_` in nested dicts and lists."""
+    if isinstance(value, dict):
+        if isinstance(value.get("_target_"), str):
+            yield value["_target_"]
+        for part in value.values():
+            yield from targets_in(part)
+    elif isinstance(value, list):
+        for part in value:
+            yield from targets_in(part)

@@ -139,7 +139,7 @@ def can_take(function: Any, *arguments: object) -> bool:
     return True
 
 
-def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
+def signature_of(function: Any) -> dict[str, inspect.Parameter]:
     """Return the function's parameters, or none for a built-in that has no signature."""
     try:
         return dict(inspect.signature(function).parameters)
@@ -149,5 +149,5 @@ def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
 
 def takes_progress(function: Any, after: int) -> bool:
     """Tell whether a required parameter `progress` follows `after` other required ones."""
-    required = [name for name, p in parameters_of(function).items() if p.default is _EMPTY]
+    required = [name for name, p in signature_of(function).items() if p.default is _EMPTY]
     return required[after : after + 1] == ["progress"]

@@ -1,1 +1,1 @@
-"""Runs steps again to examine them, for mode=verify and mode=replay."""
+"""Runs steps again to examine them, for mode=verify, mode=replay and diff --explain."""

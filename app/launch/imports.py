@@ -12,10 +12,10 @@ import cloudpickle
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from app.config.building import build, build_error
+from app.config.building import build_error, import_target
 from app.config.definitions import names_in_main
 from app.config.job import Job
-from app.config.schema import Config, config_to_dict, flatten
+from app.config.schema import Config, config_to_dict, flatten, targets_in
 from app.core.optional_methods import is_lightning_class
 from app.errors import Failure, Refusal
 from app.runs.provenance.stored_code import import_from
@@ -41,7 +41,10 @@ def import_targets(config: Config, workdir: Path) -> None:
     require_definitions(components)
     for key, target in flatten(components).items():
         if key.endswith("._target_"):
-            build(key.removesuffix("._target_"), {"_target_": target, "_partial_": True})
+            import_target(key.removesuffix("._target_"), target)
+    for target in targets_in(components):  # this also finds those within lists
+        with suppress(Refusal, Failure):  # whatever builds such a list reports its errors
+            import_target(target, target)
 
 
 def lightning_callbacks(config: Config) -> dict[str, Any]:
@@ -52,7 +55,7 @@ def lightning_callbacks(config: Config) -> dict[str, Any]:
     found = {}
     for name, node in config.callbacks.items() if config.is_lightning() else []:
         with suppress(Refusal, Failure):  # only mode=train needs to import the other callbacks
-            target = node and build(name, {"_target_": node["_target_"], "_partial_": True}).func
+            target = node and import_target(name, node["_target_"])
             if is_lightning_class(target, "Callback"):
                 found[name] = node
     return found

@@ -63,7 +63,6 @@ def started_ranks(config: Config) -> Ranks:
         return Ranks()
     if config.portable:
         portable.check_processor()
-        portable.set_up_this_process()
     from app.core.distributed.process_group import ProcessGroup
 
     if started.starter == "torchrun":

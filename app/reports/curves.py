@@ -58,7 +58,7 @@ def _lines_worth_parsing(text: bytes, max_points: int) -> list[bytes]:
     numbers_by_kind: dict[bytes, list[int]] = defaultdict(list)
     for number, kind in enumerate(text.translate(None, _OF_NUMBERS).split(b"\n")):
         numbers_by_kind[kind].append(number)
-    kept = []
+    kept: list[int] = []
     for numbers in numbers_by_kind.values():
         # Names with digits, such as val/1/loss and val/2/loss, may make one kind out of several.
         has_digits = re.search(rb'\d[^":,]*":', lines[numbers[0]])

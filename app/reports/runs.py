@@ -16,6 +16,7 @@ from app.runs.provenance.origin import Origin, versions_in
 from app.runs.states import cause_in
 
 _RUN_FILES = {"result.json", "portable.yaml", "config.yaml"}
+_NOT_RUNS = ("checkpoints", "code", "wandb")  # folders of a run, which may hold a config.yaml too
 # A run with one of these statuses stopped where it was told to, and result.json has all its scores.
 ENDED = ("finished", "paused")
 
@@ -60,7 +61,7 @@ def find_runs(root: Path, shown_from: Path) -> Iterator[Run]:
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if _RUN_FILES & set(files):
-            subfolders[:] = [name for name in subfolders if name not in ("checkpoints", "code")]
+            subfolders[:] = [name for name in subfolders if name not in _NOT_RUNS]
             paths.append(folder)
     # No page has room for more points than this, if a run has four curves.
     points = max(MIN_POINTS, min(MAX_POINTS, POINTS_PER_PAGE // (4 * len(paths) or 1)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from app import terminal
 from app.config.job import Job
 from app.config.kinds import LENGTH, Change, KeyKind, changes
 from app.config.schema import Config, Train
@@ -131,9 +132,10 @@ def _check_same_experiment(job: Job, stored: Config, result: dict[str, Any]) -> 
         if (stored.script is None) != (job.config.script is None):  # all components differ too
             refused = [change for change in refused if change.key == "script"]
         listed = "".join(f"\n  {change}" for change in refused)
+        folder = terminal.short_path(job.folder)
         raise Refusal(
-            f"{job.folder} holds another experiment:{listed}\nChoose another name, with name=NEW. "
-            f"To go on from its weights with these changes, also add resume={job.folder}"
+            f"{folder} holds another experiment:{listed}\nChoose another name, with name=NEW. "
+            f"To go on from its weights with these changes, also add resume={folder}"
         )
     return gain > 0
 

@@ -14,6 +14,7 @@ class Halving(NamedTuple):
     over: list[str]  # the keys in which the jobs of one setting differ, such as the seed
     rungs: list[str]  # the points in training at which the settings were compared
     winner: str | None  # the overrides of the best setting, once there is one
+    winners_jobs: list[str]  # the names of that setting's folders
 
 
 def read_halving(sweep: Path) -> Halving | None:
@@ -23,8 +24,9 @@ def read_halving(sweep: Path) -> Halving | None:
     """
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((sweep / HALVING).read_bytes())
-        winner = stored["winner"]
+        winner, jobs = stored["winner"], []
         if winner:
-            winner = " ".join(winner["overrides"])
-        return Halving(list(stored["over"]), [each["rung"] for each in stored["rounds"]], winner)
+            winner, jobs = " ".join(winner["overrides"]), list(winner.get("jobs", []))
+        rungs = [each["rung"] for each in stored["rounds"]]
+        return Halving(list(stored["over"]), rungs, winner, jobs)
     return None

@@ -15,7 +15,7 @@ from pathlib import Path
 from app.core.system.files import write_text
 
 STALL_FOLDER = ".stuck"
-_WAITS_FOR_OTHERS = re.compile(r"/torch/distributed/|/app/core/distributed/process_group\.py")
+_WAITS_FOR_OTHERS = re.compile(r"/torch/distributed/|/core/distributed/(process_group|node_links)")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class RankStatus:
         """Return whether the rank's main thread is in a call that waits for other ranks."""
         # faulthandler lists the main thread last, and each thread's innermost call first.
         own = self.stacks.partition("\nIts worker")[0]
-        innermost = own.rpartition("(most recent call first):")[2].strip().partition("\n")[0]
+        calls = own.rpartition("(most recent call first):")[2].strip().split("\n")
+        innermost = next((call for call in calls if "/socket.py" not in call), "")
         return bool(_WAITS_FOR_OTHERS.search(innermost))
 
 

@@ -72,7 +72,9 @@ class CarriedState:
             return run_pass()
 
         def keeps_the_loss(paths: list[str]) -> bool:
-            return not self._on_any_rank(not self._is_same(loss, loss_without(paths)))
+            return not self._runtime.ranks.is_true_on_any(
+                not self._is_same(loss, loss_without(paths))
+            )
 
         def needed_among(paths: list[str], not_needed: list[str]) -> list[str]:
             """Bisect the paths. All that end in `not_needed` have been set back together."""
@@ -86,7 +88,7 @@ class CarriedState:
 
         try:
             loss = loss_without([])
-            if self._on_any_rank(loss is None):
+            if self._runtime.ranks.is_true_on_any(loss is None):
                 return
             counters = self._changed_by_a_repeated_pass(run_pass, present)
             inventory.counters.update(set(counters) & set(candidates))
@@ -145,9 +147,6 @@ class CarriedState:
 
     def _of_any_rank(self, paths: Iterable[str]) -> list[str]:
         return sorted(set().union(*self._runtime.ranks.all_gather(set(paths))))
-
-    def _on_any_rank(self, is_true: bool) -> bool:
-        return bool(self._runtime.ranks.all_reduce_max([is_true])[0])
 
     def state_dict(self) -> dict[str, list[str]]:
         """Return the paths. The values are saved with the other attributes."""

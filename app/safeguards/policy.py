@@ -1,4 +1,7 @@
-"""What happens when a piece of the user's state changes. docs/reference/safeguards.md gives the reasons."""
+"""What happens when a piece of the user's state changes.
+
+docs/reference/safeguards.md gives the reasons.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -239,7 +242,7 @@ def has_room_for_a_trial(inventory: Inventory) -> bool:
             on_host += array.nbytes * runtime.placement.ranks_per_node
     is_short = on_host > _SHARE_OF_HOST * free_bytes()
     is_short |= on_gpu > 0 and on_gpu > _SHARE_OF_GPU * free_gpu_bytes()
-    if is_short := bool(runtime.ranks.all_reduce_max([is_short])[0]):
+    if is_short := runtime.ranks.is_true_on_any(is_short):
         runtime.notices.warn(
             "there is too little free memory to copy the tensors in the model's attributes, so the "
             "run cannot try whether its loss is a mean over samples, or whether an attribute "

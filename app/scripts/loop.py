@@ -25,8 +25,8 @@ from app.scripts.carrying import CarriedRows
 from app.scripts.cursor import OUTSIDE, CallSite, Cursor, first_seed
 from app.scripts.gradients import HeldGradients
 from app.scripts.loaders import IndexedBatches, is_indexed
-from app.scripts.lockstep import meet_at, refuse_drift
 from app.scripts.modules import Modules
+from app.scripts.rank_checks import meet_at, refuse_drift
 from app.scripts.ready_batches import ReadyBatches
 from app.scripts.record import ScriptRecord
 from app.scripts.rewinding import Rewinding
@@ -296,7 +296,7 @@ class ScriptLoop:
         self._step_parts.carried.end_step()
         rates = self.tracked.learning_rates()
         lrs: dict[Any, Any] = {None: rates.popitem()[1]} if len(rates) == 1 else rates
-        metrics = StepMetrics(step.number, step.size, lrs, step.passes, {}, False, self.runtime)
+        metrics = StepMetrics(step.number, step.size, lrs, step.updates, {}, False, self.runtime)
         self.record.report_step(metrics)
         if is_audited(step.number):
             meet_at(f"the end of step {step.number}", self.runtime.ranks)

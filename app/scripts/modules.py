@@ -14,7 +14,7 @@ from app.core.checkpoint.weights import ModuleState
 from app.core.distributed.base import Runtime
 from app.core.gradients.buffers import BufferSync
 from app.errors import Refusal
-from app.scripts.lockstep import first_that_differs, meet_at
+from app.scripts.rank_checks import first_that_differs, meet_at
 from app.training.model.compiling import Compiler
 from app.training.model.layers import refuse_max_norm_embeddings, refuse_narrow_strided_convs
 from app.training.model.modes import in_eval_mode

@@ -22,7 +22,7 @@ from app.core.seeding import derive, seed_all
 from app.core.system.heartbeat import heartbeat
 from app.errors import Refusal
 from app.runs.provenance.origin import NOT_READ, DataOrigin
-from app.scripts.lockstep import DIFFERENT_BATCHES, first_that_differs, meet_at
+from app.scripts.rank_checks import DIFFERENT_BATCHES, first_that_differs, meet_at
 from app.scripts.summaries import Summary, summary_of
 
 

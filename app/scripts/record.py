@@ -26,8 +26,8 @@ from app.runs.monitoring.stopwatch import Stopwatch
 from app.runs.monitoring.trackers import Trackers
 from app.runs.provenance.origin import DataOrigin
 from app.runs.results import begin_run
-from app.scripts.lockstep import meet_at
 from app.scripts.modules import Modules
+from app.scripts.rank_checks import meet_at
 from app.training.bad_steps import BadSteps
 from app.training.base_loop import BaseLoop, checkpoint_destination
 from app.training.checkpoint_timer import CheckpointTimer

@@ -1,4 +1,4 @@
-"""Watches a script's optimizers, `zero_grad` and clipping, which it calls past the session."""
+"""Watches what a script calls directly: its optimizers, `zero_grad` and clipping."""
 
 import copyreg
 import gc
@@ -22,8 +22,8 @@ from app.core.distributed.base import Runtime
 from app.core.gradients.autograd import graph_of
 from app.errors import Refusal
 from app.scripts.gradients import HeldGradients
-from app.scripts.lockstep import meet_at
 from app.scripts.modules import Modules
+from app.scripts.rank_checks import meet_at
 from app.scripts.tracked import Tracked
 
 _SET_IT_UP = (

@@ -25,8 +25,8 @@ from app.runs.monitoring.observer import Observer
 from app.scripts.carrying import CarriedRows
 from app.scripts.cursor import Cursor
 from app.scripts.gradients import HeldGradients
-from app.scripts.lockstep import DIFFERENT_BATCHES, meet_at
 from app.scripts.modules import Modules
+from app.scripts.rank_checks import DIFFERENT_BATCHES, meet_at
 from app.scripts.reductions import check_reduction
 from app.scripts.rules import Rules
 from app.scripts.tracked import Tracked
@@ -80,7 +80,7 @@ class Step:
         self.number = number  # within the run, counted from 1 as in the logs
         self.index = index  # within the loader, counted from 0 as `enumerate` would
         self.size = batch.global_size  # the number of samples, over all ranks
-        self.passes: list[UpdateMetrics] = []
+        self.updates: list[UpdateMetrics] = []
         self.is_over = False
         self._parts, self._runtime, self._batch = parts, parts.runtime, batch
         self._order = order  # a checksum of the global batch's indices
@@ -97,10 +97,10 @@ class Step:
         call = f"`for batch in step` of step {self.number}"
         if not meet_at(call, self._runtime.ranks, self._order):
             self._runtime.notices.stop(DIFFERENT_BATCHES, kind=DIFFERENT_BATCHES)
-        self._pass = _Pass(parts, self._batch, self.number, len(self.passes))
+        self._pass = _Pass(parts, self._batch, self.number, len(self.updates))
         with parts.rules.during_pass():
             yield from self._pass.micro_batches()
-        self.passes.append(self._pass.finish())
+        self.updates.append(self._pass.finish())
         self._pass = None
         parts.cursor.reseed()
 
@@ -144,12 +144,12 @@ class Step:
                 print(step.number, loss)
         """
         self._parts.rules.require_between_passes("step.mean_loss()")
-        if not self.passes:
+        if not self.updates:
             raise Refusal("step.mean_loss() has no loss yet. Call it after `for batch in step`.")
         meet_at("step.mean_loss()", self._runtime.ranks)
         self._runtime.wait_for_device()
-        has_samples = self.passes[-1].grad_norm is not None
-        return float(self.passes[-1].loss(self._runtime.ranks)) if has_samples else 0.0
+        has_samples = self.updates[-1].grad_norm is not None
+        return float(self.updates[-1].loss(self._runtime.ranks)) if has_samples else 0.0
 
     def log_mean(self, values: dict[str, Any]) -> None:
         """Log the mean of these values of a micro-batch over the global batch, as the loss is."""
@@ -204,6 +204,8 @@ class _Pass:
                     "a micro-batch has ended without step.backward(loss). Write that in place of "
                     "loss.backward(). To ignore a micro-batch, call step.backward(loss, weight=0)."
                 )
+            # A rank that has called a norm layer after its backward pass waits for the others here.
+            self._runtime.batch_norm.end_forward([])
             self._refuse_changed_gradients()
             if self._weight:
                 self._metrics.passes.append(

@@ -9,7 +9,7 @@ import torch
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import real_values
 from app.core.nested import tensors_in
-from app.scripts.lockstep import DIFFERENT_BATCHES, meet_at
+from app.scripts.rank_checks import DIFFERENT_BATCHES, meet_at
 
 # Another processor may round an augmentation or a decoded image differently.
 _TOLERANCE = 1e-4

@@ -11,7 +11,7 @@ from app.core.system.files import write_json
 from app.errors import Refusal
 from app.runs.states import FOLLOW_UP, follow_up_note
 from app.sweeps.planning import PlannedJob
-from app.sweeps.slurm_queue import Queue, cancel_jobs, notes_of
+from app.sweeps.slurm_queue import Queue, QueuedJob, cancel_jobs, notes_of
 from app.sweeps.slurm_submitting import submit
 
 # The launcher's settings and sbatch's options that ask for what only training needs.
@@ -41,6 +41,12 @@ def follow_up_settings(launcher: Any) -> dict[str, Any]:
     }
 
 
+def other_follow_up(sweep: Path, queue: Queue) -> QueuedJob | None:
+    """Return the sweep's follow-up job if it is queued or running, and is not this process."""
+    job = queue.active_job(sweep, follow_up_note(sweep))
+    return job if job and job.id != os.environ.get("SLURM_JOB_ID") else None
+
+
 def submit_follow_up(
     task: Callable[[], None], launcher: Any, under_way: list[PlannedJob], has_more_rounds: bool
 ) -> None:
@@ -63,8 +69,7 @@ def submit_follow_up(
             "Give that job other options, as in hydra.launcher.follow_up={partition:cpu}, or "
             "repeat the command when the jobs have ended."
         ) from None
-    before = queue.active_job(root, follow_up_note(root))
-    if before and before.id != os.environ.get("SLURM_JOB_ID"):
+    if before := other_follow_up(root, queue):
         cancel_jobs([before])
     (note,) = notes_of(submitted, [root], Path(settings["submitit_folder"]).absolute())
     write_json(root / FOLLOW_UP, note)

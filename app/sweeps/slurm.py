@@ -15,7 +15,7 @@ from typing import Any, cast
 from app import terminal
 from app.config.job import Rung
 from app.config.kinds import experiment_of
-from app.errors import Refusal
+from app.errors import Failure, Refusal
 from app.launch.imports import refuse_definitions
 from app.runner import Runner, exit_with
 from app.runs.attempt import is_locked, locked
@@ -23,7 +23,7 @@ from app.runs.cancelling import clear_request, was_cancelled
 from app.sweeps import cluster
 from app.sweeps.batch_script import check_script_text
 from app.sweeps.composing import Composition
-from app.sweeps.follow_up import follow_up_settings, submit_follow_up
+from app.sweeps.follow_up import follow_up_settings, other_follow_up, submit_follow_up
 from app.sweeps.planning import (
     PlannedJob,
     Steering,
@@ -99,6 +99,8 @@ class _SlurmSweep:
         return cast(Path, self.runner.sweep_folder)
 
     def run(self, entries: list[PlannedJob]) -> None:
+        if was_cancelled(self.root):  # between two rounds, when it had no job to stop
+            raise Failure(f"error: {self.root} has been cancelled. Repeat the command to go on.")
         # The lock is released once the jobs are submitted, so that another command can wait for
         # them too.
         with self._sweep_lock:
@@ -111,7 +113,7 @@ class _SlurmSweep:
             new = {entry.job.folder for entry in submitted}
             under_way = [e for e in candidates if e.job.folder in new or _is_under_way(e, queue)]
             if under_way and not self._launcher.wait:
-                self._leave(under_way)
+                self._leave(under_way, has_submitted=bool(submitted))
         wait_for_jobs(under_way, self.runner)
 
     def _submit(self, entries: list[PlannedJob], queue: Queue) -> list[PlannedJob]:
@@ -137,11 +139,13 @@ class _SlurmSweep:
             submit_array(self._launcher, shape, self._share, array)
         return new
 
-    def _leave(self, under_way: list[PlannedJob]) -> None:
+    def _leave(self, under_way: list[PlannedJob], has_submitted: bool) -> None:
         compositions = [entry.composition for entry in self.planned]
         launches = self._launches | self._earlier
         task = _FollowUp(self._launcher, compositions, self._steering, launches)
-        submit_follow_up(task, self._launcher, under_way, has_more_rounds=bool(self._steering))
+        # Only the earlier follow-up job has the code that the queued jobs were submitted with.
+        if has_submitted or not other_follow_up(self.root, Queue()):
+            submit_follow_up(task, self._launcher, under_way, has_more_rounds=bool(self._steering))
         folder = shlex.quote(terminal.short_path(self.root))
         terminal.say(f"You can log out. To see the jobs: python -m app status {folder}")
         raise _LeftRunning

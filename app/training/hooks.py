@@ -12,7 +12,7 @@ from app.core.optional_methods import (
     LATE_EPOCH_HOOK,
     TRAINING_HOOKS,
     optional_method,
-    parameters_of,
+    signature_of,
 )
 from app.core.seeding import derive, seed_all
 from app.runs.logs import loggable, only_numbers
@@ -33,7 +33,7 @@ class Hooks:
         self._without_model = {
             name
             for name, method in self._methods.items()
-            if next(iter(parameters_of(method))).startswith("_")
+            if next(iter(signature_of(method))).startswith("_")
         }
         # The step whose `before_step` has run. A step is retried after it has run out of memory or
         # met a bad sample, and that hook must not run twice.

@@ -231,7 +231,7 @@ class Trainer(BaseLoop):
     def have_weights_changed(self, before: Mapping[Any, object]) -> bool:
         """Compare the weights with earlier fingerprints. It is a collective."""
         is_changed = before != weight_fingerprints(self.model)
-        return bool(self.runtime.ranks.all_reduce_max([is_changed])[0])
+        return self.runtime.ranks.is_true_on_any(is_changed)
 
     def last_progress(self) -> Progress:
         return replace(self.model.module.progress, step=self.state.step, split="train")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from app.core.batch_norm.module_flags import flags_of_each_pass
 from app.core.batch_norm.side_by_side import PassState
 from app.core.distributed.precision import HALF_DTYPES
 from app.core.fingerprints import is_audited
@@ -39,8 +40,9 @@ class SideBySidePasses:
 
     def run_passes(self, accumulator: GradientAccumulator, run_pass: RunPass) -> None:
         self._gradients += 1
+        states = [*self._states, flags_of_each_pass(self._model.module)]
         if not (is_audited(self._gradients) and self._runtime.notices.safeguards_are_on):
-            accumulator.run_passes(run_pass, self._states)
+            accumulator.run_passes(run_pass, states)
             return
         module, batch_norm = self._model.module, self._runtime.batch_norm
         first_pass: list[Any] = []
@@ -54,7 +56,7 @@ class SideBySidePasses:
         batch_norm.recorded_sums = sums = list[Tensor]()
         module.on_return = lambda returned: losses.append(loss_or_sum(returned))
         try:
-            accumulator.run_passes(note_and_run, self._states)
+            accumulator.run_passes(note_and_run, states)
         finally:
             batch_norm.recorded_sums = module.on_return = None
         if losses[0] is not None and has_room_for_a_trial(self._model.inventory):

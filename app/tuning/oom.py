@@ -38,9 +38,10 @@ def explain_oom(
             options.append(f"dataloader.{key}={math.ceil(size / 2)}")
     error = error.__cause__ or error
     is_mixed = config.precision.name.endswith("mixed")
-    if not is_mixed:
+    if not (is_mixed or config.portable):
         options.append("precision=bf16-mixed")
-    if where.startswith("in a training") and not config.strategy.recompute:
+    can_recompute = not (config.strategy.recompute or (config.exact and config.compile))
+    if where.startswith("in a training") and can_recompute:
         options.append("strategy.recompute=true")
     if is_sharded and is_mixed and not (config.strategy.low_precision or config.exact):
         options.append("strategy.low_precision=true")

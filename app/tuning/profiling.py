@@ -61,7 +61,7 @@ def time_phases(
     for waves in itertools.count(1):
         run_steps(steps, max(1, loading.workers))
         raise_if_stopped(stop, ranks)
-        if ranks.all_reduce_max([time.perf_counter() > end])[0] and waves >= _MIN_WAVES:
+        if ranks.is_true_on_any(time.perf_counter() > end) and waves >= _MIN_WAVES:
             break
     timing = timer.stopwatch.since(mark)
     assert timing is not None

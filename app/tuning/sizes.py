@@ -132,7 +132,7 @@ def _fits(
             raise
         ran_out = True
     release_memory()
-    return not runtime.ranks.all_reduce_max([ran_out])[0]
+    return not runtime.ranks.is_true_on_any(ran_out)
 
 
 def _probe_config(config: Config, splits: Splits) -> Config:

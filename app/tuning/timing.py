@@ -152,7 +152,7 @@ class StepTimer:
         self._ranks.barrier()
         mark, end = self.stopwatch.mark(), time.perf_counter() + seconds
         run_steps(steps, wave)
-        while not self._ranks.all_reduce_max([time.perf_counter() > end])[0]:
+        while not self._ranks.is_true_on_any(time.perf_counter() > end):
             run_steps(steps, wave)
         self.model.runtime.synchronize()
         timings = filter(None, self._ranks.all_gather(self.stopwatch.since(mark)))

@@ -165,7 +165,7 @@ def test_a_module_that_inherits_its_steps_from_the_demos_trains(here):
 
 def test_all_that_cannot_work_is_named_at_once(here):
     run = f"{RUN} model._target_=lit_projects.Hopeless exact=true train.clip_norm=1"
-    words = "validation_epoch_end", "StochasticWeightAveraging", "exact=false", "train.clip_norm"
+    words = "validation_epoch_end", "StochasticWeightAveraging", "exact=true", "train.clip_norm"
     here.refused(run, "4 things", *words)
 
 

@@ -115,6 +115,8 @@ def test_every_form_loads_without_samerun(mine):
     mine.run("export outputs/lit lit.ckpt")
     assert not list(mine.path.glob("lora-0.1/model*")) and not list(mine.path.glob(".export*"))
 
+    mine.refused("export outputs/gpt lora-0.1 --force", "would not replace", "adapter_config.json")
+
     mine.write("expecting.py", EXPECTING)
     mine.write("loading.py", LOADING)
     for script in ("expecting.py", "loading.py"):
@@ -144,3 +146,10 @@ def test_the_best_weights_and_bad_input(here):
     here.refused("export outputs/b a.pt", "not a run folder")
     here.refused("export outputs/a", "FILE")
     assert {path.name for path in here.path.iterdir()} == {"outputs", "new"}
+
+
+def test_weights_from_before_a_failed_attempt_are_not_called_the_last(here):
+    here.write("failing.py", "class Fails:\n    def on_step(self, run):\n        1 / 0\n")
+    here.run("experiment=parts name=a train.stop_at=2")
+    here.run("experiment=parts name=a +callbacks.fails._target_=failing.Fails", status=1)
+    here.refused("export outputs/a a.pt", "ended without saving")

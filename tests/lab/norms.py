@@ -101,6 +101,29 @@ class Spectral(Convolutions):
         nn.utils.parametrizations.spectral_norm(self.head)
 
 
+class Toggling(Convolutions):
+    """It sets flags around a second call, and then puts them back."""
+
+    def loss(self, inputs, labels):
+        loss = super().loss(inputs, labels)["loss"]
+        momentum, self.last.momentum = self.last.momentum, 0
+        self.head.requires_grad_(False)
+        flipped = functional.cross_entropy(self(inputs.flip(1)), labels)
+        self.head.requires_grad_(True)
+        self.last.momentum = momentum
+        return {"loss": loss + flipped}
+
+
+class ByHand(nn.BatchNorm2d):
+    def forward(self, inputs):
+        return inputs - inputs.mean((0, 2, 3), keepdim=True)
+
+
+class WithOwnStatistics(Convolutions):
+    def __init__(self):
+        super().__init__(ByHand)
+
+
 class Contrastive(Convolutions):
     def loss(self, inputs, labels):
         return Contrast().batch_loss(Contrast()(self, (inputs, labels)))

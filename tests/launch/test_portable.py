@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from app.launch.portable import VARIABLES
-from tests.harness import LAB, finish
+from tests.harness import LAB, finish, torchrun, write_files_of
 
 pytestmark = pytest.mark.slow
 
@@ -81,12 +82,20 @@ samerun.Session(portable=True)
 
 
 def test_ranks_that_torchrun_has_started(shared, native):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr"]
-    launcher += ["127.0.0.1", "--nproc-per-node=2", "-m", "app"]
-    shared.run("experiment=portable name=started strategy=ddp", program=launcher)
-    assert shared.sha("started")[:16] == native["mlp"]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launcher = torchrun("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}")
+    shared.run("-m experiment=portable name=started strategy=ddp", program=launcher)
+    assert shared.sha("started/job")[:16] == native["mlp"]
 
 
 @pytest.mark.parametrize("setting", ["compile=true", "precision=bf16-mixed"])
 def test_kernels_that_follow_the_processor_are_refused(project, setting):
     project.refused(f"portable=true {setting}", setting)
+
+
+def test_the_regression_test_that_the_guide_shows(project):
+    if {name: version(name) for name in VERSIONS} != VERSIONS:
+        pytest.skip(f"its hash is of {VERSIONS}")
+    write_files_of("guide/differences.md", project)
+    assert "1 passed" in project.run("test_training.py", program=[sys.executable, "-m", "pytest"])

@@ -289,3 +289,14 @@ def test_a_part_that_is_made_in_a_skipped_epoch_is_named(here):
     write(here, {"# top of an epoch": "if epoch == 1: session.track(late={})"})
     here.run(f"{RUN} train.stop_at=7")
     here.refused(RUN, "'late'", "before the loop")
+
+
+def test_a_worker_init_fn_gets_its_workers_id(project):
+    note = "lambda number: open(f'worker-{number}', 'w').close()"
+    changes = {
+        "TensorDataset(": "list(zip(",
+        ", 8)": f"), 8, num_workers=2, worker_init_fn={note})",
+    }
+    write(project, changes)
+    project.run(RUN)
+    assert sorted(path.name[-1] for path in project.path.glob("worker-*")) == ["0", "1"]

@@ -23,7 +23,7 @@ from tests.cluster import (  # noqa: F401
     wait_until_held,
 )
 from tests.commands.test_status import states_of, status_of
-from tests.harness import wait_until
+from tests.harness import follow_page, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +99,7 @@ def test_halving_goes_on_by_itself_and_runs_a_killed_job_again(project, expected
     assert states_of(project, "s") == ["paused", "finished", "failed"]
     shown = project.run("status outputs/s")
     assert "winner: optimizer.lr=0.01" in shown and "killed 3 times" in shown
+    project.refused("export outputs/s s.pt", "The winner is outputs/s/optimizer.lr-0.01")
 
 
 def test_status_asks_slurm_once_and_does_without_it(project):
@@ -142,3 +143,9 @@ def test_what_cannot_be_left(project):
         f"{LEAVE} {HELD} 'hydra.launcher.follow_up={{partition:none}}'", "jobs are under way"
     )
     assert len(queued(project)) == 1
+
+
+def test_the_guides_page_on_the_cluster(project):
+    follow_page("guide/cluster.md", project)
+    wait_until(lambda: not queued(project))
+    assert set(states_of(project, "big")) == {"stopped"}

@@ -1,5 +1,7 @@
 """batch_norm=global, against a plain loop on whole batches."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from tests.lab import norms, parts
 
 RUN = "experiment=norms"
 KINDS = ["Convolutions", "Subclassed", "PartlyFrozen", "FewLabels", "SomeRows", "Penalized"]
-KINDS += ["Checkpointed", "Spectral", "Contrastive"]
+KINDS += ["Checkpointed", "Spectral", "Contrastive", "Toggling"]
 LIGHTNING = (
     "experiment=lit batch_norm=global ~data._target_ "
     "+data.train._target_=parts.points dataloader.batch_size=11 dataloader.shuffle=none "
@@ -139,3 +141,17 @@ def test_an_error_in_one_pass_ends_them_all_and_shows_its_line(here):
 def test_what_it_cannot_help(here):
     here.refused(f"{RUN} dataloader.micro_batch_size=auto", "saves no memory")
     assert "has no effect" in here.run("experiment=parts batch_norm=global")
+
+
+def test_a_layer_with_statistics_of_its_own_is_named(project):
+    output = project.run(f"{RUN} model.kind=WithOwnStatistics dataloader.micro_batch_size=4")
+    assert output.count("ByHand does not call F.batch_norm") == 1
+
+
+@pytest.mark.slow
+def test_a_script_that_calls_a_norm_on_one_rank_after_backward_stops(project):
+    script = (LAB / "scripts/with_norms.py").read_text()
+    call = re.search(r"^( +)step\.backward\(.*$", script, re.M)
+    extra = f"{call[0]}\n{call[1]}session.is_main and model(torch.randn(4, 6))"
+    project.write("train.py", script.replace(call[0], extra))
+    project.refused("script=train.py batch_norm=global strategy=ddp", "some micro-batches have")

@@ -4,8 +4,9 @@ A layer's own `forward` still runs, and only its call of `F.batch_norm` is repla
 keeps whatever else it does, such as an activation.
 """
 
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -57,8 +58,21 @@ def _forward(
     forward = own_forward or partial(of_class, layer)
     if _adder is None or not layer.training:
         return forward(*arguments, **keywords)
-    with _Replacing(_adder(number)):
-        return forward(*arguments, **keywords)
+    replacing = _Replacing(_adder(number))
+    with replacing:
+        output = forward(*arguments, **keywords)
+    if not replacing.has_seen_a_call:
+        _warn_once(type(layer).__name__)
+    return output
+
+
+@cache
+def _warn_once(class_name: str) -> None:
+    warnings.warn(
+        f"{class_name} does not call F.batch_norm, so batch_norm=global cannot reach it. If it "
+        "computes statistics of its own, they are those of one micro-batch.",
+        stacklevel=1,
+    )
 
 
 class _Replacing(TorchFunctionMode):
@@ -67,11 +81,13 @@ class _Replacing(TorchFunctionMode):
     def __init__(self, add_up: AddUp) -> None:
         super().__init__()
         self._add_up = add_up
+        self.has_seen_a_call = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         options = dict(kwargs or {})
+        self.has_seen_a_call |= function is functional.batch_norm
         # `F.batch_norm` passes on its three tensors by position, and all the rest by name.
         if function is functional.batch_norm and options.pop("training"):
             output: Tensor = global_batch_norm(self._add_up, *args, **options)

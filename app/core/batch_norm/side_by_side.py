@@ -4,6 +4,7 @@ Each pass has a thread, but only one runs at a time, and they take their turns i
 thread is needed because a pass must also be able to wait within its backward pass.
 """
 
+import contextvars
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -94,7 +95,9 @@ class SideBySide:
     def _start(self, number: int, function: Callable[[], object]) -> Any:
         if number == len(self._threads):
             self._threads.append(ThreadPoolExecutor(1, f"micro-batch {number}"))
-        self._threads[number].submit(self._run_pass, function, torch.get_num_threads())
+        # The compiler keeps its settings in context variables, which a thread does not inherit.
+        in_context = contextvars.copy_context().run
+        self._threads[number].submit(in_context, self._run_pass, function, torch.get_num_threads())
         return self._end_of_turn(number)
 
     def _resume(self, number: int, reply: Any) -> Any:

@@ -199,7 +199,7 @@ class SharedStatistics:
         count = self._batch.global_micro_batches if has_own_rows else 1
         rows = messages[0].addend.new_zeros(count, len(messages[0].addend))
         for _, micro_batch, addend, _ in messages:
-            if micro_batch and not micro_batch.is_padding:
+            if addend is not None and micro_batch and not micro_batch.is_padding:
                 rows[micro_batch.index if has_own_rows else 0] += addend
         if rows.is_cpu:  # this way is quicker for a short message
             rows = torch.from_numpy(self._ranks.all_reduce_sum_async(rows.numpy())())

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from app.core.checkpoint import weights
 from app.core.distributed.base import Runtime
-from app.errors import Refusal, suggest, unmatched_pattern
+from app.errors import Refusal, join_names, suggest, unmatched_pattern
 
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict")
 
@@ -53,9 +53,9 @@ def load_initial(
     weights.ModuleState(model, runtime).load_state_dict(loaded, left_as_built=left, fix=fix)
     clauses = [f"starting from the weights {source}: loaded {len(loaded)} of {len(built)} tensors"]
     if left:
-        clauses.append(f"left {_listed(left)} as built")
+        clauses.append(f"left {join_names(left)} as built")
     if unused := [name for name in skipped if name not in built]:
-        clauses.append(f"did not use the file's {_listed(unused)}")
+        clauses.append(f"did not use the file's {join_names(unused)}")
     runtime.notices.add("; ".join(clauses))
 
 
@@ -155,7 +155,3 @@ def _stand_in(name: str) -> type:
             pass
 
     return StandIn
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:6]) + (f" and {len(names) - 6} more" if len(names) > 6 else "")

@@ -160,7 +160,7 @@ class DDPRuntime(_FabricRuntime):
         if self.needs_tree_sum:  # DDP does not average at all
             return
         found = any(map(is_reentrant, graph_of(tensors_in(output))))
-        if self.ranks.all_reduce_max([found])[0]:
+        if self.ranks.is_true_on_any(found):
             self._averages_by_hand = True
             self._this_pass.enter_context(self._fabric.no_backward_sync(self._module))
             self.notices.add(

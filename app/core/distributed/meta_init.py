@@ -41,7 +41,7 @@ def build_once_per_node(build: Callable[[], Any], runtime: Runtime) -> Any:
     if runtime.keeps_model_on_host or not shares_node or sys.platform != "linux":
         return build()
     model, obstacle = _try_build(build, on_meta_device=ranks.local_rank > 0)
-    if not ranks.all_reduce_max([_has_meta_tensors(model) or bool(obstacle)])[0]:
+    if not ranks.is_true_on_any(_has_meta_tensors(model) or bool(obstacle)):
         return model
     obstacle = _share(model, obstacle, runtime)
     if not obstacle:

@@ -27,6 +27,8 @@ class NodeLinks:
 
     def __init__(self, rank: int, sockets: dict[int, socket.socket]) -> None:
         self._rank, self._sockets = rank, sockets
+        for link in sockets.values():
+            link.settimeout(None)  # a library may have set a default, and a rank may wait long
         self._readers = {other: link.makefile("rb") for other, link in sorted(sockets.items())}
         self._unread: deque[dict[int, bytes]] = deque()  # each holds only this rank's message yet
         # A forked worker must not keep the sockets open, or this rank's death would go unseen.

@@ -70,6 +70,10 @@ class Ranks:
     def barrier(self) -> None:
         self.all_reduce_max([0])
 
+    def is_true_on_any(self, is_true: bool) -> bool:
+        """Tell whether any rank passes True."""
+        return bool(self.all_reduce_max([is_true])[0])
+
     def all_reduce_max(self, numbers: list[int]) -> list[int]:
         """Return the elementwise maximum of all ranks' numbers."""
         return numbers

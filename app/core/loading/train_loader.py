@@ -69,7 +69,7 @@ class TrainLoader:
     def load_all_inputs(self, batch: LocalBatch) -> LocalBatch:
         """Read all inputs of a batch, so that it can be run several times. It is a collective."""
         inputs = HeldInputs(list(batch.inputs))
-        if self._runtime.ranks.all_reduce_max([len(batch.bad_samples)])[0]:
+        if self._runtime.ranks.is_true_on_any(bool(batch.bad_samples)):
             self._runtime.ranks.raise_first(batch.bad_samples[0] if batch.bad_samples else None)
         return replace(batch, inputs=inputs)
 

@@ -99,8 +99,8 @@ def _start_worker(closed: Any, users_init: WorkerInit | None, number: int) -> No
 
     A signal to the process group reaches the workers too, while their rank still needs them.
     """
-    for number in signals.STOPPING:
-        signal.signal(number, signal.SIG_IGN)
+    for stopping in signals.STOPPING:
+        signal.signal(stopping, signal.SIG_IGN)
     # At exit, leftover workers are ended with SIGTERM, so always ignoring it would hang the exit.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0) if closed.value else None)
     reopen_inherited_files()
@@ -110,5 +110,5 @@ def _start_worker(closed: Any, users_init: WorkerInit | None, number: int) -> No
     if users_init:
         # The function expects the user's dataset there, and the frozen object has the reader.
         info: Any = get_worker_info()
-        vars(info)["dataset"] = info.dataset.dataset
+        object.__setattr__(info, "dataset", info.dataset.dataset)
         users_init(number)

@@ -24,7 +24,7 @@ WithModel = Callable[[Callable[[nn.Module], Any]], Any]
 
 @dataclass(frozen=True)
 class Run:
-    """The one argument of each method of a callback. docs/reference/callbacks.md describes its fields."""
+    """The one argument of a callback's methods. See docs/reference/callbacks.md."""
 
     step: int
     total_steps: int

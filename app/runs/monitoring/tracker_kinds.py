@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from app.core.optional_methods import parameters_of
+from app.core.optional_methods import signature_of
 from app.runs.logs import read_metrics
 
 
@@ -27,7 +27,7 @@ class AnyLogger:
 
     def arguments(self, make: Any, run: RunNames) -> dict[str, Any]:
         """Return the constructor's arguments for which the config need not give a value."""
-        parameters = parameters_of(make)
+        parameters = signature_of(make)
         found: dict[str, Any] = {"save_dir": str(run.folder)} if "save_dir" in parameters else {}
         return found | dict.fromkeys(
             [n for n in self._ID_PARAMETERS if n in parameters][:1], run.id

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from app.config.building import build
+from app.config.building import build, import_target
 from app.config.job import Job
 from app.config.schema import config_to_dict
 from app.core.distributed.base import Runtime
@@ -62,7 +62,7 @@ class _Tracker:
 
     def __init__(self, key: str, node: dict[str, Any], job: Job, notices: Notices) -> None:
         self._key, self._node, self._job, self._notices = key, node, job, notices
-        self._make = build(key, {"_target_": node["_target_"], "_partial_": True}).func
+        self._make = import_target(key, node["_target_"])
         if not (isinstance(self._make, type) and hasattr(self._make, "log_metrics")):
             raise Refusal(f"{key}._target_ must be the class of one of Lightning's loggers.")
         self._kind = kind_of(self._make)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from app.config.job import Job
-from app.config.schema import FREE_FORM, Config
+from app.config.schema import FREE_FORM, Config, targets_in
 from app.config.scripts import NOTEBOOK
 from app.errors import Refusal
 from app.runs.provenance.code_copies import Source, Sources, module_at
@@ -44,7 +44,7 @@ def named_modules(config: Config) -> set[str]:
     """Return the config's `imports` and `_target_`s, each of which begins with a module's name."""
     unused = [] if config.mode == "train" else ["callbacks", "logger"]
     parts = [getattr(config, name) for name in FREE_FORM if name not in unused]
-    return {*config.imports, *_targets_in(parts)}
+    return {*config.imports, *targets_in(parts)}
 
 
 def note_job(job: Job) -> frozenset[str]:
@@ -198,15 +198,3 @@ def _imports_in(content: bytes, package: str) -> Iterator[str]:
         with suppress(ImportError):  # more dots than there are packages
             module = importlib.util.resolve_name(origin.decode(), package)
             yield from [module, *(f"{module}.{item}" for item in items)]
-
-
-def _targets_in(value: Any) -> Iterator[str]:
-    """Yield every `_target_` in nested dicts and lists."""
-    if isinstance(value, dict):
-        if isinstance(value.get("_target_"), str):
-            yield value["_target_"]
-        for part in value.values():
-            yield from _targets_in(part)
-    elif isinstance(value, list):
-        for part in value:
-            yield from _targets_in(part)

@@ -250,7 +250,8 @@ class DataLoaders:
         The indices are made batch by batch, so those of the whole set are never in memory.
         """
         ranks, seed, count = self._runtime.ranks, self.config.seed, self.splits.scored_sizes[key]
-        size = self._eval_batching(key)[0]
+        sizes = self._eval_batching(key)[0]
+        size = max(sizes) if isinstance(sizes, list) else sizes
 
         def batch_from(start: int) -> LocalBatch:
             indices = np.arange(start, min(start + size * ranks.size, count))

@@ -9,7 +9,7 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from app.adapters.samplers import EpochSampler
 from app.core.notices import Notices
-from app.core.optional_methods import can_take, parameters_of
+from app.core.optional_methods import can_take, signature_of
 from app.core.seeding import derive, generator_states, seed_host, set_generator_states
 from app.errors import Refusal
 
@@ -44,7 +44,7 @@ def _is_a_function_already(given: Any, is_class: bool) -> bool:
     if not is_class:
         return callable(given)
     return can_take(given, 0, 0, 0) and (
-        "epoch" in parameters_of(given) or not can_take(given, 0, 0)
+        "epoch" in signature_of(given) or not can_take(given, 0, 0)
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from app import terminal
-from app.config.building import build, build_callable
+from app.config.building import build, build_callable, import_target
 from app.config.definitions import read_definitions
 from app.config.schema import Config, config_to_dict
 from app.core.checkpoint import weights
@@ -56,7 +56,7 @@ def stored_model(config: Config, folder: RunFolder, path: Path) -> nn.Module:
     folder.check_weights(path)
     if is_lightning_module(model):
         with suppress(Refusal, Failure):  # a model does not need its task, which may be gone
-            build("task", {"_target_": config.task["_target_"], "_partial_": True})  # imports it
+            import_target("task", config.task["_target_"])
     if config.is_lightning():
         from app.adapters.stored import setup_stored_module  # only Lightning projects need it
 

@@ -19,7 +19,7 @@ from app.core.optional_methods import (
     can_take,
     is_lightning_module,
     optional_method,
-    parameters_of,
+    signature_of,
     takes_progress,
     uncalled_methods,
 )
@@ -86,7 +86,7 @@ class TaskModule(nn.Module):
 
     def notices(self) -> Iterator[str]:
         """Yield notices about parts of the task that may not be used as their author expects."""
-        if not self._takes_progress and "progress" in parameters_of(_function_of(self.task)):
+        if not self._takes_progress and "progress" in signature_of(_function_of(self.task)):
             yield "the task gets no `progress`: make it the third parameter, without a default"
         configures_optimizers = optional_method(self.task, "configure_optimizers")
         if is_lightning_module(self.model) and not configures_optimizers:

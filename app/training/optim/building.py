@@ -14,7 +14,7 @@ from app.config.optimizers import OptimizerEntry, optimizer_entries
 from app.config.schema import Config, leaves
 from app.core.distributed.base import Runtime
 from app.core.gradients.sparse import sparse_tables
-from app.core.optional_methods import can_take, optional_method, parameters_of
+from app.core.optional_methods import can_take, optional_method, signature_of
 from app.errors import Refusal, in_users_code
 from app.training.data.data_loaders import Length
 from app.training.model.task_module import TaskModule
@@ -145,7 +145,7 @@ def _is_torch_scheduler(built: object) -> bool:
     if not isinstance(built, partial):
         return False
     is_class = isinstance(built.func, type) and issubclass(built.func, LRScheduler)
-    return is_class or "optimizer" in parameters_of(built)
+    return is_class or "optimizer" in signature_of(built)
 
 
 def _build_scheduler(
@@ -154,7 +154,7 @@ def _build_scheduler(
     """Build one of torch's schedulers, and check its settings against the run's."""
     key, interval = entry.key("scheduler"), entry.scheduler_interval
     is_class = isinstance(make.func, type) and issubclass(make.func, ReduceLROnPlateau)
-    if is_class and "mode" in parameters_of(make) and "mode" not in make.keywords:
+    if is_class and "mode" in signature_of(make) and "mode" not in make.keywords:
         make = partial(make, mode=goal)
     count = length.epochs if interval == "epoch" else length.steps
     if count is None and "from_run" in leaves(entry.scheduler):
@@ -190,6 +190,6 @@ def _instantiate(make: partial[Any], optimizer: Optimizer, count: int | None) ->
         return count if isinstance(value, str) and value == "from_run" else value
 
     arguments = {key: argument(value) for key, value in make.keywords.items()}
-    if "optimizer" in parameters_of(make):
+    if "optimizer" in signature_of(make):
         return make(optimizer=optimizer, **arguments)
     return make(optimizer, **arguments)

@@ -15,7 +15,7 @@ from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.gradients.sparse import make_gradient_dense
 from app.core.optimizers import is_fused, is_torch_optimizer
-from app.core.optional_methods import optional_method, parameters_of
+from app.core.optional_methods import optional_method, signature_of
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.training.model.task_module import TaskModule
@@ -134,7 +134,7 @@ class ScheduledOptimizer:
 
 def _needs_closure(optimizer: torch.optim.Optimizer, make: Any) -> bool:
     """Tell whether the optimizer's `step` must be given a closure."""
-    closure = parameters_of(optimizer.step).get("closure")
+    closure = signature_of(optimizer.step).get("closure")
     if closure is None:
         return False
     if closure.default is inspect.Parameter.empty:

@@ -180,7 +180,7 @@ class BlockOrderCheck:
         used = [int(parameter in leaves) for _, _, parameter in owned]
         if self._agree(self._root, zlib.crc32(bytes([self._has_reentrant, *used]))):
             return
-        self._has_reentrant = bool(self._ranks.all_reduce_max([self._has_reentrant])[0])
+        self._has_reentrant = self._ranks.is_true_on_any(self._has_reentrant)
         active = {part for (part, _, _), is_used in zip(owned, used, strict=True) if is_used}
         anywhere = self._ranks.all_reduce_max(used)
         for (part, name, parameter), here, elsewhere in zip(owned, used, anywhere, strict=True):

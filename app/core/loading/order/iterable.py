@@ -125,7 +125,7 @@ class IterableEpochs:
             self._batch_at(step)
             found = {batch.step: batch.checksum for batch in self._held}
             is_same = state["checksums"].items() <= found.items()
-            if not self._runtime.ranks.all_reduce_max([not is_same])[0]:
+            if not self._runtime.ranks.is_true_on_any(not is_same):
                 return
             if bookmark[1] is not None:
                 notices.add(
