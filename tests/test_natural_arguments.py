@@ -177,7 +177,7 @@ def test_an_inherited_class_method_builds_the_class_that_was_named(run):
 
 SCRIPT = f"""
 import cloudpickle, samerun, subprocess, sys, torch
-from app.sweeps.slurm import _Task
+from app.sweeps.slurm_submitting import _Task
 
 def train(*overrides):
     sampler = torch.utils.data.WeightedRandomSampler(torch.arange(20), 16)

@@ -29,7 +29,7 @@ from app.runs.provenance import code_copies
 from app.runs.provenance.stored_code import import_from
 from app.runs.replaying import attempt_at, require_same_size, start_before
 from app.scripts.loop import ScriptLoop
-from app.scripts.running import train_script
+from app.scripts.rerunning import FILES_NOTICE, rerun_script
 from app.training.model.wrapped import WrappedModel
 
 
@@ -135,6 +135,8 @@ class _Rerun:
         else:
             terminal.notice(f"run {label} has stored no code, so it runs the current files")
         self.job = job_of([*words, *overrides])
+        if self.job.config.script:
+            terminal.notice(f"for run {label}, {FILES_NOTICE}")
         self._has_own_threads = any(word.startswith("threads=") for word in overrides)
 
     def trace(self, first: int, last: int) -> Record:
@@ -186,7 +188,7 @@ def _traced_steps(
 
     with redirect_stdout(io.TextIOWrapper(io.BytesIO())):
         if job.config.script:
-            train_script(job, open_loop)
+            rerun_script(job, open_loop)
         else:
             with open_data(job, runtime, stop, start) as loaders:
                 require_same_size(run, loaders.splits.train_size)

@@ -143,6 +143,8 @@ def _write_ckpt(run: RunFolder, source: Path, target: Path) -> None:
             "the entries that on_save_checkpoint adds come from the last step, and not from the "
             "step of the best weights"
         )
+    if run.config().data.keys() > {"_target_"} and run.config().is_lightning():
+        terminal.notice("the file holds the module's hyperparameters, but not the data module's")
     weights.write(target, stored_module_checkpoint(module, step, epoch, added))
 
 

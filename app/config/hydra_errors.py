@@ -58,6 +58,11 @@ def as_refusal(error: Exception) -> Refusal:
             f"{str(error).splitlines()[0]}. Add -m (--multirun) to sweep over it, or write a "
             "list as [a,b]."
         )
+    if "Cannot merge DictConfig with ListConfig" in str(error):
+        return Refusal(
+            f"{str(error).partition(':')[0]}, a list stands where names are expected. Give each "
+            "entry a name, as in callbacks: {stop: {_target_: ...}}."
+        )
     if "@experiment." in str(error):
         return Refusal(_NOT_GLOBAL)
     return Refusal(" ".join(str(error).partition("Config search path")[0].split()))

@@ -56,7 +56,8 @@ def _as_arrays(batch: Any) -> dict[str, Any] | None:
         shape, values = [len(column)], column
         if isinstance(column, pa.FixedSizeListArray) and not column.null_count:
             shape, values = [len(column), column.type.list_size], column.flatten()
-        elif isinstance(column, pa.ListArray | pa.LargeListArray) and not column.null_count:
+        # Not `isinstance`, since a MapArray is a ListArray that cannot be flattened.
+        elif type(column) in (pa.ListArray, pa.LargeListArray) and not column.null_count:
             lengths = np.unique(np.diff(column.offsets.to_numpy()))
             if len(lengths) == 1:
                 shape, values = [len(column), lengths[0]], column.flatten()

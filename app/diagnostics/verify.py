@@ -139,6 +139,12 @@ class ShortRuns:
             ),
             "ranks": self._compare_ranks,
         }
+        if base.script and base.batch_norm == "global":
+            del comparisons["ranks"]
+            terminal.notice(
+                "one rank and two are not compared: with batch_norm=global, a script cannot run "
+                "the same micro-batches on both. Verify it without that key too"
+            )
         found: dict[str, Difference | None] = {}
         for check, compare in comparisons.items():
             try:

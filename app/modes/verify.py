@@ -21,6 +21,7 @@ from app.launch.stopping import Stop
 from app.runs.continuing import Start
 from app.runs.folder import RunFolder
 from app.runs.provenance.recording import environment
+from app.scripts.rerunning import FILES_NOTICE
 from app.scripts.verifying import traced_script
 from app.training.model.wrapped import WrappedModel
 
@@ -36,6 +37,8 @@ def run(job: Job, ranks: Ranks, stop: Stop) -> dict[str, Any]:
     if allocation():
         raise Refusal("mode=verify starts ranks of its own. Run it as one process.")
     terminal.say(f"verifying {STEPS} steps of this experiment, each trial in a new process", "bold")
+    if job.config.script:
+        terminal.notice(FILES_NOTICE)
     with tempfile.TemporaryDirectory(dir=job.folder, prefix=".trials-") as scratch:
         trials = ShortRuns(job, Path(scratch), stop, _traced_run)
         differences = trials.check_all()
@@ -87,7 +90,7 @@ def _show(differences: dict[str, Difference | None], depends: bool | None, is_pi
             "The result depends on the micro-batch size, as with batch norm or dropout. That is "
             f"not a failure: {advice}."
         )
-    elif depends is None:
-        terminal.say("Fix these failures first, to learn whether the micro-batch size matters.")
-    else:
+    elif depends is not None:
         terminal.say("The result does not depend on the micro-batch size, beyond rounding.")
+    elif any(differences.values()):
+        terminal.say("Fix these failures first, to learn whether the micro-batch size matters.")

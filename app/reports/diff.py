@@ -71,7 +71,7 @@ def _compare_losses(a: RunFolder, b: RunFolder) -> str:
     for step in shared:
         for one, other in zip(first[step].values(), second[step].values(), strict=False):
             if one != other:
-                return f"The losses first differ at step {step}: {one} against {other}."
+                return f"The logged losses first differ at step {step}: {one} against {other}."
     if not shared:
         return "There is no step at which both runs logged a loss."
     return f"The losses agree at all {len(shared)} steps that both runs logged."

@@ -1,8 +1,6 @@
 """The short runs that mode=verify makes of a script."""
 
 import gc
-import io
-from contextlib import redirect_stdout
 from dataclasses import replace
 
 from torch.optim.lr_scheduler import LRScheduler
@@ -16,7 +14,7 @@ from app.launch.stopping import Stop
 from app.runs.continuing import Start
 from app.runs.monitoring.metrics import StepMetrics
 from app.scripts.loop import ScriptLoop
-from app.scripts.running import train_script
+from app.scripts.rerunning import rerun_script
 
 
 def traced_script(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Record:
@@ -30,9 +28,7 @@ def traced_script(job: Job, start: Start, runtime: Runtime, stop: Stop) -> Recor
         loop.record.observer.add(_ScriptTracer(loop, record))
         return loop
 
-    with redirect_stdout(io.TextIOWrapper(io.BytesIO())):
-        result = train_script(job, open_loop)
-    record.execution = result["execution"]
+    record.execution = rerun_script(job, open_loop)["execution"]
     return record
 
 

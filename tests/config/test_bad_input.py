@@ -171,3 +171,8 @@ def test_no_process_outlives_a_killed_run(project, strategy):
     os.kill(process.pid, signal.SIGKILL)
     wait_until(lambda: all(map(is_gone, family)), seconds=30)
     finish(process, -signal.SIGKILL)
+
+
+def test_a_list_of_callbacks(here):
+    here.write("conf/experiment/mine.yaml", "# @package _global_\ncallbacks: [{_target_: a.B}]")
+    here.refused("--config-dir conf experiment=mine", "experiment/mine", "Give each entry a name")

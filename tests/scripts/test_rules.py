@@ -300,3 +300,16 @@ def test_a_worker_init_fn_gets_its_workers_id(project):
     write(project, changes)
     project.run(RUN)
     assert sorted(path.name[-1] for path in project.path.glob("worker-*")) == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_examining_a_script_leaves_the_model_that_it_has_saved(project):
+    write(project, {"# after the update": "torch.save(model.state_dict(), 'mine.pt')"})
+    project.run(RUN)
+    project.run("script=train.py name=b seed=1")
+    saved = (project.path / "mine.pt").read_bytes()
+    assert "differ" in project.run("diff outputs/b outputs/a --explain", status=1)
+    assert (project.path / "mine.pt").read_bytes() == saved
+    output = project.run("script=train.py mode=verify batch_norm=global")
+    assert "one rank and two are not compared" in output and "Fix these" not in output
+    assert (project.path / "mine.pt").read_bytes() == saved

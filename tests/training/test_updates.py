@@ -30,7 +30,7 @@ def test_each_update_logs_under_its_name_also_one_that_steps_leave_out(here):
     assert logged(folder, "train/generator/lr")[7] == 0.025 and not logged(folder, "train/loss")
     assert "the objective is train/critic/loss" in output
     here.run(f"{GAN} name=b train.log_every=4 train.epochs=3 seed=1")
-    assert "The losses first differ at step 3" in here.run("diff outputs/a outputs/b", status=1)
+    assert "logged losses first differ at step 3" in here.run("diff outputs/a outputs/b", status=1)
 
 
 def test_the_average_covers_all_optimizers(here):

@@ -135,7 +135,7 @@ def test_on_a_cpu_the_probe_stays_within_the_free_memory(project):
 @pytest.mark.parametrize("exact", [False, True])
 def test_nccl_has_its_buffers_before_a_probe_measures(monkeypatch, exact):
     runtime = mock.Mock(device=torch.device("meta"), options=RuntimeOptions(exact=exact))
-    runtime.ranks.size, runtime.ranks.all_reduce_max = 2, list
+    runtime.ranks.size, runtime.ranks.is_true_on_any = 2, bool
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(sizes, "release_memory", lambda: None)
     monkeypatch.setattr(sizes, "memory_margin", lambda _: nullcontext(runtime.margin()))

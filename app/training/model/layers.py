@@ -54,9 +54,9 @@ def note_batch_dependent_layers(
                 "it all"
             )
     if any(map(has_dropout, training)) and not config.pins_micro_batch():
-        remedy = (
-            "" if is_manual else "; to avoid that, set dataloader.micro_batch_size or exact=true"
-        )
+        needs_one_a_rank = is_manual or (is_global and (config.script or runtime.shards_weights))
+        remedy = "; to avoid that, set dataloader.micro_batch_size or exact=true"
+        remedy = "" if needs_one_a_rank else remedy
         notices.warn(
             "dropout draws other masks on another number of devices, so the result depends on that "
             f"number{remedy}"
