@@ -105,7 +105,8 @@ def entry(heading, name, member):
     if inspect.isfunction(function):
         parameters = inspect.signature(function).parameters.values()
         bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
-        lines += [f"```python\n{name}{inspect.Signature(bare)}\n```", ""]
+        signature = str(inspect.Signature(bare)).replace("'", '"')  # as ruff would format it
+        lines += [f"```python\n{name}{signature}\n```", ""]
     lines += [text.strip(), ""]
     return [*lines, f"```python\n{textwrap.dedent(example)}\n```", ""] if example else lines
 

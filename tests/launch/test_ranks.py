@@ -223,6 +223,7 @@ def test_at_exit_nccl_is_aborted_and_even_that_has_a_deadline(monkeypatch):
     abort.side_effect = lambda: deadlines.append(signal.getitimer(signal.ITIMER_REAL)[0])
     monkeypatch.setattr(process_group, "dist", dist)
     monkeypatch.setattr(process_group, "atexit", at_exit)
+    monkeypatch.setattr(process_group, "link_ranks", lambda ranks: None)
     monkeypatch.setattr(torch.cuda, "set_device", lambda gpu: None)
     with mock.patch.dict(os.environ):
         process_group.ProcessGroup(Placement("ddp", 2, 1, [0, 1]), Allocation("torchrun", 2, 1))

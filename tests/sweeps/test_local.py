@@ -143,7 +143,7 @@ def table_of(folder):
 
 def test_the_report_has_only_what_varies_and_marks_what_stands_out(swept):
     output = swept.run("report outputs/s", program=WITHOUT_TORCH)
-    assert output.split()[:4] == ["job", "seed", "data.note", "status"]
+    assert output.split()[:3] == ["note", "seed", "status"]  # data.note, shortened to fit
     jobs, rows = swept.jobs("s"), table_of(swept.folder("s"))
     losses = {name: job["metrics"]["val/loss"] for name, job in jobs.items()}
     assert {row["job"]: float(row["value"]) for row in rows} == losses
