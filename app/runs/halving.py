@@ -24,9 +24,9 @@ def read_halving(sweep: Path) -> Halving | None:
     """
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((sweep / HALVING).read_bytes())
-        winner, jobs = stored["winner"], []
-        if winner:
-            winner, jobs = " ".join(winner["overrides"]), list(winner.get("jobs", []))
+        best = stored["winner"] or {}
+        winner = " ".join(best["overrides"]) if best else None
+        jobs = list(best.get("jobs", []))
         rungs = [each["rung"] for each in stored["rounds"]]
         return Halving(list(stored["over"]), rungs, winner, jobs)
     return None

@@ -6,6 +6,7 @@ Two processes of one program also differ, by up to a tenth, so each round has ne
 """
 
 import faulthandler
+import functools
 import os
 import time
 from multiprocessing.connection import Client, Listener
@@ -60,18 +61,22 @@ def as_tuple(batch):
     return pixels if pixels.is_floating_point() else (pixels.float() - 72.9) / 90.0, batch["label"]
 
 
+# The clock is no attribute of the task, since the safeguards' trials would set it back.
+_clock_at = functools.cache(Clock)
+
+
 class Ticking:
     """A task for samerun that ticks, and otherwise is `task`."""
 
     def __init__(self, address, task, passes=1):
         self._passes, self._calls = passes, 0
-        self._clock, self._task = Clock(address), instantiate({"_target_": task})
+        self._address, self._task = address, instantiate({"_target_": task})
         if hasattr(self._task, "score_split"):
             self.score_split = self._task.score_split
 
     def __call__(self, model, batch):
         if self._calls % self._passes == 0:
-            self._clock.tick()
+            _clock_at(self._address).tick()
         self._calls += 1
         return self._task(model, as_tuple(batch))
 
