@@ -148,4 +148,5 @@ def test_what_cannot_be_left(project):
 def test_the_guides_page_on_the_cluster(project):
     follow_page("guide/cluster.md", project)
     wait_until(lambda: not queued(project))
-    assert set(states_of(project, "big")) == {"stopped"}
+    # A job that is cancelled just as it starts may be ended by SLURM before it can save.
+    assert set(states_of(project, "big")) in ({"stopped"}, {"killed"}, {"stopped", "killed"})
