@@ -37,7 +37,11 @@ def runs_and_sweeps_at(paths: list[Path]) -> list[Found]:
     found: dict[Path, Found] = {}
     for path in paths:
         if not (own := list(find(path))):
-            problem = "holds no runs" if path.exists() else "does not exist"
-            raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
+            raise no_runs_at(path)
         found |= {each.path.resolve(): each for each in own}
     return list(found.values())
+
+
+def no_runs_at(path: Path) -> Refusal:
+    problem = "holds no runs" if path.exists() else "does not exist"
+    return Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")

@@ -186,16 +186,16 @@ def _traced_steps(
         loop.record.observer.add(*tracers)
         return loop
 
-    with redirect_stdout(io.TextIOWrapper(io.BytesIO())):
-        if job.config.script:
-            rerun_script(job, open_loop)
-        else:
-            with open_data(job, runtime, stop, start) as loaders:
-                require_same_size(run, loaders.splits.train_size)
-                model = WrappedModel(loaders, runtime, job.folder)
-                tracers.append(make_tracer(model.module, runtime))
-                with open_trainer(job, start, model, loaders, stop, *tracers) as trainer:
-                    trainer.train(until=job.config.train.stop_at)
+    if job.config.script:
+        rerun_script(job, open_loop)
+    else:
+        without_output = redirect_stdout(io.TextIOWrapper(io.BytesIO()))
+        with without_output, open_data(job, runtime, stop, start) as loaders:
+            require_same_size(run, loaders.splits.train_size)
+            model = WrappedModel(loaders, runtime, job.folder)
+            tracers.append(make_tracer(model.module, runtime))
+            with open_trainer(job, start, model, loaders, stop, *tracers) as trainer:
+                trainer.train(until=job.config.train.stop_at)
     record = tracers[0].record
     record.execution = RunFolder(job.folder).result().get("execution", {})
     return record

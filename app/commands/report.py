@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from app import terminal
-from app.commands.arguments import Parser
-from app.errors import Refusal
+from app.commands.arguments import Parser, no_runs_at
 from app.reports.comparison import Comparison
 from app.reports.keys import check_over
 from app.reports.report import print_tables, write_files
@@ -35,8 +34,7 @@ def main(arguments: list[str]) -> int:
         is_only_sweep = len(options.paths) == 1 and not (path / "portable.yaml").exists()
         found[path] = list(find_runs(path, shown_from=path if is_only_sweep else Path()))
         if not found[path]:
-            problem = "holds no runs" if path.exists() else "does not exist"
-            raise Refusal(f"{path} {problem}. Name a run or sweep folder, such as outputs/NAME.")
+            raise no_runs_at(path)
     # A run that lies beneath several of the paths counts once.
     distinct = {run.path.resolve(): run for runs in found.values() for run in runs}
     halving = read_halving(options.paths[0]) if len(found) == 1 else None

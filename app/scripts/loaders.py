@@ -4,13 +4,12 @@ import copy
 import itertools
 import math
 import sys
-import warnings
 import zlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sized
 from contextlib import closing
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -49,6 +48,7 @@ from app.errors import Refusal
 from app.runs.provenance.origin import NOT_READ, DataOrigin
 from app.scripts.summaries import Summary, summary_of
 from app.training.data.shortcuts import try_getitems
+from app.training.data.splits import map_style_reader
 
 # A sampler may be endless, so only this many batches are drawn at a time.
 _BATCHES_PER_DRAW = 1024
@@ -258,12 +258,6 @@ def _reader_of(loader: "DataLoader[Any]", name: str, config: Config, notices: No
     collate = None if loader.collate_fn is default_collate else loader.collate_fn
     known = _readers.get(loader)
     if known is None or known.collate is not collate:
-        reader = _readers[loader] = Reader(loader.dataset, collate, name)
-        # A worker cannot reach the run's notices, so a reader's own become Python's warnings.
-        reader.samples.notices = Notices(config.safeguards)
-        reader.samples.notices.show_with(partial(warnings.warn, stacklevel=1))
-        has_getitems = reader.reads_samples and reader.samples.has_getitems()
-        if has_getitems and try_in_fork(reader.has_ready_batches, fallback=False):
-            reader.read_ready_batches()
+        reader = _readers[loader] = map_style_reader(loader.dataset, collate, name, config)
         notices.add(*try_getitems({name: reader}))
     return _readers[loader]

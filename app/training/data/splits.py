@@ -174,7 +174,12 @@ def _reader(key: str, dataset: Any, collate: Any, config: Config, ranks: Ranks) 
         return IterableReader(
             dataset, collate, split, config.seed, ranks, build_again, terminal.notice
         )
-    reader = Reader(dataset, collate, split)
+    return map_style_reader(dataset, collate, split, config)
+
+
+def map_style_reader(dataset: Any, collate: Any, name: str, config: Config) -> Reader:
+    """Return the reader of a dataset that is indexed, for the built-in loop or for a script."""
+    reader = Reader(dataset, collate, name)
     # A worker cannot reach the run's notices, so a reader's own become Python's warnings.
     reader.samples.notices = Notices(config.safeguards)
     reader.samples.notices.show_with(warnings.warn)
