@@ -3,7 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sized
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -110,7 +117,8 @@ class ScriptLoop:
         self._begin("session.epochs")
         cursor = self._cursor
         self._epoch_count = count = len(numbers)
-        with self._rewound_at_end(with_weights=True), cursor.in_epochs(site) as first:
+        in_epochs = cursor.in_epochs(site)
+        with self._rewound_at_end(with_weights=True), in_epochs as first, self._signals_caught():
             if first is None:
                 return
             if cursor.target and cursor.target.batch == OUTSIDE:  # saved at the end of this loop
@@ -134,8 +142,7 @@ class ScriptLoop:
     def steps(self, loader: Any, site: CallSite) -> Iterator[Step]:
         self._begin("session.steps")
         record, signal = self.record, 0
-        signals = catching_signals(True, self._stop) if self.catches_signals else nullcontext()
-        in_steps = self._cursor.in_steps(site)
+        in_steps, signals = self._cursor.in_steps(site), self._signals_caught()
         with self._rewound_at_end(), in_steps as first, signals, ExitStack() as undo:
             if first is None:
                 self._note_skipped_loop()
@@ -239,6 +246,9 @@ class ScriptLoop:
         if self._step and self._cursor.place.batch == OUTSIDE:  # the script has left by `break`
             self._end_step()
         meet_at(call, self.runtime.ranks)
+
+    def _signals_caught(self) -> AbstractContextManager[object]:
+        return catching_signals(True, self._stop) if self.catches_signals else nullcontext()
 
     def _keep_or_rewind(self, with_weights: bool = False) -> None:
         """Copy the state at this edge of a loop or, after a stop, put back that copy."""

@@ -2,11 +2,10 @@
 
 import signal
 import sys
-import time
 
 import pytest
 
-from tests.harness import FABRIC_ALONE, commands_in, finish, metrics_of, wait_until
+from tests.harness import FABRIC_ALONE, commands_in, finish, wait_until
 from tests.scripts.test_rules import SCRIPT, write
 
 pytestmark = pytest.mark.slow
@@ -14,6 +13,19 @@ pytestmark = pytest.mark.slow
 PYTHON = [sys.executable]
 NAMED = "Session('name=a', 'dataloader.micro_batch_size=2', exact=True)"
 STOP = "if step.number == 4 and os.environ.get('STOP'): os.kill(os.getpid(), 15)"
+
+WAIT_FOR_A_SIGNAL = """
+import pathlib, signal, socket
+
+def wait_at(here):
+    if here == place:
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        before = signal.set_wakeup_fd(writer.fileno())
+        pathlib.Path("waiting").touch()
+        reader.recv(1)
+        signal.set_wakeup_fd(before)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -61,21 +73,24 @@ def test_in_a_jupyter_kernel_cells_are_interrupted_and_repeated(project, expecte
         assert reply["content"]["status"] == "ok", "\n".join(reply["content"]["traceback"])
         return "".join(message["content"].get("text", "") for message in shown)
 
-    source = SCRIPT.replace("Session()", NAMED).replace("exact=", "'train.log_every=1', exact=")
-    waiting = "while step.number == 4 and os.path.exists('hold'): time.sleep(0.02)"
-    source = "import os, time" + source.replace("# after the update", waiting)
+    def interrupt_at(place):
+        cell(f"place = {place!r}")
+        client.execute(source, stop_on_error=False)
+        wait_until((project.path / "waiting").exists)
+        kernel.interrupt_kernel()
+        assert client.get_shell_msg(timeout=200)["content"]["ename"] == "KeyboardInterrupt"
+        (project.path / "waiting").unlink()
+        return project.result("a")["status"], project.result("a")["step"]
+
+    source = SCRIPT.replace("Session()", NAMED)
+    source = source.replace("# after the update", "wait_at(f'step {step.number}')")
+    source = source.replace("# end of an epoch", "wait_at(f'end of epoch {epoch}')")
     kernel, client = start_new_kernel(cwd=str(project.path), env=project.variables())
     try:
-        cell("open('hold', 'w').close()")
-        client.execute(source)
-        wait_until(lambda: len(metrics_of(project.folder("a"))) >= 3)
-        kernel.interrupt_kernel()
-        time.sleep(0.5)
-        (project.path / "hold").unlink()
-        assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt"
-        assert project.result("a")["status"] == "interrupted"
-        time.sleep(0.2)  # the kernel drops the cells that are queued behind a failed one
-        assert "continuing from" in cell(source)
+        cell(WAIT_FOR_A_SIGNAL)
+        assert interrupt_at("end of epoch 0") == ("interrupted", 3)
+        assert interrupt_at("step 5") == ("interrupted", 5)
+        assert "continuing from" in cell(f"place = None{source}")
         assert "finished at step 9" in cell("run = session.finish(); print(run)")
         assert project.sha("a") == expected
         assert "finished at step 9" in cell(source.replace("name=a", "name=b") + "session.finish()")
