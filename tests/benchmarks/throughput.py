@@ -23,15 +23,14 @@ ENDLESS = (
 )
 
 
-def samerun(bench, name, workload, overrides, workers=0, ranks=1, passes=1):
-    """`passes` is the number of micro-batches that a rank has in a step."""
+def samerun(bench, name, workload, overrides, workers=0, ranks=1):
     work = WORKLOADS[workload]
 
     def start(address):
         return bench.start(
             f"--config-dir conf {work.overrides} {ENDLESS} {overrides} "
             f"dataloader.num_workers={workers} task._target_=tests.benchmarks.turns.Ticking "
-            f"+task.task={work.task} +task.address={address} +task.passes={passes}"
+            f"+task.task={work.task} +task.address={address}"
         )
 
     return Contender(bench.path, name, start, workers, ranks)
@@ -132,31 +131,31 @@ def against_itself(bench, workload, common, baseline, variants, rounds, ranks=1)
 
 
 def _race_variants(bench, data, workload, rounds, variants):
-    """`variants` maps a name to its overrides, its ranks and a rank's micro-batches."""
+    """`variants` maps a name to its overrides and its ranks."""
     root = f"data.root={data / WORKLOADS[workload].place}"
     contenders = [
-        samerun(bench, name, workload, f"{root} {overrides}", ranks=ranks, passes=passes)
-        for name, (overrides, ranks, passes) in variants.items()
+        samerun(bench, name, workload, f"{root} {overrides}", ranks=ranks)
+        for name, (overrides, ranks) in variants.items()
     ]
     return race(contenders, rounds)
 
 
 def sameness(bench, data, rounds):
     """What exact=true, batch_norm=global and portable=true cost."""
-    for workload, passes in [("CNN", 8), ("GPT", 4)]:
+    for workload in ("CNN", "GPT"):
         variants = {
-            "the default run": ("", 1, 1),
-            "`exact=true`": ("exact=true", 1, passes),
-            "`exact=true strategy=ddp`": ("exact=true strategy=ddp", 2, passes // 2),
-            "`portable=true`": ("portable=true", 1, passes),
+            "the default run": ("", 1),
+            "`exact=true`": ("exact=true", 1),
+            "`exact=true strategy=ddp`": ("exact=true strategy=ddp", 2),
+            "`portable=true`": ("portable=true", 1),
         }
         pairs = [(name, "the default run") for name in list(variants)[1:3]]
         pairs.append(("`portable=true`", "`exact=true`"))
         if workload == "CNN":
             variants |= {
-                "`strategy=ddp`": ("strategy=ddp", 2, 1),
-                "`strategy=ddp batch_norm=global`": ("strategy=ddp batch_norm=global", 2, 1),
-                "`exact=true batch_norm=global`": ("exact=true batch_norm=global", 1, passes),
+                "`strategy=ddp`": ("strategy=ddp", 2),
+                "`strategy=ddp batch_norm=global`": ("strategy=ddp batch_norm=global", 2),
+                "`exact=true batch_norm=global`": ("exact=true batch_norm=global", 1),
             }
             pairs.append(("`strategy=ddp batch_norm=global`", "`strategy=ddp`"))
             pairs.append(("`exact=true batch_norm=global`", "`exact=true`"))

@@ -28,6 +28,13 @@ class Clock:
     def __init__(self, address):
         self._address, self._line = address, None
         self._left = self._timed = self._began = 0
+        self._step = None
+
+    def tick_if_new(self, step):
+        """A step may have several passes: for its micro-batches, and for a safeguard's trials."""
+        if step != self._step:
+            self._step = step
+            self.tick()
 
     @torch.compiler.disable
     def tick(self):
@@ -68,16 +75,13 @@ _clock_at = functools.cache(Clock)
 class Ticking:
     """A task for samerun that ticks, and otherwise is `task`."""
 
-    def __init__(self, address, task, passes=1):
-        self._passes, self._calls = passes, 0
+    def __init__(self, address, task):
         self._address, self._task = address, instantiate({"_target_": task})
         if hasattr(self._task, "score_split"):
             self.score_split = self._task.score_split
 
-    def __call__(self, model, batch):
-        if self._calls % self._passes == 0:
-            _clock_at(self._address).tick()
-        self._calls += 1
+    def __call__(self, model, batch, progress):
+        _clock_at(self._address).tick_if_new(progress.step)
         return self._task(model, as_tuple(batch))
 
 
