@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     found: dict[Path, list[Run]] = {}
     for path in options.paths:
         is_only_sweep = len(options.paths) == 1 and not (path / "portable.yaml").exists()
-        found[path] = list(find_runs(path, shown_from=path if is_only_sweep else Path()))
+        found[path] = find_runs(path, shown_from=path if is_only_sweep else Path(), may_fork=True)
         if not found[path]:
             raise no_runs_at(path)
     # A run that lies beneath several of the paths counts once.

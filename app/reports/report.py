@@ -16,7 +16,7 @@ from app.runs.halving import read_halving
 
 def report_sweep(folder: Path) -> None:
     """Print the tables of a sweep, and write the report's files into its folder."""
-    runs = list(find_runs(folder, shown_from=folder))
+    runs = find_runs(folder, shown_from=folder)
     comparison = Comparison(runs, halving=read_halving(folder))
     terminal.say("")
     print_tables(comparison)

@@ -1,13 +1,16 @@
 """Find the run folders beneath a path and read them. A damaged one does not stop the report."""
 
+import itertools
 import math
+import multiprocessing
 import os
-from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from app.config.schema import Config, config_to_dict, flatten
+from app.core.system.machine import cores_per_rank
 from app.errors import Refusal
 from app.reports.curves import MAX_POINTS, MIN_POINTS, POINTS_PER_PAGE, Curve, read_curves
 from app.runs.attempt import is_locked
@@ -17,6 +20,7 @@ from app.runs.states import cause_in
 
 _RUN_FILES = {"result.json", "portable.yaml", "config.yaml"}
 _NOT_RUNS = ("checkpoints", "code", "wandb")  # folders of a run, which may hold a config.yaml too
+_RUNS_WORTH_A_PROCESS = 100
 # A run with one of these statuses stopped where it was told to, and result.json has all its scores.
 ENDED = ("finished", "paused")
 
@@ -55,18 +59,25 @@ class Run:
     started: float = 0
 
 
-def find_runs(root: Path, shown_from: Path) -> Iterator[Run]:
-    """Yield every run at or beneath `root`, labelled by its path relative to `shown_from`."""
+def find_runs(root: Path, shown_from: Path, may_fork: bool = False) -> list[Run]:
+    """Read every run at or beneath `root`, labelled by its path relative to `shown_from`.
+
+    With `may_fork`, which is safe only in a process without threads, several cores share the work.
+    """
     paths = []
     for folder, subfolders, files in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         if _RUN_FILES & set(files):
             subfolders[:] = [name for name in subfolders if name not in _NOT_RUNS]
-            paths.append(folder)
+            paths.append(Path(folder))
     # No page has room for more points than this, if a run has four curves.
     points = max(MIN_POINTS, min(MAX_POINTS, POINTS_PER_PAGE // (4 * len(paths) or 1)))
-    for path in paths:
-        yield read_run(Path(path), os.path.relpath(path, shown_from), points)
+    arguments = [(path, os.path.relpath(path, shown_from), points) for path in paths]
+    processes = min(len(paths) // _RUNS_WORTH_A_PROCESS, cores_per_rank(1))
+    if not may_fork or processes < 2:
+        return list(itertools.starmap(read_run, arguments))
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        return list(pool.map(read_run, *zip(*arguments, strict=True), chunksize=25))
 
 
 def read_run(path: Path, label: str, max_points: int = MAX_POINTS) -> Run:
