@@ -11,6 +11,7 @@ from pathlib import Path
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Override, Transformer
 
+from app.config.command import key_of
 from app.config.folders import plain_name
 from app.config.schema import Config
 from app.errors import Refusal
@@ -75,7 +76,7 @@ def _repeatable_override(line: str, resumed: Config) -> str:
 
     `+key=value` becomes `++key=value`. `~key` becomes "", which the caller drops.
     """
-    key = line.lstrip("+~").partition("=")[0]
+    key = key_of(line)
     if line.startswith("~") and key not in _GROUPS:
         return ""
     is_key = "." in key or key in asdict(resumed)

@@ -14,7 +14,7 @@ from omegaconf import DictConfig
 
 from app import terminal
 from app.config.checks import check_config, objective_needs_lightning
-from app.config.command import Command, quoted
+from app.config.command import Command, key_of, quoted
 from app.config.definitions import read_definitions
 from app.config.environment_values import with_references
 from app.config.hydra_errors import CONFIG_ERRORS, as_refusal
@@ -169,7 +169,7 @@ class Runner:
     ) -> tuple[DictConfig, str | None]:
         """Return the config of a script's job, and the folder that the script names, if any."""
         lines = unresolved(HydraConfig.get().overrides)["task"]  # type: ignore[arg-type]
-        typed = [line.lstrip("+~").partition("=")[0] for line in lines]
+        typed = [key_of(line) for line in lines]
         composed = for_script(composed, typed, workdir)
         own = self.ask_script(composed, workdir, code)
         own.apply_to(composed, typed)

@@ -104,6 +104,11 @@ def format_speed(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a phrase such as "1 node" or "2 nodes"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def short_path(path: Path) -> str:
     """Return `path` relative to the working directory if it is beneath it, or else unchanged."""
     return os.path.relpath(path) if Path.cwd() in path.parents else str(path)

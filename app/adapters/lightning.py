@@ -3,11 +3,9 @@
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from app.adapters.accumulators import Accumulators, State
@@ -17,33 +15,15 @@ from app.adapters.checkpoints import Checkpoints
 from app.adapters.data import DataModuleAdapter, prepare_data
 from app.adapters.logged import LAST_STEP, Call, Logged
 from app.adapters.modes import ModeHooks
-from app.adapters.overridden import is_overridden, is_redefined, package_of
+from app.adapters.overridden import is_overridden, package_of
 from app.adapters.refusals import refuse_unsupported
+from app.adapters.task_hooks import TaskHooks
 from app.adapters.trainer import TrainerStandIn
 from app.adapters.updates import Updates
 from app.adapters.whole_batch import WholeBatch
 from app.core.batch_norm.side_by_side import PassState, attributes_of_each_pass
-from app.core.optional_methods import is_lightning_module, optional_method
+from app.core.optional_methods import is_lightning_module
 from app.errors import Refusal
-
-# Each hook of a samerun task, with the hooks of Lightning that it calls, in this order.
-_HOOKS = {
-    "before_training": ["on_fit_start", "on_train_start"],
-    "before_epoch": ["on_train_epoch_start"],
-    "before_step": ["on_train_batch_start"],
-    "after_backward": ["on_before_zero_grad", "on_after_backward"],
-    "before_update": ["on_before_optimizer_step"],
-    "clip_gradients": ["configure_gradient_clipping"],
-    "after_step": ["on_train_batch_end"],
-    "after_validated_epoch": ["on_train_epoch_end", "on_train_epoch_end:monitors"],
-    "before_last_weights": ["on_train_end"],
-    "after_training": ["on_fit_end", "teardown"],
-}
-_AROUND_UPDATE = ("after_backward", "before_update", "clip_gradients")
-_IN_EACH_STEP = ("before_step", *_AROUND_UPDATE, "after_step")
-_LIGHTNINGS_IN_EACH_STEP = {name for hook in _IN_EACH_STEP for name in _HOOKS[hook]}
-_AT_EPOCH_END = ("after_epoch", "after_validated_epoch")
-_ONLY_IF_USED = (*_IN_EACH_STEP, "before_last_weights")
 
 
 class LightningTask:
@@ -83,9 +63,11 @@ class LightningTask:
         self.has_load_hook = bool(calls.receivers("on_load_checkpoint"))
         self.acting_callbacks = callbacks.acting_on_training()
         self._whole_batch = WholeBatch(calls, run)
+        self._hooks = TaskHooks(
+            trainer, calls, callbacks, self._accumulators, logged, self._updates, self._whole_batch
+        )
         self._before_split: State | None = None
         self._before_padding: State | None = None
-        self._is_epoch_open = False
         log_methods = {"log": logged.log, "log_dict": logged.log_dict}
         trainer.replace_methods_of(model, **log_methods, **self._updates.methods())
         trainer.save_checkpoint = self._checkpoints.write_ckpt
@@ -93,7 +75,7 @@ class LightningTask:
             vars(callback).update(log_methods)
         self._accumulators.mark_all_as_shared()
         callbacks.note_start()
-        self._offer_hooks()
+        vars(self).update(self._hooks.methods_for(self))
         self._notice_unused_parts(model)
 
     def configure_optimizers(self, model: Any) -> list[dict[str, Any]]:
@@ -156,15 +138,15 @@ class LightningTask:
         self._logged.forget(progress.split)
         self._modes.before(stage)
         with self._accumulators.merged():
-            self._update_callback_metrics(self._logged.values_so_far(LAST_STEP))
-            self._call_hooks([f"on_{stage}_start", f"on_{stage}_epoch_start"], progress)
+            self._hooks.update_callback_metrics(self._logged.values_so_far(LAST_STEP))
+            self._hooks.call_hooks([f"on_{stage}_start", f"on_{stage}_epoch_start"], progress)
 
     def after_split(self, model: Any, progress: Any) -> dict[str, float]:
         """Call the module's end hooks for the split, and return the values logged over it."""
         split, stage = progress.split, STAGES[progress.split]
         with self._accumulators.merged():
-            values = self._end_epoch([f"on_{stage}_epoch_end"], progress)
-            self._call_hooks([f"on_{stage}_end"], progress)
+            values = self._hooks.end_epoch([f"on_{stage}_epoch_end"], progress)
+            self._hooks.call_hooks([f"on_{stage}_end"], progress)
         self._before_split = None
         self._modes.after(stage)
         # The default objective, and the check for NaN, look for `val/loss`.
@@ -191,7 +173,7 @@ class LightningTask:
         of_ranks[0] |= {
             "callbacks": self._callbacks.state_dict(),
             "of_hooks": self._checkpoints.state_dict(),
-            "is_epoch_open": self._is_epoch_open,
+            "is_epoch_open": self._hooks.is_epoch_open,
             "last_step": trainer.last_step,
             "optimizer_steps": trainer.optimizer_steps,
             "should_stop": self._run.requests.should_stop,
@@ -200,7 +182,7 @@ class LightningTask:
 
     def load_state_dict(self, of_ranks: list[dict[str, Any]]) -> None:
         ranks, trainer, shared = self._run.ranks, self._trainer, of_ranks[0]
-        self._is_epoch_open = shared.get("is_epoch_open", False)
+        self._hooks.is_epoch_open = shared.get("is_epoch_open", False)
         trainer.last_step = shared.get("last_step", trainer.last_step)
         trainer.optimizer_steps = shared.get("optimizer_steps")
         # With other callbacks, such as a more patient one, a run that has stopped may go on.
@@ -209,35 +191,7 @@ class LightningTask:
         self._checkpoints.load_state_dict(shared.get("of_hooks"))
         self._accumulators.load([state["accumulators"] for state in of_ranks])
         self._logged.load([state["logged"] for state in of_ranks[ranks.rank :: ranks.size]])
-        self._update_callback_metrics(shared["callback_metrics"])
-
-    def _offer_hooks(self) -> None:
-        """Give this task those of a task's optional methods for which the project has a use."""
-        model, calls, is_manual = self._model, self._calls, self._updates.is_manual
-        offered: dict[str, Any] = {}
-        for hook, names in _HOOKS.items():
-            is_used = any(map(calls.receivers, names))
-            if hook == "after_validated_epoch" and not is_used:
-                hook = "after_epoch"  # nothing can tell, and its values share the step's log line
-            of_subclass = optional_method(self, hook.replace("_validated", ""))
-            if hook == "clip_gradients":  # a bare `pass` turns clipping off
-                is_used = is_redefined(model, names[0])
-            if of_subclass:
-                offered[hook] = partial(self._run_hook_and, of_subclass, hook)
-            elif (hook in _ONLY_IF_USED and not is_used) or (hook in _AROUND_UPDATE and is_manual):
-                continue
-            elif calls.need_weights(*names):
-                offered[hook] = partial(self._run_hook, hook)
-            else:
-                offered[hook] = partial(self._run_hook_without_weights, hook)
-        offered.setdefault("after_epoch", None)  # a subclass's comes after the module's
-        if is_manual:
-            offered["take_manual_update"] = self._updates.take_manual_update
-        elif self._updates.has_update_hooks:
-            offered["make_update"] = self._make_update
-        if self._whole_batch.is_needed_before_step:
-            offered["note_batch"] = self._whole_batch.note_batch
-        vars(self).update(offered)
+        self._hooks.update_callback_metrics(shared["callback_metrics"])
 
     def _step(self, batch: Any, progress: Any) -> Any:
         """Call the module's step for the split. What a padding batch accumulates is undone."""
@@ -249,7 +203,7 @@ class LightningTask:
         trainer.progress = progress
         if split == "train" and progress.step >= trainer.last_step[0]:
             trainer.last_step = progress.step + 1, progress.epoch, progress.ends_epoch
-            self._is_epoch_open = True
+            self._hooks.is_epoch_open = True
             self._modes.note_training_modes()
         self._before_padding = self._accumulators.snapshot() if is_padding else None
         trainer.is_in_step = True
@@ -276,7 +230,7 @@ class LightningTask:
                     "a step sets trainer.should_stop, and sees only one rank's samples. Set it in "
                     "a hook, such as on_train_batch_end."
                 )
-            self._pass_on_should_stop()
+            self._hooks.pass_on_should_stop()
         return returned
 
     def _samples_in(self, batch: Any, progress: Any) -> int:
@@ -287,109 +241,6 @@ class LightningTask:
             return int(package_of(self._model).utilities.data.extract_batch_size(batch))
         except Exception:  # Lightning then needs `batch_size` in each call of self.log
             return 1
-
-    def _make_update(self, progress: Any, update: Any) -> None:
-        self._begin_logging(progress, is_in_each_step=True)
-        self._updates.make_update(progress, update)
-
-    def _run_hook(self, hook: str, model: Any, progress: Any) -> dict[str, Any]:
-        """Run Lightning's hooks for one of the task's hooks, and return the values to report."""
-        if hook == "after_step" or hook in _AT_EPOCH_END:
-            progress = replace(progress, step=progress.step + 1)  # global_step has moved on by then
-        if hook in _IN_EACH_STEP:
-            return self._run_step_hook(hook, progress)
-        with self._accumulators.merged():
-            if hook in _AT_EPOCH_END:
-                return self._end_training_epoch(progress)
-            self._call_hooks(_HOOKS[hook], progress)
-        if hook == "before_training":
-            self._callbacks.note_start()
-        if hook == "after_training" and self._trainer.datamodule is not None:
-            self._trainer.datamodule.teardown("fit")
-        return {}
-
-    def _run_step_hook(self, hook: str, progress: Any) -> dict[str, Any]:
-        receivers = self._calls.receivers("on_train_batch_end") if hook == "after_step" else []
-        if any(each.is_of_callback for each in receivers):  # a callback may read the step's values
-            self._update_callback_metrics(self._logged.values_so_far(LAST_STEP))
-        with self._accumulators.alike_on_all_ranks():
-            self._call_hooks(_HOOKS[hook], progress)
-        return self._logged.take_step_values()
-
-    def _end_training_epoch(self, progress: Any) -> dict[str, float]:
-        if not self._is_epoch_open:  # the run continues after this epoch's end
-            return {}
-        self._is_epoch_open = False
-        self._update_callback_metrics(self._logged.values_so_far(LAST_STEP))
-        return self._end_epoch(_HOOKS["after_validated_epoch"], progress)
-
-    def _run_hook_and(self, method: Any, hook: str, model: Any, progress: Any) -> dict[str, Any]:
-        """Run the module's hooks, and then the method that a subclass of this task has for them."""
-        values, more = self._run_hook(hook, model, progress), method(model, progress)
-        return values | dict(more) if isinstance(more, Mapping) else values
-
-    def _run_hook_without_weights(self, hook: str, _: Any, progress: Any) -> dict[str, Any]:
-        """Run a hook in which no code uses the weights.
-
-        FSDP does not gather the weights for a hook whose model parameter is named `_`.
-        """
-        return self._run_hook(hook, self._model, progress)
-
-    def _call_hooks(self, names: list[str], progress: Any) -> None:
-        """Call the hooks of these names, on the callbacks and on the module."""
-        self._trainer.progress = progress
-        used = [name for name in names if self._calls.receivers(name)]
-        for name in used:
-            self._begin_logging(progress, is_in_each_step=name in _LIGHTNINGS_IN_EACH_STEP)
-            if self._calls.hook(name, *self._arguments_of(name, progress)) == -1:
-                raise Refusal(
-                    f"{name} returned -1 to end the epoch early, which samerun does not support. "
-                    "Use a sampler to shorten the epoch."
-                )
-            self._whole_batch.refuse_lost_changes()
-        if used:
-            self._updates.refuse_replaced_optimizers()
-            self._pass_on_should_stop()
-        self._trainer.flush_logger()
-
-    def _arguments_of(self, name: str, progress: Any) -> list[Any]:
-        optimizer = next(iter(self._trainer.optimizers), None)
-        match name:
-            case "on_train_batch_start":
-                return [self._whole_batch.before_step(), progress.step_in_epoch]
-            case "on_train_batch_end":
-                return [*self._whole_batch.after_step(), progress.step_in_epoch]
-            case "on_before_zero_grad" | "on_before_optimizer_step":
-                return [optimizer]
-            case "configure_gradient_clipping":
-                return [optimizer, self._trainer.gradient_clip_val, None]
-            case "teardown":
-                return ["fit"]
-        return []
-
-    def _begin_logging(self, progress: Any, is_in_each_step: bool) -> None:
-        self._trainer.progress = progress
-        # Hooks run alike on all ranks, so only what rank 0 logs counts.
-        self._logged.begin(Call(progress.split, self._run.ranks.is_main, is_in_each_step))
-
-    def _pass_on_should_stop(self) -> None:
-        """Ask the run to stop if any rank's hook has. It is a collective."""
-        should_stop = self._run.ranks.is_true_on_any(bool(self._trainer.should_stop))
-        self._trainer.should_stop = self._run.requests.should_stop = should_stop
-
-    def _end_epoch(self, hooks: list[str], progress: Any) -> dict[str, float]:
-        """Call the split's epoch-end hooks, and return the values logged over the epoch."""
-        self._trainer.progress = progress
-        for hook in filter(self._calls.receivers, hooks):
-            self._update_callback_metrics(self._logged.values_so_far(progress.split))
-            self._call_hooks([hook], progress)
-            self._accumulators.refuse_rank_dependent_logs(hook, self._logged.call_values)
-        values = self._logged.end_epoch(progress.split)
-        self._update_callback_metrics(values)
-        return values
-
-    def _update_callback_metrics(self, values: dict[str, float]) -> None:
-        self._trainer.callback_metrics |= {name: torch.tensor(v) for name, v in values.items()}
 
     def _undo_unfinished_split(self) -> None:
         """Undo what an interrupted split has accumulated.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from app.adapters.calls import ModuleCalls, call
 from app.adapters.optimizers import read_optimizers
 from app.adapters.overridden import is_redefined, package_of
+from app.core.optimizers import parameters_of
 from app.errors import OWN_LOOP, Refusal
 
 _UPDATE_HOOKS = ("optimizer_zero_grad", "optimizer_step")
@@ -115,7 +116,7 @@ class Updates:
     def _optimizer_zero_grad(self, progress: Any) -> None:
         """Call the module's hook on stand-ins for the gradients, which the update still needs."""
         optimizer = self._trainer.optimizers[0]
-        own = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        own = [p for p in parameters_of(optimizer) if p.grad is not None]
         gradients = [parameter.grad for parameter in own]
         for parameter in own:
             parameter.grad = torch.ones_like(parameter)
@@ -141,7 +142,7 @@ class Updates:
             return
         # They are looked up by name, since under FSDP a hook's module holds gathered copies.
         now = dict(self._module.named_parameters())
-        own = [now[self._names[p]] for group in optimizer.param_groups for p in group["params"]]
+        own = [now[self._names[p]] for p in parameters_of(optimizer)]
         if gradient_clip_algorithm == "value":
             nn.utils.clip_grad_value_(own, limit)
         else:

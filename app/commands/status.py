@@ -71,7 +71,10 @@ def main(arguments: list[str]) -> int:
             for name in halving.winners_jobs:
                 terminal.say(f"  {sweep.folder}/{name}")
         elif halving:
-            terminal.say("Halving has no winner yet. A paused job is dropped, or waits for others.")
+            terminal.say(
+                f"Halving has no winner yet, and has last compared at {halving.rungs[-1]}. A "
+                "paused job is dropped, or waits for others."
+            )
     if rows:
         _print(rows, Path())
     elif not opened:

@@ -107,6 +107,11 @@ class Command:
         return shlex.join([*self.program, *self.words, *pinned])
 
 
+def key_of(override: str) -> str:
+    """Return the key of an override, such as `model.width` for `+model.width=64`."""
+    return override.partition("=")[0].lstrip("+~")
+
+
 def parse_override(word: str) -> Override:
     """Parse one override, such as `seed=1`, and refuse it with a hint if it is malformed."""
     key, is_assigned, value = word.partition("=")

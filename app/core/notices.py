@@ -38,7 +38,8 @@ class Notices:
     def stop(self, text: str, kind: object = None) -> None:
         """End the run for a safeguard. It returns, with a notice, under `safeguards=warn`."""
         if self._safeguards == "error":
-            raise Refusal(text)
+            way_out = "" if "safeguards=warn" in text else " To go on anyway, add safeguards=warn."
+            raise Refusal(text + way_out)
         self.warn(text, kind)
 
     def show_with(self, show: Callable[[str], object]) -> None:

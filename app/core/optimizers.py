@@ -1,5 +1,6 @@
-"""What kind of optimizer an object is, and which others it wraps."""
+"""What kind of optimizer an object is, what it trains, and which others it wraps."""
 
+from torch import nn
 from torch.optim import Optimizer
 
 from app.core.nested import attributes_of
@@ -12,6 +13,10 @@ def is_torch_optimizer(optimizer: object) -> bool:
 def is_fused(optimizer: Optimizer) -> bool:
     """Tell whether the optimizer is one of torch's, and steps with a fused kernel."""
     return is_torch_optimizer(optimizer) and bool(optimizer.defaults.get("fused"))
+
+
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def optimizers_within(optimizer: Optimizer) -> list[Optimizer]:

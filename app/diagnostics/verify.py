@@ -18,7 +18,7 @@ from app.config.schema import AUTO_KEYS, FREE_FORM, Config
 from app.core.loading.order.epochs import BatchSamplerEpochs
 from app.diagnostics.trace import Record, Trace, first_difference
 from app.errors import Failure, Refusal
-from app.launch.devices import choose_placement, visible_gpus
+from app.launch.devices import choose_placement, usable_gpu_count
 from app.launch.imports import import_targets, lightning_callbacks
 from app.launch.starting import launch
 from app.launch.stopping import Stop
@@ -109,7 +109,7 @@ class ShortRuns:
             base.init, base.init_skip, base.init_rename = None, [], None
         base.train = replace(base.train, max_steps=STEPS, patience=None, validate_every=None)
         self._rounding_tolerance = 5e-2 if base.precision.name != "32-true" else 1e-3
-        self._two_gpus = base.accelerator != "cpu" and visible_gpus() > 1
+        self._two_gpus = base.accelerator != "cpu" and usable_gpu_count() > 1
 
     @property
     def execution(self) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def choose_placement(config: Config) -> Placement:
     return placement
 
 
-def visible_gpus() -> int:
+def usable_gpu_count() -> int:
     """Return how many of the visible GPUs one run can use together."""
     return find_gpus().by_default
 

@@ -26,6 +26,7 @@ from app.runs.predictions import Columns, write_predictions
 from app.runs.results import begin_run, update_result
 from app.runs.resume_paths import run_holding
 from app.training.data.data_loaders import DataLoaders
+from app.training.data.scored_batches import predicted_batches
 from app.training.evaluation import scoring
 from app.training.model.wrapped import WrappedModel
 from app.training.split_outputs import copy_rows_to_cpu
@@ -108,7 +109,7 @@ def _gathered_predictions(
     """Predict each micro-batch, and yield the columns of all ranks in the order of the samples."""
     ranks, dataset = model.runtime.ranks, loaders.splits.readers[key].dataset
     describe = optional_method(dataset, "describe")
-    for batch in loaders.predicted_batches(key):
+    for batch in predicted_batches(loaders, key):
         raise_if_stopped(stop, ranks)
         own = []
         for micro_batch, inputs in batch:

@@ -37,19 +37,19 @@ class RankStatus:
         return bool(_WAITS_FOR_OTHERS.search(innermost))
 
 
-def post(board: Path, rank: int, sighting: RankStatus) -> None:
-    """Write a rank's sighting to the board, in place of its previous one."""
+def post(board: Path, rank: int, status: RankStatus) -> None:
+    """Write a rank's status to the board, in place of its previous one."""
     board.mkdir(exist_ok=True)
-    write_text(board / f"{rank}.json", json.dumps(asdict(sighting)))
+    write_text(board / f"{rank}.json", json.dumps(asdict(status)))
 
 
-def sightings(board: Path, since: float) -> dict[int, RankStatus]:
-    """Return the sightings that were posted after the time `since`, by rank."""
+def statuses(board: Path, since: float) -> dict[int, RankStatus]:
+    """Return the statuses that were posted after the time `since`, by rank."""
     found = {}
     for path in board.glob("*.json"):
         with suppress(OSError):  # on NFS, reading a file may fail if it is replaced meanwhile
             found[int(path.stem)] = RankStatus(**json.loads(path.read_bytes()))
-    return {rank: sighting for rank, sighting in found.items() if sighting.time > since}
+    return {rank: status for rank, status in found.items() if status.time > since}
 
 
 def claim(board: Path) -> bool:

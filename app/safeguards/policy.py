@@ -82,8 +82,8 @@ POLICY = {
     (Change.IN_LATER_PASS, Kind.PARAMETER): Rule(
         Action.STOP,
         "the forward pass changes the parameter {path}, and would do so {passes} times a step, "
-        "once for each micro-batch. Change it in the task's after_step(model, progress), or keep "
-        "it in a buffer.",
+        "once for each micro-batch. Change it in the task's after_step(model, progress) or in "
+        "Lightning's on_train_batch_end, or keep it in a buffer.",
     ),
     # `BufferSync` rolls these two kinds back in every step. Otherwise the result would depend on
     # which rank runs which micro-batch.
@@ -151,7 +151,8 @@ POLICY = {
         Action.STOP_IF_EXACT,
         "{path} changes the loss, and each micro-batch changes it for the next, so the result "
         "depends on the number of micro-batches. Keep it in a buffer, which changes once a step, "
-        "or set it in the task's before_step(model, progress). " + _CARRY_IT,
+        "or set it in the task's before_step(model, progress) or in Lightning's "
+        "on_train_batch_start. " + _CARRY_IT,
     ),
     (Change.BETWEEN_RANKS, Kind.LOOSE): Rule(
         Action.STOP_IF_EXACT,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from app.core.distributed.base import Runtime
+from app.core.optimizers import parameters_of
 from app.scripts.modules import Modules
 
 _SPOILED = "spoiled"  # no parameter has this name, which lacks the name of a module
@@ -57,7 +58,7 @@ class HeldGradients:
         """Make the optimizer's coming step do nothing, if one of its gradients is spoiled."""
         if not self._spoiled:
             return
-        own = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        own = parameters_of(optimizer)
         if any(parameter in self._spoiled for parameter in own):
             for parameter in own:
                 parameter.grad = None  # optimizers pass over these

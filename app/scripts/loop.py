@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from app.config.job import Job
-from app.core.checkpoint.stored import Checkpoint, Stateful
+from app.core.checkpoint.stored import Checkpoint
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import is_audited
 from app.core.loading.batches import LocalBatch
@@ -33,20 +33,18 @@ from app.scripts.cursor import OUTSIDE, CallSite, Cursor, first_seed
 from app.scripts.gradients import HeldGradients
 from app.scripts.loaders import IndexedBatches, is_indexed
 from app.scripts.modules import Modules
-from app.scripts.rank_checks import meet_at, refuse_drift
+from app.scripts.rank_checks import meet_at
 from app.scripts.ready_batches import ReadyBatches
 from app.scripts.record import ScriptRecord
-from app.scripts.rewinding import Rewinding
 from app.scripts.rules import Rules
 from app.scripts.running import ScriptStopped
+from app.scripts.saving import Batches, Saving
 from app.scripts.scoring import Function, Results, means_of, rows_of, run_on_batches
 from app.scripts.sharded_draws import ShardedDraws
 from app.scripts.step import Step, StepParts
-from app.scripts.summaries import NextBatch, refuse_different_data
+from app.scripts.summaries import refuse_different_data
 from app.scripts.tracked import Tracked
 from app.training.model.layers import note_batch_dependent_layers
-
-Batches = IndexedBatches | ReadyBatches
 
 
 class ScriptLoop:
@@ -80,12 +78,7 @@ class ScriptLoop:
             record.observer,
         )
         self._step_parts.begin_loop()
-        self._rewinding = Rewinding(runtime)
-        if self._checkpoint:
-            self._checkpoint.load({"rewinding": self._rewinding})
-        self._next_batch = NextBatch(
-            runtime, is_compared=not start.changed("args", "seed", "script")
-        )
+        self._saving = Saving(self._step_parts, record, self._checkpoint, start)
         self._step: Step | None = None  # the one that the script has been given
         self._compared_loop = 0  # the last outermost loop whose data the ranks have compared
         self._epoch_count = 0  # of the `epochs` loop that is under way
@@ -122,11 +115,11 @@ class ScriptLoop:
             if first is None:
                 return
             if cursor.target and cursor.target.batch == OUTSIDE:  # saved at the end of this loop
-                self._restore()
+                self._saving.restore()
                 self._open()
             for epoch in range(first, count):
                 cursor.begin_epoch(epoch)
-                self._keep_or_rewind()
+                self._at_edge()
                 self._sharded_draws.turn_on()
                 yield numbers[epoch]
             self._begin("the end of session.epochs")
@@ -135,7 +128,7 @@ class ScriptLoop:
             if self.record.is_open and first < count:
                 # From here, a longer run can go on, and an error in later code loses no step.
                 cursor.begin_epoch(count)
-                self._save(None)
+                self._saving.save(None)
                 self._stop.is_immediate = True
                 self._rest()
 
@@ -150,13 +143,13 @@ class ScriptLoop:
             undo.callback(self._rest)
             self._step_parts.begin_loop()
             # The order is drawn from the tracked values as they were at this loop's start.
-            self._keep_or_rewind()
+            self._at_edge()
             place = self._cursor.place
             source = self._batches_of(loader, "train")
             seed = derive(self._cursor.seed, "steps", *place[:3])
             batches = undo.enter_context(closing(source.for_training(seed, first)))
             if self._cursor.is_catching_up:
-                self._restore()
+                self._saving.restore()
             self.modules.refresh()
             self._stop.is_immediate = False  # from here on, a signal waits for the run to be saved
             record.stop_sync.send([])
@@ -172,18 +165,14 @@ class ScriptLoop:
                     refuse_different_data(source, self.runtime)
                 flags = record.stop_sync.flags()
                 if (signal := flags.signal) or record.is_paused():
-                    self._end_early(source, signal)
+                    self.result = self._saving.end_early(source, signal)
                     break
-                if self._is_checkpoint_due(bool(flags.is_checkpoint_overdue)):
-                    # The save that is measured must block, as the save after SLURM's warning will.
-                    self._save(
-                        source, in_background=not record.checkpoint_timer.should_measure_a_save
-                    )
+                self._saving.save_if_due(source, bool(flags.is_checkpoint_overdue))
                 yield self._begin_step(batch, index, source.order_checksum())
                 self._end_step()
                 record.observer.on_phase("data")
             else:
-                self._next_batch.compare(None)
+                self._saving.next_batch.compare(None)
                 return
         self.end_script()
 
@@ -229,7 +218,7 @@ class ScriptLoop:
                 )
             if not self.record.is_open:
                 self._open()
-            self._refuse_drift()
+            self._saving.refuse_drift()
             self.record.settle(logs_last_step=True)
             self.result = self.record.end("finished")
         return self.result
@@ -250,20 +239,14 @@ class ScriptLoop:
     def _signals_caught(self) -> AbstractContextManager[object]:
         return catching_signals(True, self._stop) if self.catches_signals else nullcontext()
 
-    def _keep_or_rewind(self, with_weights: bool = False) -> None:
-        """Copy the state at this edge of a loop or, after a stop, put back that copy."""
+    def _at_edge(self, with_weights: bool = False) -> None:
+        """Pass the start or the end of a loop."""
         self._sharded_draws.turn_off()
-        parts = self.tracked.values_by_name(with_weights)
-        if with_weights and self.modules.by_name:
-            parts |= self.modules.stateful_parts()
-        if self._cursor.is_catching_up:
-            self._rewinding.put_back(self._cursor.place, parts)
-        else:
-            self._rewinding.keep(self._cursor.place, parts)
+        self._saving.keep_or_rewind(with_weights)
 
     @contextmanager
     def _rewound_at_end(self, with_weights: bool = False) -> Iterator[None]:
-        """Call `_keep_or_rewind` after a loop, also if the script has left that by `break`."""
+        """Call `_at_edge` after a loop, also if the script has left that by `break`."""
         try:
             yield
         except GeneratorExit:
@@ -273,7 +256,7 @@ class ScriptLoop:
 
     def _after_loop(self, with_weights: bool) -> None:
         if self.result is None and not (self._rules.is_in_pass or self._is_closed):
-            self._keep_or_rewind(with_weights)
+            self._at_edge(with_weights)
             self._sharded_draws.turn_on()
 
     def _note_skipped_loop(self) -> None:
@@ -310,17 +293,12 @@ class ScriptLoop:
         self.record.report_step(metrics)
         if is_audited(step.number):
             meet_at(f"the end of step {step.number}", self.runtime.ranks)
-            self._refuse_drift()
+            self._saving.refuse_drift()
 
     def _is_cut_short(self, index: int) -> bool:
         if self.steps_to_verify is None or self._cursor.place.epoch == OUTSIDE:
             return False
         return index >= max(2, math.ceil(self.steps_to_verify / self._epoch_count))
-
-    def _is_checkpoint_due(self, is_overdue: bool) -> bool:
-        self.record.checkpointer.raise_if_failed()
-        is_new = self.record.state.step > self.record.saved_step
-        return is_new and self.record.is_checkpoint_due(is_overdue)
 
     def _open_at_first_step(self, loader: Any, source: Batches, batch: LocalBatch) -> None:
         plan, config = self.record.plan, self.job.config
@@ -330,7 +308,7 @@ class ScriptLoop:
             if self._cursor.place.epoch != OUTSIDE and isinstance(loader, Sized):
                 with suppress(TypeError):  # the loader of an IterableDataset may have no length
                     plan.steps = self._epoch_count * len(loader)
-        self._next_batch.compare(source)
+        self._saving.next_batch.compare(source)
         self._rules.refuse_own_ddp()
         effective = self.record.effective_config()
         note_batch_dependent_layers(self.modules.by_name, effective, self.runtime)
@@ -380,50 +358,6 @@ class ScriptLoop:
             self._rest()
             self._sharded_draws.turn_on()
         return combined
-
-    def _refuse_drift(self) -> None:
-        rates = self.tracked.learning_rates().items()
-        named = {f"the learning rate of {name}": rate for name, rate in rates}
-        refuse_drift(named | self.modules.parameters, self.runtime)
-
-    def _stateful_parts(self) -> dict[str, Stateful]:
-        """Return all that a checkpoint holds, in the order in which it must be loaded."""
-        parts = self._step_parts
-        return {
-            **self.modules.stateful_parts(),
-            **self.tracked.stateful_parts(),
-            "gradients": parts.gradients,
-            "carried": parts.carried,
-            "weight_units": parts,
-            "scaler": self.runtime.precision.scaler,
-            "bad_steps": parts.bad_steps,
-            "standing": self.record.state,
-            "plan": self.record.plan,
-            "next_batch": self._next_batch,
-            "rewinding": self._rewinding,
-            "cursor": self._cursor,
-        }
-
-    def _save(self, source: Batches | None, **how: bool) -> None:
-        """Save a checkpoint, before the current batch of `source` or at the end of `epochs`."""
-        meet_at("a checkpoint", self.runtime.ranks)
-        self.record.settle()
-        self._refuse_drift()
-        self._next_batch.note(source)
-        self.record.save(self._stateful_parts(), **how)
-
-    def _restore(self) -> None:
-        assert self._checkpoint is not None
-        self.modules.refresh()
-        self._checkpoint.load(self._stateful_parts())
-
-    def _end_early(self, source: Batches, signal: int) -> None:
-        """Save the run for a signal or a pause, and write its result."""
-        meet_at("a stop", self.runtime.ranks)
-        fast_exit = self.record.is_slurm_waiting(signal or None)
-        self._save(source, fast_exit=fast_exit)
-        status = "interrupted" if signal else "paused"
-        self.result = self.record.end(status, signal or None, fast_exit)
 
 
 def _raise_stopped() -> NoReturn:

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from app.core.distributed.base import Runtime
 from app.core.gradients.autograd import graph_of
+from app.core.optimizers import parameters_of
 from app.errors import Refusal
 from app.scripts.gradients import HeldGradients
 from app.scripts.modules import Modules
@@ -135,9 +136,7 @@ class Rules:
             self._gradients.drop_if_spoiled(optimizer)
             if all(optimizer is not outer for outer, _ in self._stepping):
                 undo.enter_context(self._runtime.stepping(optimizer))
-        elif not self.is_in_pass and any(
-            p in self._other_leaves for p in _parameters_of(optimizer)
-        ):
+        elif not self.is_in_pass and any(p in self._other_leaves for p in parameters_of(optimizer)):
             self._runtime.notices.stop(
                 f"{type(optimizer).__name__} trains a tensor that belongs to no module that is set "
                 f"up, so it would be neither averaged nor saved. {_SET_IT_UP}",
@@ -150,7 +149,7 @@ class Rules:
 
     def _trains_set_up_module(self, optimizer: Optimizer) -> bool:
         """Tell such an optimizer from one that works on other tensors, as for an attack."""
-        return not set(_parameters_of(optimizer)).isdisjoint(self._modules.parameters.values())
+        return not set(parameters_of(optimizer)).isdisjoint(self._modules.parameters.values())
 
     def _check(self, optimizer: Optimizer, needs_closure: bool) -> None:
         notices, kind = self._runtime.notices, type(optimizer).__name__
@@ -161,7 +160,7 @@ class Rules:
                 "each further optimizer."
             )
         own = set(self._modules.by_name.parameters())
-        if strangers := [p for p in _parameters_of(optimizer) if p.requires_grad and p not in own]:
+        if strangers := [p for p in parameters_of(optimizer) if p.requires_grad and p not in own]:
             notices.stop(
                 f"{kind} has a parameter of shape {list(strangers[0].shape)} that belongs to no "
                 f"module that is set up. {_SET_IT_UP}"
@@ -191,10 +190,6 @@ class Rules:
         """Tell whether clipping is meant for the modules, which may have no gradient just now."""
         own = {parameter.grad for parameter in self._modules.parameters.values()}
         return not tensors or not own.isdisjoint(tensors)
-
-
-def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _refuse_zero_grad(*_: Any, **__: Any) -> NoReturn:

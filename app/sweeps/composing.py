@@ -9,6 +9,8 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from app.config.command import key_of
+
 _SCALARS = (bool, int, float, str, type(None))
 
 
@@ -100,8 +102,3 @@ def compose_jobs(
             templates[template_key] = _Template(whole)
         template, own = templates[template_key], [values[line] for line in job if line in values]
         yield Composition(template, job, own, number, template.resolver_cache)
-
-
-def key_of(override: str) -> str:
-    """Return the key of an override, such as `model.width` for `+model.width=64`."""
-    return override.partition("=")[0].lstrip("+~")

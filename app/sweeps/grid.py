@@ -14,9 +14,9 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobStatus
 
+from app.config.command import key_of
 from app.errors import Refusal, suggest
 from app.sweeps.batch_script import check_script_text
-from app.sweeps.composing import key_of
 from app.sweeps.planning import checked_jobs, compose_all, frozen_code, run_all
 
 MAX_JOBS = 1000

@@ -13,13 +13,13 @@ from statistics import fmean
 from typing import Any
 
 from app import terminal
+from app.config.command import key_of
 from app.config.job import Rung
 from app.core.distributed.allocation import allocation
 from app.core.system.files import write_json
 from app.errors import Failure, Refusal, suggest
 from app.runner import Runner
 from app.runs.halving import HALVING
-from app.sweeps.composing import key_of
 from app.sweeps.grid import combinations, has_own_launcher
 from app.sweeps.planning import PlannedJob, Sweep, unfinished
 from app.sweeps.rungs import check_jobs, describe_rung, has_score, read_rungs, save_score, score_at

@@ -18,8 +18,9 @@ from app.errors import Failure, Interrupted, Refusal
 from app.launch.requeueing import Requeueing
 from app.launch.stopping import Stop, catching_signals
 from app.sweeps.job_process import JobProcess, Outcome, record_failure
-from app.sweeps.planning import PlannedJob, counted, is_cancelled_alone
+from app.sweeps.planning import PlannedJob, is_cancelled_alone
 from app.sweeps.sharing import Grant, Machine
+from app.terminal import counted
 
 # Each job comes with the placement that it would have on its own.
 PlacedJobs = list[tuple[PlannedJob, Placement]]

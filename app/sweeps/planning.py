@@ -30,6 +30,7 @@ from app.runs.provenance.user_code import named_modules, note_job, sources_of
 from app.runs.summary import objective_of
 from app.sweeps.composing import Composition, compose_jobs
 from app.sweeps.job_folders import find_folders
+from app.terminal import counted
 
 
 @dataclass
@@ -164,11 +165,6 @@ def announce_skipped(entries: list[PlannedJob]) -> None:
     if skipped := sum(entry.was_finished for entry in entries):
         done = "reached this rung" if entries[0].job.rung else "finished"
         terminal.say(f"{skipped} of {len(entries)} jobs have already {done}")
-
-
-def counted(count: int, noun: str) -> str:
-    """Return a phrase such as "1 node" or "2 nodes"."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 @contextmanager

@@ -38,6 +38,7 @@ from app.sweeps.slurm_queue import Queue
 from app.sweeps.slurm_resources import JobShape, sbatch_options, shape_of, share_of
 from app.sweeps.slurm_submitting import OnANode, submit_array
 from app.sweeps.slurm_waiting import wait_for_jobs
+from app.terminal import counted
 
 # How often a job has been run to a rung, by the rung and the job's folder.
 Launches = Counter[tuple[Rung | None, Path]]
@@ -134,7 +135,9 @@ class _SlurmSweep:
             self._code.enter_context(frozen_code(self.runner, unfinished(self.planned)))
         announce_skipped(entries)
         if under_way := len(left) - len(idle):
-            terminal.say(f"{under_way} of {len(entries)} jobs are already queued or running")
+            terminal.say(
+                f"already queued or running: {under_way} of {counted(len(entries), 'job')}"
+            )
         for shape, array in arrays.items():
             submit_array(self._launcher, shape, self._share, array)
         return new

@@ -22,9 +22,10 @@ from app.errors import Refusal
 from app.launch.slurm_job import GPUS_ASKED
 from app.runner import exit_with
 from app.sweeps import cluster
-from app.sweeps.planning import PlannedJob, counted, run_composed
+from app.sweeps.planning import PlannedJob, run_composed
 from app.sweeps.slurm_queue import notes_of
 from app.sweeps.slurm_resources import JobShape, PerGpuShare, sbatch_settings
+from app.terminal import counted
 
 _RESOURCE_OPTION = re.compile(
     r"^#SBATCH (--(?:partition|nodes|ntasks|cpus|gpus|gres|mem|exclusive|time).*)", re.MULTILINE

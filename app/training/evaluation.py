@@ -16,6 +16,7 @@ from app.runs.logs import loggable, only_numbers
 from app.safeguards.inventory import Fingerprints, Kind
 from app.safeguards.policy import Change, enforce
 from app.training.data.data_loaders import DataLoaders
+from app.training.data.scored_batches import scored_batches
 from app.training.model.batch_loss import BatchLoss
 from app.training.model.task_module import Rows
 from app.training.model.wrapped import WrappedModel
@@ -111,7 +112,7 @@ def _forward_passes(model: WrappedModel, loaders: DataLoaders, key: str) -> Pass
     converted = 0  # the number of passes whose metrics are floats by now
     model.buffers.roll_back()
     before = model.inventory.fingerprints(Kind.BUFFER)
-    for batch in loaders.scored_batches(key, in_global_batches=bool(model.batch_loss)):
+    for batch in scored_batches(loaders, key, in_global_batches=bool(model.batch_loss)):
         with catch_out_of_memory("eval_batch_size", batch.largest_micro_batch):
             for new_passes, new_outputs in score_batch(model, batch):
                 passes += new_passes

@@ -16,7 +16,7 @@ from app.core.loading.bad_samples import BadSample
 from app.core.notices import Notices
 from app.errors import Refusal
 from app.launch import driver
-from app.launch.devices import choose_placement, resolve, visible_gpus
+from app.launch.devices import choose_placement, resolve, usable_gpu_count
 from app.launch.gpus import Build
 from app.sweeps.slurm_resources import JobShape, PerGpuShare, sbatch_settings, shape_of
 from tests.simulated_gpu import built_driver
@@ -181,7 +181,7 @@ def test_mig_slices_are_counted_as_cuda_does_and_auto_takes_one(machine):
         choose_placement(config("ddp", devices=4))
     machine(FOR_CUDA_13, cards=1, slices=7)
     placement = choose_placement(config("auto"))
-    assert (placement.gpus, visible_gpus()) == ([0], 1) and "MIG" in placement.notices[0]
+    assert (placement.gpus, usable_gpu_count()) == ([0], 1) and "MIG" in placement.notices[0]
     assert choose_placement(config("none", devices=[5])).gpus == [5]
 
 

@@ -154,3 +154,27 @@ def test_a_lightning_modules_predict_step(project, monkeypatch):
     np.testing.assert_allclose(
         np.stack(predictions(project, "p")["prediction"]), expected, atol=1e-6
     )
+
+
+GROUPED = """
+import lightning, recipes
+from torch.utils.data import DataLoader
+
+class Data(lightning.LightningDataModule):
+    def train_dataloader(self):
+        return DataLoader(recipes.points(8), 4)
+
+    def test_dataloader(self):
+        return DataLoader(recipes.points(5, seed=1), batch_sampler=[[0, 1], [2, 3, 4]])
+"""
+
+
+def test_a_test_loader_with_a_batch_sampler(here, monkeypatch):
+    here.write("grouped.py", GROUPED)
+    here.run("experiment=lit data._target_=grouped.Data name=a")
+    here.run("mode=predict resume=outputs/a name=p")
+    monkeypatch.syspath_prepend(LAB)
+    module = importlib.import_module("lit").Plain()
+    module.load_state_dict(torch.load(here.folder("a") / "weights.pt"))
+    expected = module(recipes.points(5, seed=1).tensors[0]).detach()
+    np.testing.assert_allclose(np.stack(predictions(here, "p")["prediction"]), expected, atol=1e-6)

@@ -8,6 +8,7 @@ import pytest
 
 from app.reports.curves import read_curves
 from app.reports.labels import short_keys, short_values
+from app.reports.runs import find_runs
 from tests.folds import RATES, copy_job, cross_validate, edit_origin, job, run_job, table_of
 from tests.harness import WITHOUT_TORCH, metrics_of, result_of
 
@@ -180,3 +181,19 @@ def test_a_long_log_is_thinned_to_logged_points_and_keeps_each_metrics_last(tmp_
             for step, value in zip(curve.steps, curve.values, strict=True)
             if step != 777
         )
+
+
+def test_many_runs_are_read_on_several_cores_as_on_one(here, cv):
+    for copy in range(25):
+        shutil.copytree(
+            cv, here.folder(f"many/{copy}"), ignore=shutil.ignore_patterns("checkpoints")
+        )
+    many = here.folder("many")
+    runs = find_runs(many, many)
+    assert len(runs) == 200 and {run.status for run in runs} == {"finished"}
+    assert find_runs(many, many, may_fork=True) == runs
+
+
+def test_the_config_that_wandb_keeps_in_a_run_is_no_run(here, cv):
+    here.write(f"outputs/cv/{job(0.1, 0, 0)}/wandb/run-1/files/config.yaml", "lr: {value: 0.1}")
+    assert [run.status for run in find_runs(cv, cv)] == ["finished"] * 8

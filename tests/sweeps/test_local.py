@@ -206,3 +206,18 @@ def test_zip_pairs_values_beside_a_grid_and_the_table_fits_a_terminal(project):
     project.refused(f"{sweep} seed=0,1,2 {zipped}", "optimizer.lr has 2, seed has 3")
     project.refused(f"{sweep} {zipped}", "seed, which is not swept")
     project.refused(f"{sweep} hydra.sweeper.zip=seed", "two swept keys")
+
+
+def test_a_module_within_a_list_that_draws_when_imported_changes_no_job(project):
+    project.write("draws.py", "import torch\ntorch.rand(5)\nLayer = torch.nn.Linear")
+    project.write(
+        "my_conf/model/listed.yaml",
+        "_target_: torch.nn.Sequential\n"
+        "_args_: [{_target_: draws.Layer, in_features: 64, out_features: 10}]",
+    )
+    project.write("flat.py", "def loss(model, batch):\n    return model(batch[0].flatten(1)).var()")
+    project.run(
+        "--config-dir my_conf -m model=listed task=null +task._target_=flat.loss "
+        "+task._partial_=true train.max_steps=2 train.log_every=1,2 name=s"
+    )
+    assert len({job["weights_sha256"] for job in project.jobs("s").values()}) == 1

@@ -167,7 +167,7 @@ def test_a_job_outlives_its_terminal_and_requeues_and_ends_when_cancelled(projec
     finish(terminal, -signal.SIGHUP)
     assert "running" in project.run("report outputs/s")
     again = project.start(command)
-    assert "1 of 1 jobs are already queued or running" in again.stdout.readline()
+    assert "already queued or running: 1 of 1 job" in again.stdout.readline()
     assert queued(project) == [job]
 
     for restarts, event in enumerate(["scancel --signal=USR2", "scontrol requeue"], 1):

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.nested import is_plain, map_tensors, tensors_in
-from app.core.optimizers import is_torch_optimizer, optimizers_within
+from app.core.optimizers import is_torch_optimizer, optimizers_within, parameters_of
 
 
 def optimizer_parts(
@@ -156,7 +156,7 @@ class StateByParameter:
                 "state starts over"
             )
         # torch's load_state_dict is not used, since it casts all state to its parameter's dtype.
-        trained = {p for group in self._optimizer.param_groups for p in group["params"]}
+        trained = set(parameters_of(self._optimizer))
         for path in state:
             name, _, key = path.rpartition("/")
             if name in self._parameters and (parameter := self._parameters[name]) in trained:

@@ -26,6 +26,7 @@ from app.core.distributed.root import Root
 from app.core.gradients.autograd import graph_of, is_reentrant
 from app.core.gradients.sparse import dense_values, make_gradient_dense, rows_of, sparse_tables
 from app.core.nested import tensors_in
+from app.core.optimizers import parameters_of
 from app.errors import Refusal
 
 _ONLY_EMBEDDINGS = "DDP takes sparse ones only from an nn.Embedding or nn.EmbeddingBag"
@@ -123,7 +124,7 @@ class DDPRuntime(_FabricRuntime):
     ) -> None:
         if not isinstance(optimizer, SparseAdam):
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(optimizer)
         if names := [self._made_dense[p] for p in parameters if p in self._made_dense]:
             raise Refusal(
                 f"SparseAdam needs a sparse gradient for {names[0]}, and {_ONLY_EMBEDDINGS}. Use "

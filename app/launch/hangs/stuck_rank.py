@@ -47,7 +47,7 @@ class StuckRank:
         self._board, self._rank = Path(settings["board"]), settings["rank"]
         self._process = psutil.Process(settings["pid"])
         self._seconds_per_look, self._seconds_compiling = settings["seconds"] / looks, 0.0
-        self._sighting = RankStatus(platform.node(), time.time(), beats, strikes=0, stacks="")
+        self._status = RankStatus(platform.node(), time.time(), beats, strikes=0, stacks="")
 
     def look(self) -> None:
         """Collect the stacks of the rank and its workers, and post them with one more strike.
@@ -65,7 +65,7 @@ class StuckRank:
         if is_excused or _DEBUGGED.search(stacks):
             self._post(0, stacks)
         else:
-            self._post(self._sighting.strikes + 1, stacks)
+            self._post(self._status.strikes + 1, stacks)
 
     def note_progress(self) -> None:
         """Post that the rank is moving again.
@@ -75,9 +75,9 @@ class StuckRank:
         self._post(strikes=0, stacks="")
 
     def _post(self, strikes: int, stacks: str) -> None:
-        self._sighting = replace(self._sighting, time=time.time(), strikes=strikes, stacks=stacks)
+        self._status = replace(self._status, time=time.time(), strikes=strikes, stacks=stacks)
         with suppress(OSError):  # a full disk must not keep the run alive
-            stalls.post(self._board, self._rank, self._sighting)
+            stalls.post(self._board, self._rank, self._status)
 
     def end_if_stalled(self) -> None:
         """End the rank and this watcher if the run has stalled.
@@ -87,11 +87,11 @@ class StuckRank:
         if not stalls.verdict(self._board):
             seconds, count = self._settings["seconds"], self._settings["ranks"]
             # A watcher that has fallen silent has gone down with its node.
-            seen = stalls.sightings(self._board, since=time.time() - seconds - _SECONDS_TO_ANSWER)
-            seen[self._rank] = self._sighting
-            if any(sighting.strikes < self._looks for sighting in seen.values()):
+            seen = stalls.statuses(self._board, since=time.time() - seconds - _SECONDS_TO_ANSWER)
+            seen[self._rank] = self._status
+            if any(status.strikes < self._looks for status in seen.values()):
                 return
-            waited = (self._sighting.strikes - self._looks) * self._seconds_per_look
+            waited = (self._status.strikes - self._looks) * self._seconds_per_look
             if len(seen) < count and waited < _SECONDS_TO_ANSWER:
                 return
             with suppress(OSError):

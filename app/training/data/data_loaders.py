@@ -1,20 +1,16 @@
 """The loaders that give a rank its batches for training, evaluation and prediction."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from app.config.schema import Config, Train
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.fingerprints import is_audited
-from app.core.loading.bad_samples import BadSample
-from app.core.loading.batches import LocalBatch, Samples, split_at, split_batch, with_sample_seeds
+from app.core.loading.batches import LocalBatch
 from app.core.loading.loader import Loader
 from app.core.loading.order.epochs import Epochs, ListedEpochs, OneBatch
 from app.core.loading.order.iterable import IterableEpochs
@@ -22,11 +18,9 @@ from app.core.loading.order.shards import ShardEpochs
 from app.core.loading.readers.iterable import IterableReader
 from app.core.loading.train_loader import TrainLoader
 from app.core.optional_methods import TRAINING_HOOKS, optional_method
-from app.core.seeding import derive
-from app.core.system.heartbeat import heartbeat
 from app.core.system.memory import PassOutOfMemory
 from app.errors import OWN_LOOP, Refusal
-from app.launch.stopping import Stop, ValidationInterrupted
+from app.launch.stopping import Stop
 from app.training.data.changes import DataWatch
 from app.training.data.shortcuts import cache_notices, keep_shards_open
 from app.training.data.splits import Splits
@@ -57,7 +51,7 @@ class DataLoaders:
         `auto_sizes` are the keys of `dataloader` whose sizes `auto` has found.
         A signal in `stop` cuts a long evaluation short.
         """
-        self.splits, self._runtime, self.auto_sizes = splits, runtime, list(auto_sizes)
+        self.splits, self.runtime, self.auto_sizes = splits, runtime, list(auto_sizes)
         self.stop = stop or Stop()
         self.by_split: dict[str, Loader] = {}
         self.batch_device = runtime.device
@@ -67,13 +61,13 @@ class DataLoaders:
     def configure(self, config: Config) -> None:
         """Close the loaders, and set up the order and the loaders again for this config."""
         self.close()
-        device = self._runtime.device
+        device = self.runtime.device
         self.config = config
         self.epochs = OneBatch(self._epochs()) if config.debug.overfit else self._epochs()
         is_counted = not isinstance(self.epochs, IterableEpochs) or self.epochs.is_counted
         self.steps_per_epoch = self.epochs.first_step(1) if is_counted else None
         self.total_steps = config.train.max_steps or self.epochs.first_step(config.train.epochs)
-        keep_shards_open(self.splits.readers, config, self._runtime)
+        keep_shards_open(self.splits.readers, config, self.runtime)
         for reader in self.splits.on_device_readers():
             reader.keep_on(torch.device("cpu") if config.dataloader.workers else device)
         self._make_loaders()
@@ -84,7 +78,7 @@ class DataLoaders:
         self._make_loaders()
 
     def _make_loaders(self) -> None:
-        config, runtime, settings = self.config, self._runtime, self.config.dataloader
+        config, runtime, settings = self.config, self.runtime, self.config.dataloader
         self.by_split = {
             name: Loader(
                 reader,
@@ -119,13 +113,13 @@ class DataLoaders:
         size, drop_last = settings.batch_size, settings.drop_last
         if isinstance(reader, IterableReader):
             needs_length = not config.train.max_steps
-            return IterableEpochs(reader, size, self._runtime, drop_last, needs_length)
+            return IterableEpochs(reader, size, self.runtime, drop_last, needs_length)
         if splits.batch_sampler_epochs:
             return splits.batch_sampler_epochs
         if settings.shuffle == "shards" and splits.sampler is None:
             streams, window = settings.streams, settings.shuffle_window
             return ShardEpochs(reader.dataset, size, config.seed, streams, window, drop_last)
-        shuffle, notices = settings.shuffle != "none", self._runtime.notices
+        shuffle, notices = settings.shuffle != "none", self.runtime.notices
         epochs = ListedEpochs(
             reader.dataset, size, config.seed, notices, drop_last, shuffle, splits.sampler
         )
@@ -148,7 +142,7 @@ class DataLoaders:
 
     def begin_training(self, steps_done: int, task: object) -> None:
         """Bring the data to where the run stands, and watch it if any code may change it."""
-        config, splits, runtime = self.config, self.splits, self._runtime
+        config, splits, runtime = self.config, self.splits, self.runtime
         self.set_epoch_of(max(0, steps_done - 1))
         has_hooks = any(optional_method(task, name) for name in _HOOKS)
         may_change = has_hooks or splits.has_sampler or any(config.callbacks.values())
@@ -205,7 +199,7 @@ class DataLoaders:
         if self._watch and self.splits.is_iterable and self._is_check_due(step + 1):
             self._watch.after_stream_was_read()
         if self.config.dataloader.cache:
-            self._runtime.notices.add(*cache_notices(self.splits.readers))
+            self.runtime.notices.add(*cache_notices(self.splits.readers))
         return batch
 
     def dataset_names(self, split: str) -> list[str]:
@@ -215,79 +209,6 @@ class DataLoaders:
         keys = [key for key in self.by_split if key.partition("/")[0] == split]
         return [] if split in self.splits.unscored else keys
 
-    def scored_batches(self, key: str, in_global_batches: bool) -> Iterator[LocalBatch]:
-        """Return the batches on which a set is scored.
-
-        The whole set is one batch of many micro-batches, unless `in_global_batches` cuts it into
-        batches of `dataloader.batch_size`.
-        """
-        config, ranks, seed = self.config, self._runtime.ranks, self.config.seed
-        self.check_unchanged()  # now, since `after_split` may undo what `before_split` has done
-        if config.debug.overfit:
-            loader, samples = self.by_split["train"], next(self.epochs.rest_of_epoch(0))[:]
-        else:
-            loader = self.by_split[key]
-            samples = with_sample_seeds(np.arange(self.splits.scored_sizes[key]), seed, key)
-        (size, evenly), batch_size = self._eval_batching(key), config.dataloader.batch_size
-        if config.debug.eval_batches:
-            samples = samples[: config.debug.eval_batches * batch_size]
-        batches: Iterable[LocalBatch]
-        if isinstance(size, list):  # the sizes of the batches of a data module's batch sampler
-            starts = [n for n in itertools.accumulate(size, initial=0) if n < len(samples)]
-            batches = [split_at(samples, starts, ranks, derive(seed, key))]
-        elif in_global_batches:
-            batches = (
-                split_batch(samples[n : n + batch_size], size, ranks, derive(seed, key, n), evenly)
-                for n in range(0, len(samples), batch_size)
-            )
-        else:
-            batches = [split_batch(samples, size, ranks, derive(seed, key), evenly)]
-        return self._load_scored(loader, batches)
-
-    def predicted_batches(self, key: str) -> Iterator[LocalBatch]:
-        """Return a set's batches for prediction, each with one micro-batch for each rank.
-
-        The indices are made batch by batch, so those of the whole set are never in memory.
-        """
-        ranks, seed, count = self._runtime.ranks, self.config.seed, self.splits.scored_sizes[key]
-        sizes = self._eval_batching(key)[0]
-        size = max(sizes) if isinstance(sizes, list) else sizes
-
-        def batch_from(start: int) -> LocalBatch:
-            indices = np.arange(start, min(start + size * ranks.size, count))
-            seeds = np.array([derive(seed, "predict", n) >> 1 for n in indices.tolist()])
-            batch = split_batch(Samples(indices, seeds), size, ranks, 0, evenly=False)
-            # Number and seed micro-batches within the whole set, so the world size has no effect.
-            numbers = [start // size + each.index for each in batch.micro_batches]
-            batch.micro_batches = [
-                replace(each, index=number, seed=derive(seed, "predict pass", number))
-                for each, number in zip(batch.micro_batches, numbers, strict=True)
-            ]
-            return batch
-
-        starts = range(0, count, size * ranks.size)
-        return self._load_scored(self.by_split[key], map(batch_from, starts))
-
-    def batches_in(self, key: str) -> int:
-        """Return the number of micro-batches in which a set is scored, over all ranks."""
-        size = self._eval_batching(key)[0]
-        return len(size) if isinstance(size, list) else -(-self.splits.scored_sizes[key] // size)
-
-    def _eval_batching(self, key: str) -> tuple[Any, bool]:
-        """Return a set's micro-batch size, or a list of sizes, and whether to split evenly.
-
-        The sets of a Lightning data module are split as its own loaders would split them.
-        """
-        own = self.splits.eval_batch_sizes.get(key)
-        is_grouped = isinstance(own, list) and self.config.is_lightning()
-        if is_grouped or (isinstance(own, int) and not self.config.dataloader.eval_batch_size):
-            return own, False
-        return self.config.eval_batch_size(self._runtime.ranks.size), True
-
-    def _load_scored(self, loader: Loader, batches: Iterable[LocalBatch]) -> Iterator[LocalBatch]:
-        for batch in loader.load(batches):
-            yield replace(batch, inputs=map(self._scored_inputs, batch.inputs))
-
     def micro_batch_size(self, batch_size: int) -> int:
         """Return the micro-batch size for a global batch of this size.
 
@@ -296,7 +217,7 @@ class DataLoaders:
         config = self.config
         if self.splits.batch_sampler_epochs and not config.exact:
             config = config.with_dataloader(batch_size=batch_size)
-        return config.micro_batch_size(self._runtime.ranks.size)
+        return config.micro_batch_size(self.runtime.ranks.size)
 
     def effective_config(self) -> Config:
         """Return the config with the batch sizes that are really used.
@@ -308,14 +229,14 @@ class DataLoaders:
         return self.config.with_dataloader(
             batch_size=self.epochs.batch_size,
             micro_batch_size=self.micro_batch_size(self.epochs.batch_size),
-            eval_batch_size=self.config.eval_batch_size(self._runtime.ranks.size),
+            eval_batch_size=self.config.eval_batch_size(self.runtime.ranks.size),
         )
 
     def shrink_or_raise(self, error: PassOutOfMemory) -> None:
         """Halve the size that ran out of memory if `auto` chose it, or else raise the error."""
         follows_auto = error.key == "eval_batch_size" and not self.config.dataloader.eval_batch_size
         is_auto = error.key in self.auto_sizes or (follows_auto and self.auto_sizes)
-        can_be_redone = error.can_be_redone and self._runtime.survives_a_failed_pass
+        can_be_redone = error.can_be_redone and self.runtime.survives_a_failed_pass
         if not (is_auto and error.size > 1 and can_be_redone):
             raise error
         half = math.ceil(error.size / 2)
@@ -323,7 +244,7 @@ class DataLoaders:
         self.train.restart()
         if error.key not in self.auto_sizes:
             self.auto_sizes.append(error.key)
-        self._runtime.notices.add(
+        self.runtime.notices.add(
             f"a pass of {error.size} samples ran out of memory, and is repeated with "
             f"dataloader.{error.key}={half}"
         )
@@ -340,17 +261,3 @@ class DataLoaders:
             self.train.restart()
         for loader in self.by_split.values():
             loader.close()
-
-    def _scored_inputs(self, inputs: Any) -> Any:
-        """Return the inputs, unless any rank has a bad sample or must stop. It is a collective."""
-        runtime, failure = self._runtime, inputs if isinstance(inputs, BadSample) else None
-        heartbeat()
-        has_failed, signal = runtime.ranks.all_reduce_max(
-            [failure is not None, self.stop.overdue_signal()]
-        )
-        if has_failed:
-            runtime.ranks.raise_first(failure)
-        if signal:
-            self.stop.signal = signal
-            raise ValidationInterrupted
-        return inputs

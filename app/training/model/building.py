@@ -17,6 +17,7 @@ from app.core.seeding import derive, seed_all
 from app.errors import Refusal
 from app.runs.monitoring.trackers import Trackers
 from app.training.data.data_loaders import DataLoaders
+from app.training.data.scored_batches import batches_in
 from app.training.model.layers import refuse_narrow_strided_convs
 from app.training.model.modes import (
     enter_train_mode,
@@ -93,6 +94,6 @@ def _run_setup(
         reseed=partial(seed_all, derive(config.seed, "data"), runtime.device),
         runtime=runtime,
         requests=Requests(),
-        batches_in=loaders.batches_in,
+        batches_in=partial(batches_in, loaders),
         trackers=trackers,
     )

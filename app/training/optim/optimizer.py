@@ -14,7 +14,7 @@ from app.core.checkpoint.optimizer_state import optimizer_parts
 from app.core.checkpoint.stored import Stateful
 from app.core.distributed.base import Runtime
 from app.core.gradients.sparse import make_gradient_dense
-from app.core.optimizers import is_fused, is_torch_optimizer
+from app.core.optimizers import is_fused, is_torch_optimizer, parameters_of
 from app.core.optional_methods import optional_method, signature_of
 from app.core.seeding import derive, seed_all
 from app.errors import Refusal
@@ -45,7 +45,7 @@ class ScheduledOptimizer:
         self.name, self.every = (entry.name, entry.every) if entry else (None, 1)
         self.needs_closure = _needs_closure(optimizer, make or type(optimizer))
         self._seed, self._runtime = seed, runtime
-        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        own = set(parameters_of(optimizer))
         self.parameters = {
             n: p for n, p in module.named_parameters() if p in own and p.requires_grad
         }
