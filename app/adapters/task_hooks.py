@@ -57,7 +57,7 @@ class TaskHooks:
         self.is_epoch_open = False  # whether an epoch has had a step, and not yet its end's hooks
 
     def methods_for(self, task: object) -> dict[str, Any]:
-        """Return those of a task's optional methods for which the project has a use."""
+        """Return those of a task's optional methods that the module or a callback needs."""
         model, calls, is_manual = self._model, self._calls, self._updates.is_manual
         offered: dict[str, Any] = {}
         for hook, names in _HOOKS.items():

@@ -33,7 +33,7 @@ class Row:
 
     folder: str
     state: str
-    reason: str | None = None  # SLURM's, for a job that is queued
+    reason: str | None = None  # SLURM's for a queued job, or why a run has ended before its end
     step: int | None = None
     total_steps: int | None = None
     objective: str | None = None
@@ -44,6 +44,7 @@ class Row:
     log: str | None = None
     changed: float = 0  # when its folder was last written to, in seconds since 1970
     jobs: list["Row"] = field(default_factory=list)
+    winner: str | None = None  # the overrides of a halving sweep's best setting
 
 
 def main(arguments: list[str]) -> int:
@@ -71,10 +72,7 @@ def main(arguments: list[str]) -> int:
             for name in halving.winners_jobs:
                 terminal.say(f"  {sweep.folder}/{name}")
         elif halving:
-            terminal.say(
-                f"Halving has no winner yet, and has last compared at {halving.rungs[-1]}. A "
-                "paused job is dropped, or waits for others."
-            )
+            terminal.say(f"Halving has no winner yet. Its last rung was at {halving.rungs[-1]}.")
     if rows:
         _print(rows, Path())
     elif not opened:
@@ -110,6 +108,11 @@ class _Reader:
             with suppress(Refusal):
                 best = max if RunFolder(Path(scored[0].folder)).config().goal == "max" else min
                 row.objective, row.value = scored[0].objective, best(j.value or 0 for j in scored)
+        if halving := read_halving(found.path):
+            row.winner = halving.winner
+            for job in jobs:
+                if job.state == "paused" and Path(job.folder).name in halving.dropped_jobs:
+                    job.reason = "dropped"
         if _STATES.index(state) > _STATES.index("submitted"):
             self._add_follow_up(row, found.path)
         return row
@@ -174,7 +177,7 @@ def _add_ending(
     is_cancelled = was_cancelled(path) or (job is not None and job.state == "cancelled")
     log = RunFolder(path).log
     if status in ("finished", "paused"):
-        row.state = status
+        row.state, row.reason = status, "stopped early" if result.get("stopped_early") else None
     elif status == "failed":
         row.state, row.cause = status, cause_in(result["error"])
     elif status == "interrupted" or (is_cancelled and not status):
@@ -216,7 +219,9 @@ def _state_text(row: Row) -> str:
     if not counts:
         return f"{row.state} ({row.reason})" if row.reason else row.state
     text = ", ".join(f"{counts[state]} {state}" for state in _STATES if counts[state])
-    return f"{text}; {row.reason} is under way" if row.reason else text
+    if row.reason:
+        return f"{text}; {row.reason} is under way"
+    return f"{text}; it has a winner" if row.winner else text
 
 
 def _print(rows: list[Row], root: Path) -> None:

@@ -23,6 +23,11 @@ class Stop:
     signal: int = 0  # the first signal that came, or 0
     came_at: float = math.inf  # when it came, by time.monotonic()
     is_immediate: bool = False  # whether a signal raises at once, as there is nothing to save
+    has_had_ctrl_c: bool = False
+
+    def forget(self) -> None:
+        """Drop an earlier request, as that of a notebook's earlier cell."""
+        self.signal, self.came_at, self.has_had_ctrl_c = 0, math.inf, False
 
     def overdue_signal(self) -> int:
         """Return the signal if it came long enough ago to cut a validation short, or else 0."""
@@ -57,17 +62,15 @@ def catching_signals(announce: bool, given: Stop | None = None) -> Iterator[Stop
     The `Stop` is a new one, unless one is `given`.
     """
     stop = given or Stop()
-    pressed_before = False
 
     def handle(number: int, frame: object) -> None:
-        nonlocal pressed_before
         if not stop.signal:
             stop.signal, stop.came_at = number, time.monotonic()
-        if stop.is_immediate or (number == signal.SIGINT and pressed_before):
+        if stop.is_immediate or (number == signal.SIGINT and stop.has_had_ctrl_c):
             stop.is_immediate = False  # the cleanup that follows must not be interrupted too
             raise KeyboardInterrupt
         if number == signal.SIGINT:
-            pressed_before = True
+            stop.has_had_ctrl_c = True
             if announce:
                 # The signal may have interrupted a print(), and the reader of stderr may be gone.
                 with suppress(OSError):

@@ -4,6 +4,7 @@ import itertools
 import math
 import multiprocessing
 import os
+import signal
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from app.config.schema import Config, config_to_dict, flatten
 from app.core.system.machine import cores_per_rank
+from app.core.system.signals import exit_with_parent
 from app.errors import Refusal
 from app.reports.curves import MAX_POINTS, MIN_POINTS, POINTS_PER_PAGE, Curve, read_curves
 from app.runs.attempt import is_locked
@@ -76,8 +78,14 @@ def find_runs(root: Path, shown_from: Path, may_fork: bool = False) -> list[Run]
     processes = min(len(paths) // _RUNS_WORTH_A_PROCESS, cores_per_rank(1))
     if not may_fork or processes < 2:
         return list(itertools.starmap(read_run, arguments))
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin_reader) as pool:
         return list(pool.map(read_run, *zip(*arguments, strict=True), chunksize=25))
+
+
+def _begin_reader() -> None:
+    """Leave it to the parent to answer a Ctrl-C, and never outlive it."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    exit_with_parent()
 
 
 def read_run(path: Path, label: str, max_points: int = MAX_POINTS) -> Run:

@@ -15,6 +15,7 @@ class Halving(NamedTuple):
     rungs: list[str]  # the points in training at which the settings were compared
     winner: str | None  # the overrides of the best setting, once there is one
     winners_jobs: list[str]  # the names of that setting's folders
+    dropped_jobs: set[str]  # the names of the folders of those that do not go on
 
 
 def read_halving(sweep: Path) -> Halving | None:
@@ -28,5 +29,7 @@ def read_halving(sweep: Path) -> Halving | None:
         winner = " ".join(best["overrides"]) if best else None
         jobs = list(best.get("jobs", []))
         rungs = [each["rung"] for each in stored["rounds"]]
-        return Halving(list(stored["over"]), rungs, winner, jobs)
+        settings = [setting for each in stored["rounds"] for setting in each["settings"]]
+        dropped = {job for setting in settings if not setting["goes_on"] for job in setting["jobs"]}
+        return Halving(list(stored["over"]), rungs, winner, jobs, dropped)
     return None

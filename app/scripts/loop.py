@@ -29,6 +29,7 @@ from app.runs.continuing import Start
 from app.runs.logs import loggable
 from app.runs.monitoring.metrics import StepMetrics
 from app.scripts.carrying import CarriedRows
+from app.scripts.checkpoints import Batches, ScriptCheckpoints
 from app.scripts.cursor import OUTSIDE, CallSite, Cursor, first_seed
 from app.scripts.gradients import HeldGradients
 from app.scripts.loaders import IndexedBatches, is_indexed
@@ -38,7 +39,6 @@ from app.scripts.ready_batches import ReadyBatches
 from app.scripts.record import ScriptRecord
 from app.scripts.rules import Rules
 from app.scripts.running import ScriptStopped
-from app.scripts.saving import Batches, Saving
 from app.scripts.scoring import Function, Results, means_of, rows_of, run_on_batches
 from app.scripts.sharded_draws import ShardedDraws
 from app.scripts.step import Step, StepParts
@@ -52,9 +52,9 @@ class ScriptLoop:
 
     def __init__(self, job: Job, start: Start, runtime: Runtime, stop: Stop) -> None:
         self.job, self.runtime, self._start, self._stop = job, runtime, start, stop
-        self._checkpoint = Checkpoint(start.checkpoint, runtime) if start.checkpoint else None
-        stored = self._checkpoint.state_of("cursor") if self._checkpoint else None
-        if self._checkpoint and stored is None:
+        checkpoint = Checkpoint(start.checkpoint, runtime) if start.checkpoint else None
+        stored = checkpoint.state_of("cursor") if checkpoint else None
+        if checkpoint and stored is None:
             raise Refusal(
                 f"resume={job.config.resume} is a run of the built-in loop, which a script cannot "
                 "continue. Load its weights.pt in the script."
@@ -78,7 +78,7 @@ class ScriptLoop:
             record.observer,
         )
         self._step_parts.begin_loop()
-        self._saving = Saving(self._step_parts, record, self._checkpoint, start)
+        self._checkpoints = ScriptCheckpoints(self._step_parts, record, checkpoint, start)
         self._step: Step | None = None  # the one that the script has been given
         self._compared_loop = 0  # the last outermost loop whose data the ranks have compared
         self._epoch_count = 0  # of the `epochs` loop that is under way
@@ -94,7 +94,7 @@ class ScriptLoop:
         self._undo.enter_context(self._rules.in_force())
         self._sharded_draws = ShardedDraws(runtime)
         self._undo.callback(self._sharded_draws.turn_off)
-        if self._checkpoint:  # torch cannot know that the optimizer has stepped before the stop
+        if checkpoint:  # torch cannot know that the optimizer has stepped before the stop
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
         # A later session of this process must not take this one's seed for its script's.
         self._undo.callback(seed_all, derive(job.config.seed, "after the script"), runtime.device)
@@ -111,11 +111,13 @@ class ScriptLoop:
         cursor = self._cursor
         self._epoch_count = count = len(numbers)
         in_epochs = cursor.in_epochs(site)
+        if self.catches_signals:
+            self._stop.forget()
         with self._rewound_at_end(with_weights=True), in_epochs as first, self._signals_caught():
             if first is None:
                 return
             if cursor.target and cursor.target.batch == OUTSIDE:  # saved at the end of this loop
-                self._saving.restore()
+                self._checkpoints.restore()
                 self._open()
             for epoch in range(first, count):
                 cursor.begin_epoch(epoch)
@@ -128,9 +130,14 @@ class ScriptLoop:
             if self.record.is_open and first < count:
                 # From here, a longer run can go on, and an error in later code loses no step.
                 cursor.begin_epoch(count)
-                self._saving.save(None)
-                self._stop.is_immediate = True
-                self._rest()
+                if self.catches_signals and self._stop.signal:  # no step is left to obey it
+                    self.result = self._checkpoints.end_early(None, self._stop.signal)
+                else:
+                    self._checkpoints.save(None)
+                    self._stop.is_immediate = True
+                    self._rest()
+        if self.result is not None:
+            self.end_script()
 
     def steps(self, loader: Any, site: CallSite) -> Iterator[Step]:
         self._begin("session.steps")
@@ -149,7 +156,7 @@ class ScriptLoop:
             seed = derive(self._cursor.seed, "steps", *place[:3])
             batches = undo.enter_context(closing(source.for_training(seed, first)))
             if self._cursor.is_catching_up:
-                self._saving.restore()
+                self._checkpoints.restore()
             self.modules.refresh()
             self._stop.is_immediate = False  # from here on, a signal waits for the run to be saved
             record.stop_sync.send([])
@@ -165,14 +172,14 @@ class ScriptLoop:
                     refuse_different_data(source, self.runtime)
                 flags = record.stop_sync.flags()
                 if (signal := flags.signal) or record.is_paused():
-                    self.result = self._saving.end_early(source, signal)
+                    self.result = self._checkpoints.end_early(source, signal)
                     break
-                self._saving.save_if_due(source, bool(flags.is_checkpoint_overdue))
+                self._checkpoints.save_if_due(source, bool(flags.is_checkpoint_overdue))
                 yield self._begin_step(batch, index, source.order_checksum())
                 self._end_step()
                 record.observer.on_phase("data")
             else:
-                self._saving.next_batch.compare(None)
+                self._checkpoints.next_batch.compare(None)
                 return
         self.end_script()
 
@@ -218,7 +225,7 @@ class ScriptLoop:
                 )
             if not self.record.is_open:
                 self._open()
-            self._saving.refuse_drift()
+            self._checkpoints.refuse_drift()
             self.record.settle(logs_last_step=True)
             self.result = self.record.end("finished")
         return self.result
@@ -240,9 +247,9 @@ class ScriptLoop:
         return catching_signals(True, self._stop) if self.catches_signals else nullcontext()
 
     def _at_edge(self, with_weights: bool = False) -> None:
-        """Pass the start or the end of a loop."""
+        """At a loop's start or end, copy the tracked state, or put back that copy after a stop."""
         self._sharded_draws.turn_off()
-        self._saving.keep_or_rewind(with_weights)
+        self._checkpoints.keep_or_rewind(with_weights)
 
     @contextmanager
     def _rewound_at_end(self, with_weights: bool = False) -> Iterator[None]:
@@ -293,7 +300,7 @@ class ScriptLoop:
         self.record.report_step(metrics)
         if is_audited(step.number):
             meet_at(f"the end of step {step.number}", self.runtime.ranks)
-            self._saving.refuse_drift()
+            self._checkpoints.refuse_drift()
 
     def _is_cut_short(self, index: int) -> bool:
         if self.steps_to_verify is None or self._cursor.place.epoch == OUTSIDE:
@@ -303,12 +310,12 @@ class ScriptLoop:
     def _open_at_first_step(self, loader: Any, source: Batches, batch: LocalBatch) -> None:
         plan, config = self.record.plan, self.job.config
         plan.batch_size, plan.workers = source.batch_size or batch.global_size, source.workers
-        if self._checkpoint is None:
+        if self._start.checkpoint is None:
             plan.data = asdict(source.origin())
             if self._cursor.place.epoch != OUTSIDE and isinstance(loader, Sized):
                 with suppress(TypeError):  # the loader of an IterableDataset may have no length
                     plan.steps = self._epoch_count * len(loader)
-        self._saving.next_batch.compare(source)
+        self._checkpoints.next_batch.compare(source)
         self._rules.refuse_own_ddp()
         effective = self.record.effective_config()
         note_batch_dependent_layers(self.modules.by_name, effective, self.runtime)

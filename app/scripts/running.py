@@ -16,6 +16,8 @@ from app.runs.provenance.user_code import script_source
 if TYPE_CHECKING:
     from app.scripts.loop import ScriptLoop
 
+_STATUS_OF_BAD_USAGE = 2  # with which argparse and click exit
+
 # Composes the job that a script's arguments to `Session` stand for.
 ComposeJob = Callable[[], Job]
 # While samerun runs a script, `Session` gets its loop from this function.
@@ -80,9 +82,20 @@ def run_file(
     except SystemExit as ending:
         if ending.code:
             how = "status " if isinstance(ending.code, int) else ""
-            raise Failure(f"error: {source.original.name} exited with {how}{ending.code}") from None
+            message = f"error: {source.original.name} exited with {how}{ending.code}"
+            raise Failure(message + _hint_on_flags(ending.code, flags)) from None
     finally:
         session_opener = None
+
+
+def _hint_on_flags(status: object, flags: list[str]) -> str:
+    """Suggest hyphens, if argparse seems to have refused a flag with underscores."""
+    names = [name for flag in flags if (name := flag.partition("=")[0]).startswith("--")]
+    typed = next((name for name in names if "_" in name), None)
+    if status != _STATUS_OF_BAD_USAGE or typed is None:
+        return ""
+    flag = typed.replace("_", "-")
+    return f"\nhint: if the script's flag is {flag}, write +args.{flag[2:]} with the same hyphens."
 
 
 @contextmanager

@@ -98,7 +98,7 @@ def one_model(workload, bench, data, rounds):
     contenders = [
         samerun(bench, "samerun", workload, f"data.root={root}"),
         *peers_on(bench, workload, root, workers=workers),
-        peer(bench, "the hand-tuned loop", loops.tuned, workload, root),
+        peer(bench, "the loop by hand", loops.tuned, workload, root),
     ]
     best = race(contenders, rounds)
     for name in list(best)[1:]:
@@ -165,7 +165,10 @@ def sameness(bench, data, rounds):
 
 
 def rounding(bench, data, rounds):
-    """What each choice that changes rounding gains. Half precision is left out on a CPU."""
+    """What each choice that changes rounding gains. Half precision is left out on a CPU.
+
+    `Ticking` takes `progress`, so `compile=true` compiles the model and not the loss.
+    """
     halves = ["precision=bf16-mixed", "precision=16-mixed", "precision=tf32"]
     for workload in ("CNN", "GPT"):
         choices = ["cudnn=fast", "compile=true", *["channels_last=true"] * (workload == "CNN")]

@@ -85,3 +85,8 @@ def test_cancel_a_job_and_then_its_sweep(project, parallel):
     assert states_of(project, "s") == ["stopped"] * 4
     project.run(command)
     assert states_of(project, "s") == ["finished"] * 4
+
+
+def test_a_run_that_has_stopped_early_says_so(here):
+    here.run("name=a optimizer.lr=0 train.patience=1")
+    assert "finished (stopped early)" in here.run("status")

@@ -51,6 +51,7 @@ def test_args_without_a_script_and_a_script_without_a_session_are_refused(here):
     here.write("plain.py", "print('trained')")
     here.refused("script=plain.py", "without creating a samerun.Session")
     assert "unrecognized arguments: --rate" in here.run(f"{LOOPS} +args.rate=1", status=1)
+    assert "write +args.top-rate" in here.run(f"{LOOPS} +args.top_rate=1", status=1)
 
 
 def test_a_named_run_is_refused_with_other_flags(here):

@@ -90,6 +90,7 @@ def test_in_a_jupyter_kernel_cells_are_interrupted_and_repeated(project, expecte
         cell(WAIT_FOR_A_SIGNAL)
         assert interrupt_at("end of epoch 0") == ("interrupted", 3)
         assert interrupt_at("step 5") == ("interrupted", 5)
+        assert interrupt_at("end of epoch 2") == ("interrupted", 9)
         assert "continuing from" in cell(f"place = None{source}")
         assert "finished at step 9" in cell("run = session.finish(); print(run)")
         assert project.sha("a") == expected

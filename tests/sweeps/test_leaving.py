@@ -99,6 +99,7 @@ def test_halving_goes_on_by_itself_and_runs_a_killed_job_again(project, expected
     assert states_of(project, "s") == ["paused", "finished", "failed"]
     shown = project.run("status outputs/s")
     assert "winner: optimizer.lr=0.01" in shown and "killed 3 times" in shown
+    assert "paused (dropped)" in shown and "it has a winner" in project.run("status")
     project.refused("export outputs/s s.pt", "The winner is outputs/s/optimizer.lr-0.01")
 
 

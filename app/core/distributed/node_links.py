@@ -18,7 +18,7 @@ from app.core.distributed.ranks import Ranks
 MOST_RANKS = 16  # each rank writes to all others
 # With these limits, all unread messages fit a socket's buffer, so two writers cannot block each
 # other.
-MOST_BYTES, _MOST_UNREAD = 2**13, 8
+MOST_BYTES, _MOST_UNREAD, _BUFFER_BYTES = 2**13, 8, 2**17
 _NUMBER = struct.Struct("I")
 
 
@@ -29,6 +29,7 @@ class NodeLinks:
         self._rank, self._sockets = rank, sockets
         for link in sockets.values():
             link.settimeout(None)  # a library may have set a default, and a rank may wait long
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         self._readers = {other: link.makefile("rb") for other, link in sorted(sockets.items())}
         self._unread: deque[dict[int, bytes]] = deque()  # each holds only this rank's message yet
         # A forked worker must not keep the sockets open, or this rank's death would go unseen.
@@ -54,7 +55,7 @@ class NodeLinks:
     def _read_oldest(self) -> None:
         by_rank = self._unread[0]
         for other, reader in self._readers.items():
-            if other not in by_rank:  # a signal may have interrupted an earlier call
+            if other not in by_rank:  # a signal may have interrupted an earlier call's wait
                 if len(header := reader.read(_NUMBER.size)) < _NUMBER.size:
                     raise ConnectionError(f"rank {other} has closed its connection")
                 by_rank[other] = reader.read(*_NUMBER.unpack(header))

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -26,7 +26,7 @@ _ENOUGH_FOR_ALL_THREADS = 2**16  # elements, for torch to run an operation in pa
 
 @contextmanager
 def yielding_to_other_programs() -> Iterator[None]:
-    """Watch within the block whether this thread has to wait for a core."""
+    """Within the block, stop the spinning whenever this thread has to wait for a core."""
     statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
     threads = torch.get_num_threads()
     if threads == 1 or "OMP_WAIT_POLICY" in os.environ or not statistics.exists():
@@ -46,7 +46,8 @@ def _watch(statistics: Path, teams: int, has_ended: threading.Event) -> None:
         return int(statistics.read_text().split()[1]) / 1e9, time.monotonic()
 
     is_yielding, (waited, then) = False, read()
-    with ExitStack() as idle_teams:
+    # An executor raises this error once Python has begun to exit.
+    with suppress(RuntimeError), ExitStack() as idle_teams:
         while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
             total, now = read()
             share, waited, then = (total - waited) / (now - then), total, now

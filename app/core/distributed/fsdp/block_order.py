@@ -3,6 +3,9 @@
 Ranks that run different blocks exchange the wrong weights, and ranks that use different parameters
 add up the wrong gradients, with no error when the sizes happen to agree. A write to a gathered
 weight is lost.
+
+These hooks are needed even under `safeguards=off`. They also give zeros to parameters that only
+some passes use, and decide when a block's gradients are reduced.
 """
 
 import zlib
@@ -68,8 +71,10 @@ class BlockOrderCheck:
     def in_task_hook(self) -> Iterator[None]:
         """Refuse any call of the model or its blocks, while a hook of the task runs."""
         self._is_in_hook = True
-        yield
-        self._is_in_hook = False
+        try:
+            yield
+        finally:
+            self._is_in_hook = False
 
     def end_step(self) -> None:
         """Stop the run if the ranks have used different parameters in a reentrant checkpoint.

@@ -15,7 +15,7 @@ from app.scripts.summaries import NextBatch
 Batches = IndexedBatches | ReadyBatches
 
 
-class Saving:
+class ScriptCheckpoints:
     """Knows what a script's checkpoint holds, and when to write one."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Saving:
             # The save that is measured must block, as the save after SLURM's warning will.
             self.save(source, in_background=not record.checkpoint_timer.should_measure_a_save)
 
-    def end_early(self, source: Batches, signal: int) -> dict[str, Any]:
+    def end_early(self, source: Batches | None, signal: int) -> dict[str, Any]:
         """Save the run for a signal or a pause, and write and return its result."""
         meet_at("a stop", self._parts.runtime.ranks)
         fast_exit = self._record.is_slurm_waiting(signal or None)
