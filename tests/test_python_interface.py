@@ -5,7 +5,6 @@ import os
 import random
 import signal
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -164,13 +163,13 @@ def test_in_a_jupyter_kernel_ctrl_c_saves_the_run_and_returns_control(project):
         assert "finished at step 6" in cell(SCRIPT + "one = train('name=one')")
         cell("two = train('name=two', 'strategy=ddp'); two.model()")
         assert project.sha("one") == project.sha("two")
-        asked = client.execute("train('name=long', 'train.max_steps=1000000')")
+        # By default, the kernel would drop a cell that comes just after this one has failed.
+        asked = client.execute("train('name=long', 'train.max_steps=1000000')", stop_on_error=False)
         wait_until(lambda: metrics_of(project.folder("long")))
         kernel.interrupt_kernel()
         reply = client.get_shell_msg(timeout=60)
         assert reply["parent_header"]["msg_id"] == asked
         assert reply["content"]["ename"] == "KeyboardInterrupt"
-        time.sleep(0.2)  # the kernel drops the cells that are queued behind a failed one
         assert "interrupted at step" in cell("print(samerun.load('outputs/long'))")
         assert project.result("long")["checkpoint"]
     finally:
