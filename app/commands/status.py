@@ -33,7 +33,7 @@ class Row:
 
     folder: str
     state: str
-    reason: str | None = None  # SLURM's for a queued job, or why a run has ended before its end
+    reason: str | None = None  # SLURM's for a queued job, or "dropped" or "stopped early"
     step: int | None = None
     total_steps: int | None = None
     objective: str | None = None

@@ -4,7 +4,6 @@ The ranks are handed the finished config. A launcher that repeats the command li
 would repeat a whole sweep there.
 """
 
-import atexit
 import gc
 import multiprocessing
 import os
@@ -13,17 +12,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar, cast
-
-import psutil
 
 from app.config.checks import requested_ranks
 from app.config.job import Job
-from app.config.own_package import ForNewProcess
 from app.config.schema import Config
 from app.core.distributed.allocation import Allocation, allocation
 from app.core.distributed.placement import Placement
@@ -34,6 +28,7 @@ from app.launch import portable
 from app.launch.devices import choose_placement
 from app.launch.gpus import driver_offers_gpus
 from app.launch.imports import import_user_code, pickled_definitions
+from app.launch.processes import exit_error, set_environment, start_fork_server, start_process
 from app.launch.stopping import Stop, catching_signals
 from app.launch.streams import surviving_closed_output
 
@@ -43,20 +38,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Work = Callable[["Runtime", Stop], T]
 
-# torch reads these once, so they are set before its first use, and alike for every job.
-_ENVIRONMENT = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # lets cuBLAS be deterministic
-    "TORCH_CPP_LOG_LEVEL": "ERROR",  # DDP warns whenever it finds no unused parameters
-    "KINETO_LOG_LEVEL": "6",  # the profiler announces each start and stop
-}
-# The fork server imports these once, so that the ranks that it forks do not have to.
-_PRELOADED = ["hydra.utils", "rich.progress", "torch._dynamo", "torch.utils.tensorboard"]
-_PRELOADED_FOR_FABRIC = ["torch.distributed.fsdp", "lightning.fabric"]
-
 
 def started_ranks(config: Config) -> Ranks:
     """Return the ranks that srun or torchrun started for this command, or this process alone."""
-    _set_environment()
+    set_environment()
     _spare_cores_for_workers([config])
     started = allocation()
     if started is None:
@@ -113,35 +98,6 @@ def _needs_other_kernels(config: Config) -> bool:
     return config.portable and not portable.is_in_effect()
 
 
-def start_process(target: Any, arguments: Any, name: str, spawns: bool) -> BaseProcess:
-    """Start a process that runs `target(*arguments)`, from the fork server unless it `spawns`.
-
-    The signals that stop a run are blocked in that process until it calls `release_signals`.
-    """
-    context: Any = multiprocessing.get_context("spawn" if spawns else "forkserver")
-    if multiprocessing.get_start_method() not in multiprocessing.get_all_start_methods():
-        # joblib's workers have their own start method, which a rank would inherit and not know.
-        multiprocessing.set_start_method("spawn", force=True)
-    process: BaseProcess = context.Process(target=ForNewProcess(target), args=arguments, name=name)
-    _start_resource_tracker()
-    with signals.signals_held(), _without_main_script():
-        process.start()
-    return process
-
-
-@contextmanager
-def _without_main_script() -> Iterator[None]:
-    """Hide the main script from multiprocessing while a process is started.
-
-    multiprocessing would run the script again in each rank, and with it any call of samerun.run.
-    """
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-
-
 def prestart_fork_server(jobs: list[Job]) -> None:
     """Start the fork server early if these jobs may need it.
 
@@ -163,36 +119,6 @@ def _has_several_ranks(config: Config) -> bool:
     return config.strategy.name in ("ddp", "fsdp") or (requested_ranks(config) or 1) > 1
 
 
-def start_fork_server(with_fabric: bool) -> None:
-    """Start multiprocessing's fork server with torch preloaded, unless it is already running."""
-    multiprocessing.set_forkserver_preload(
-        _PRELOADED + (_PRELOADED_FOR_FABRIC if with_fabric else [])
-    )
-    _set_environment()
-    _start_resource_tracker()
-    others = psutil.Process().children()
-    # The server keeps the signals blocked, so one sent to the process group does not kill it.
-    with signals.signals_held():
-        forkserver.ensure_running()
-    for server in set(psutil.Process().children()) - set(others):
-        atexit.register(_kill_and_wait, server)  # or it would linger while it unloads torch
-
-
-def _start_resource_tracker() -> None:
-    """Start multiprocessing's resource tracker ahead of the process that needs it.
-
-    Starting the tracker unblocks some signals, so that must not happen in the `signals_held` block
-    that starts the other process.
-    """
-    with signals.signals_held():
-        resource_tracker.ensure_running()
-
-
-def _set_environment() -> None:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
-
-
 def _spare_cores_for_workers(configs: list[Config]) -> None:
     """Make torch's idle threads sleep, or they would spin on the cores that data workers need.
 
@@ -200,12 +126,6 @@ def _spare_cores_for_workers(configs: list[Config]) -> None:
     """
     if any(config.dataloader.num_workers or config.mode == "tune" for config in configs):
         os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-
-
-def _kill_and_wait(process: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        process.kill()
-        process.wait()
 
 
 def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
@@ -238,20 +158,6 @@ def _supervise(ranks: dict[Connection, BaseProcess], stop: Stop) -> Any:
         if errors:
             raise errors[0]
     return results[next(iter(ranks))]
-
-
-def exit_error(rank: BaseProcess) -> Failure:
-    """Return the error for a process that ended without a report, from its exit code."""
-    rank.join()
-    code = rank.exitcode or 0
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    hint = (
-        " The system does that when it runs out of memory. Try a lower "
-        "dataloader.micro_batch_size or dataloader.num_workers."
-        if code == -signal.SIGKILL
-        else ""
-    )
-    return Failure(f"error: {rank.name} {how}.{hint}")
 
 
 def _rank_main(

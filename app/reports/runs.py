@@ -1,12 +1,12 @@
 """Find the run folders beneath a path and read them. A damaged one does not stop the report."""
 
-import itertools
 import math
 import multiprocessing
 import os
 import signal
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,12 +74,13 @@ def find_runs(root: Path, shown_from: Path, may_fork: bool = False) -> list[Run]
             paths.append(Path(folder))
     # No page has room for more points than this, if a run has four curves.
     points = max(MIN_POINTS, min(MAX_POINTS, POINTS_PER_PAGE // (4 * len(paths) or 1)))
-    arguments = [(path, os.path.relpath(path, shown_from), points) for path in paths]
+    labels = [os.path.relpath(path, shown_from) for path in paths]
+    read = partial(read_run, max_points=points)
     processes = min(len(paths) // _RUNS_WORTH_A_PROCESS, cores_per_rank(1))
     if not may_fork or processes < 2:
-        return list(itertools.starmap(read_run, arguments))
+        return list(map(read, paths, labels))
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin_reader) as pool:
-        return list(pool.map(read_run, *zip(*arguments, strict=True), chunksize=25))
+        return list(pool.map(read, paths, labels, chunksize=25))
 
 
 def _begin_reader() -> None:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from app.config.scripts import ScriptSettings
 from app.core.system import signals
 from app.errors import Failure, Refusal, describe, with_users_line
-from app.launch.starting import exit_error, start_fork_server, start_process
+from app.launch.processes import exit_error, start_fork_server, start_process
 from app.runs.provenance.code_copies import Source
 from app.runs.provenance.stored_code import import_from
 from app.scripts.running import ComposeJob, no_session, required_source, run_file

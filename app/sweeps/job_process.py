@@ -15,7 +15,7 @@ from app.config.job import Job
 from app.core.system import signals
 from app.errors import Failure, Interrupted, describe
 from app.launch.imports import import_user_code, pickled_definitions
-from app.launch.starting import exit_error, start_process
+from app.launch.processes import exit_error, start_process
 from app.launch.stopping import catching_signals
 from app.modes import attempt
 from app.runs.attempt import recording_failure

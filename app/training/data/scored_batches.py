@@ -52,11 +52,8 @@ def predicted_batches(loaders: DataLoaders, key: str) -> Iterator[LocalBatch]:
 
     The indices are made batch by batch, so those of the whole set are never in memory.
     """
-    ranks, seed, count = (
-        loaders.runtime.ranks,
-        loaders.config.seed,
-        loaders.splits.scored_sizes[key],
-    )
+    ranks, seed = loaders.runtime.ranks, loaders.config.seed
+    count = loaders.splits.scored_sizes[key]
     sizes = _eval_batching(loaders, key)[0]
     size = max(sizes) if isinstance(sizes, list) else sizes
 
